@@ -1,0 +1,3 @@
+//! Errors, settings, counters and system calls.
+
+pub mod error;

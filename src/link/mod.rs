@@ -1,0 +1,3 @@
+//! The only code that moves bytes.
+
+pub mod rdma;

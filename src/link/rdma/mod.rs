@@ -1,0 +1,3 @@
+//! One-sided READ and WRITE over reliable-connected queue pairs.
+
+pub mod nic;

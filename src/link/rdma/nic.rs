@@ -1,0 +1,164 @@
+//! What the RDMA link needs from a NIC. libibverbs implements it, and so can a simulation.
+
+use std::os::fd::RawFd;
+
+use crate::base::error::{Error, Result};
+
+pub type Gid = [u8; 16];
+
+/// The operator's choices that apply to every NIC.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NicOptions {
+    /// `MC_IB_PORT`.
+    pub port: u8,
+    /// `MC_GID_INDEX`; `None` picks the best GID.
+    pub gid_index: Option<u8>,
+    /// `MC_MTU`: an upper bound on the port's active MTU.
+    pub mtu_bytes: u32,
+    /// `MC_PKEY_INDEX`.
+    pub pkey_index: u16,
+    /// `MC_IB_TC`.
+    pub traffic_class: u8,
+    /// `MC_IB_SL`.
+    pub service_level: u8,
+    /// `MC_IB_PCI_RELAXED_ORDERING`.
+    pub relaxed_ordering: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NicInfo {
+    pub name: String,
+    pub port: u8,
+    pub lid: u16,
+    pub gid: Gid,
+    pub gid_index: u8,
+    /// The lower of the port's active MTU and the operator's bound.
+    pub mtu_bytes: u32,
+    pub numa_node: Option<u32>,
+    pub speed_gbps: f64,
+    pub region_max_bytes: u64,
+    pub message_max_bytes: u32,
+}
+
+/// One open port of one device, with its protection domain.
+pub trait Nic: Send + Sync {
+    fn info(&self) -> &NicInfo;
+
+    /// Registers a range for local use, and for peers' reads and writes if `remote`.
+    ///
+    /// # Safety
+    /// Until the pin is dropped, the NIC may read and write the range at any time.
+    unsafe fn pin(&self, address: u64, length: u64, remote: bool) -> Result<Box<dyn Pin>>;
+
+    /// Creates the NIC's completion queue. Only one is open at a time, as it takes the device's events.
+    fn open_queues(&self, depth: u32) -> Result<Box<dyn Queues>>;
+}
+
+/// A memory region. Once it has been dropped, the NIC no longer touches the range.
+pub trait Pin: Send + Sync {
+    fn local_key(&self) -> u32;
+    fn remote_key(&self) -> u32;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueuePair {
+    pub number: u32,
+    /// The send-queue depth that the device granted.
+    pub depth: u32,
+}
+
+/// The far end of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FarEnd {
+    pub gid: Gid,
+    pub lid: u16,
+    pub number: u32,
+    pub mtu_bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WorkRequest {
+    pub id: u64,
+    pub write: bool,
+    pub local_address: u64,
+    pub local_key: u32,
+    pub remote_address: u64,
+    pub remote_key: u32,
+    pub length: u32,
+}
+
+/// A chain that the NIC cut short. The first `accepted` requests are live.
+#[derive(Debug)]
+pub struct PartialPost {
+    pub accepted: usize,
+    pub error: Error,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Success,
+    /// The queue pair had already failed; this request is not the cause.
+    Flushed,
+    /// The far end never answered. A revoked key can look like this too.
+    RetryExceeded,
+    /// This request was rejected, for the reason that verbs names.
+    Rejected(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    pub id: u64,
+    pub status: Status,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// `IBV_EVENT_CQ_ERR`: the completion queue overran and is unusable.
+    QueueOverrun,
+    /// This queue pair has moved to the error state.
+    PairFailed(u32),
+    PortDown,
+    PortUp,
+    DeviceFailed,
+    /// Worth a log line and nothing more.
+    Other(&'static str),
+}
+
+/// One completion queue and the queue pairs that feed it. Dropping it destroys them all.
+///
+/// It does no accounting: the caller keeps what it has posted within both depths.
+pub trait Queues: Send {
+    /// The completion-queue depth that the device granted: more or less than was asked.
+    fn depth(&self) -> u32;
+
+    /// Creates a queue pair that allows remote reads and writes, ready for `connect`.
+    fn create_pair(&mut self, depth: u32) -> Result<QueuePair>;
+
+    /// Takes the pair to ready-to-send.
+    fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()>;
+
+    /// Posts `chain` in order and signals only its last request. A request that fails always completes.
+    ///
+    /// # Safety
+    /// The NIC may use each local range until that request, or a later one of this pair, has
+    /// completed, or the pair has been destroyed.
+    unsafe fn post(&mut self, pair: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost>;
+
+    /// Moves the pair to the error state, which flushes what it holds.
+    fn fail_pair(&mut self, pair: u32) -> Result<()>;
+
+    /// Afterwards the NIC does nothing more for the pair, but its completions may still be queued.
+    fn destroy_pair(&mut self, pair: u32) -> Result<()>;
+
+    /// Appends some of the waiting completions; none means that the queue is empty.
+    fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()>;
+
+    /// Asks for a wake-up at the next completion. Poll once more afterwards.
+    fn arm(&mut self) -> Result<()>;
+
+    /// Drains and acknowledges wake-ups and asynchronous events, without blocking.
+    fn take_events(&mut self, events: &mut Vec<Event>);
+
+    /// Descriptors that turn readable when `take_events` has something to do.
+    fn wake_fds(&self) -> Vec<RawFd>;
+}
