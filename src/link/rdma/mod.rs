@@ -1,3 +1,4 @@
 //! One-sided READ and WRITE over reliable-connected queue pairs.
 
 pub mod nic;
+pub mod verbs;

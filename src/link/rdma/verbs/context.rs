@@ -1,0 +1,161 @@
+//! Finds a device, and owns its verbs context and protection domain.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::RawFd;
+use std::ptr;
+
+use super::abi;
+use super::library::{Verbs, check, created, verbs};
+use crate::base::error::{Error, Result, error};
+
+pub struct DeviceList {
+    verbs: &'static Verbs,
+    list: *mut *mut abi::Device,
+    count: usize,
+}
+
+impl DeviceList {
+    pub fn new() -> Result<Self> {
+        let verbs = verbs()?;
+        let mut count = 0;
+        // SAFETY: `count` outlives the call.
+        let list = created(unsafe { (verbs.ibv_get_device_list)(&mut count) }).map_err(listing_failure)?;
+        Ok(Self { verbs, list, count: count.max(0) as usize })
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.devices().map(|(name, _)| name).collect()
+    }
+
+    fn devices(&self) -> impl Iterator<Item = (String, *mut abi::Device)> {
+        // SAFETY: the list holds `count` devices, each with a terminated name, until it is freed.
+        (0..self.count).map(|index| unsafe {
+            let device = *self.list.add(index);
+            (CStr::from_ptr((self.verbs.ibv_get_device_name)(device)).to_string_lossy().into_owned(), device)
+        })
+    }
+
+    fn find(&self, name: &str) -> Result<*mut abi::Device> {
+        match self.devices().find(|(candidate, _)| candidate == name) {
+            Some((_, device)) => Ok(device),
+            None if self.count == 0 => Err(error!(
+                Device,
+                "there is no RDMA device here: load the NIC's driver and install its libibverbs provider; \
+                 a container also needs /dev/infiniband"
+            )),
+            None => Err(error!(Device, "there is no such device: name one of {}", self.names().join(", "))),
+        }
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours, and an open device does not depend on it.
+        unsafe { (self.verbs.ibv_free_device_list)(self.list) }
+    }
+}
+
+fn listing_failure(cause: io::Error) -> Error {
+    if cause.raw_os_error() == Some(libc::ENOSYS) {
+        error!(Device, "the kernel offers no RDMA: load ib_uverbs and the NIC's driver, or use TCP")
+    } else {
+        error!(Device, "cannot list RDMA devices ({cause}): check access to /sys/class/infiniband_verbs")
+    }
+}
+
+/// Everything made on a device holds an `Arc` of this, so it is always the last to go.
+pub struct Context {
+    pub verbs: &'static Verbs,
+    pub name: String,
+    pub raw: *mut abi::Context,
+    pub domain: *mut abi::Pd,
+}
+
+// SAFETY: libibverbs allows calls on a context and a protection domain from any thread.
+unsafe impl Send for Context {}
+// SAFETY: it also allows them from several threads at once.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn open(name: &str) -> Result<Self> {
+        let list = DeviceList::new()?;
+        let (verbs, device) = (list.verbs, list.find(name)?);
+        // SAFETY: `device` is in `list`, which is alive.
+        let raw = created(unsafe { (verbs.ibv_open_device)(device) }).map_err(|cause| {
+            error!(Device, "{cause}: check that this user may read and write /dev/infiniband/uverbs*")
+        })?;
+        let mut context = Self { verbs, name: name.into(), raw, domain: ptr::null_mut() };
+        // SAFETY: the context is open.
+        context.domain = created(unsafe { (verbs.ibv_alloc_pd)(raw) })
+            .map_err(|cause| error!(Device, "cannot allocate a protection domain: {cause}"))?;
+        prepare_for_event_loop(context.event_fd())?;
+        Ok(context)
+    }
+
+    /// Turns readable when an asynchronous event waits.
+    pub fn event_fd(&self) -> RawFd {
+        // SAFETY: the context is open, and this field never changes.
+        unsafe { (*self.raw).async_fd }
+    }
+
+    pub fn operations(&self) -> abi::ContextOps {
+        // SAFETY: the context is open, and this field never changes.
+        unsafe { (*self.raw).ops }
+    }
+
+    pub fn limits(&self) -> Result<abi::DeviceAttr> {
+        let mut limits = abi::DeviceAttr::default();
+        // SAFETY: the context is open, and `limits` outlives the call.
+        check(unsafe { (self.verbs.ibv_query_device)(self.raw, &mut limits) })
+            .map_err(|cause| error!(Device, "cannot read the device's limits: {cause}"))?;
+        Ok(limits)
+    }
+
+    /// Reports the return code of a call that frees something, where there is no caller to tell.
+    pub fn log_if_leaked(&self, what: &str, code: i32) {
+        if let Err(cause) = check(code) {
+            log::error!("{}: cannot free {what}: {cause}", self.name);
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if !self.domain.is_null() {
+            // SAFETY: the domain is ours, and whatever was made in it has been dropped.
+            self.log_if_leaked("the protection domain", unsafe { (self.verbs.ibv_dealloc_pd)(self.domain) });
+        }
+        // SAFETY: the context is ours, and nothing uses it again.
+        self.log_if_leaked("the device", unsafe { (self.verbs.ibv_close_device)(self.raw) });
+    }
+}
+
+/// Makes `fd` non-blocking and close-on-exec.
+pub fn prepare_for_event_loop(fd: RawFd) -> Result<()> {
+    // SAFETY: these commands take integers and touch no memory.
+    let done = unsafe {
+        let flags = libc::fcntl(fd, libc::F_GETFL);
+        flags >= 0
+            && libc::fcntl(fd, libc::F_SETFL, flags | libc::O_NONBLOCK) == 0
+            && libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) == 0
+    };
+    if !done {
+        let cause = io::Error::last_os_error();
+        return Err(error!(Internal, "cannot make an event descriptor non-blocking: {cause}"));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::error::ErrorKind;
+
+    #[test]
+    fn a_kernel_without_rdma_names_cause_and_cure() {
+        let error = listing_failure(io::Error::from_raw_os_error(libc::ENOSYS));
+        assert_eq!(error.kind(), ErrorKind::Device);
+        assert!(error.message().contains("no RDMA: load ib_uverbs"), "{error}");
+    }
+}

@@ -1,0 +1,132 @@
+//! Memory regions.
+
+use std::ffi::c_void;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::context::Context;
+use super::device::Device;
+use super::library::{check, created};
+use super::{abi, memlock};
+use crate::base::error::{Error, Result, error};
+use crate::link::rdma::nic::{NicInfo, Pin};
+
+/// The waits between attempts to deregister. They total 85 ms, because one unregister has a second
+/// for all its pins on all NICs.
+const RETRY_WAITS_MS: [u64; 4] = [1, 4, 16, 64];
+
+pub struct Region {
+    context: Arc<Context>,
+    raw: *mut abi::Mr,
+    local_key: u32,
+    remote_key: u32,
+}
+
+// SAFETY: any thread may deregister a region.
+unsafe impl Send for Region {}
+// SAFETY: only `drop` uses the pointer.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// # Safety
+    /// Until the region is dropped, the NIC may read and write the range at any time.
+    pub unsafe fn register(device: &Device, address: u64, length: u64, remote: bool) -> Result<Self> {
+        let context = &device.context;
+        let mut access = abi::IBV_ACCESS_LOCAL_WRITE;
+        if remote {
+            access |= abi::IBV_ACCESS_REMOTE_READ | abi::IBV_ACCESS_REMOTE_WRITE;
+        }
+        let (start, bytes) = (address as *mut c_void, length as usize);
+        // SAFETY: the domain is alive, the kernel checks the range, and the caller lends it to the NIC.
+        let raw = created(unsafe {
+            match context.verbs.ibv_reg_mr_iova2 {
+                // Only this entry point drops the flag where the kernel does not know it.
+                Some(register) if device.options.relaxed_ordering => {
+                    register(context.domain, start, bytes, address, access | abi::IBV_ACCESS_RELAXED_ORDERING)
+                }
+                _ => (context.verbs.ibv_reg_mr)(context.domain, start, bytes, access),
+            }
+        })
+        .map_err(|cause| failure(device, address, length, &cause))?;
+        // SAFETY: the region was just made.
+        let (local_key, remote_key) = unsafe { ((*raw).lkey, (*raw).rkey) };
+        Ok(Self { context: context.clone(), raw, local_key, remote_key })
+    }
+}
+
+fn failure(device: &Device, address: u64, length: u64, cause: &io::Error) -> Error {
+    let NicInfo { name, region_max_bytes, .. } = &device.info;
+    let advice = if length > *region_max_bytes {
+        format!("a region holds at most {region_max_bytes} bytes; ")
+    } else if cause.raw_os_error() == Some(libc::EFAULT) {
+        "the range must be mapped and writable, and device memory needs a peer-memory driver; ".into()
+    } else {
+        String::new()
+    };
+    let limit = memlock::explain(cause);
+    error!(Device, "{name} cannot pin {length} bytes at {address:#x}: {cause}; {advice}{limit}")
+}
+
+impl Pin for Region {
+    fn local_key(&self) -> u32 {
+        self.local_key
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.remote_key
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let (name, key) = (&self.context.name, self.remote_key);
+        // SAFETY: the region is ours, a failed call leaves it valid, and none follows a success.
+        let deregister = || check(unsafe { (self.context.verbs.ibv_dereg_mr)(self.raw) });
+        let outcome = retry(deregister, |cause, wait| {
+            log::error!(
+                "{name}: cannot deregister the region with key {key:#x}, and will try again: {cause}"
+            );
+            std::thread::sleep(wait);
+        });
+        if let Err(cause) = outcome {
+            log::error!(
+                "{name}: gave up deregistering the region with key {key:#x}: {cause}; \
+                 the NIC can reach its pages until the device is closed"
+            );
+        }
+    }
+}
+
+fn retry(
+    mut attempt: impl FnMut() -> io::Result<()>,
+    mut pause: impl FnMut(io::Error, Duration),
+) -> io::Result<()> {
+    for wait_ms in RETRY_WAITS_MS {
+        match attempt() {
+            Ok(()) => return Ok(()),
+            Err(cause) => pause(cause, Duration::from_millis(wait_ms)),
+        }
+    }
+    attempt()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether it succeeded, and after how many attempts.
+    fn run(failures: usize) -> (bool, usize) {
+        let mut attempts = 0;
+        let attempt = || {
+            attempts += 1;
+            check(if attempts > failures { 0 } else { libc::EBUSY })
+        };
+        (retry(attempt, |_, _| {}).is_ok(), attempts)
+    }
+
+    #[test]
+    fn deregistering_is_retried_until_it_works_but_not_for_ever() {
+        assert_eq!([run(0), run(2), run(4), run(usize::MAX)], [(true, 1), (true, 3), (true, 5), (false, 5)]);
+    }
+}
