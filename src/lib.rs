@@ -5,3 +5,5 @@
 
 pub mod base;
 pub mod link;
+pub mod memory;
+pub mod wire;

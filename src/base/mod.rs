@@ -1,3 +1,11 @@
 //! Errors, settings, counters and system calls.
 
+pub mod counters;
 pub mod error;
+pub mod logging;
+pub mod name;
+pub mod promise;
+pub mod runtime;
+pub mod settings;
+pub mod sync;
+pub mod sys;

@@ -1,0 +1,94 @@
+//! An engine's counters. They have names and no layout, so adding one breaks no caller.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+macro_rules! counters {
+    ($($counter:ident = $name:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Counter { $($counter,)+ }
+        pub const NAMES: &[&CStr] = &[$($name,)+];
+    };
+}
+
+counters! {
+    RdmaReadBytes = c"rdma.read_bytes",
+    RdmaWriteBytes = c"rdma.write_bytes",
+    TcpReadBytes = c"tcp.read_bytes",
+    TcpWriteBytes = c"tcp.write_bytes",
+    ShmReadBytes = c"shm.read_bytes",
+    ShmWriteBytes = c"shm.write_bytes",
+    LocalReadBytes = c"local.read_bytes",
+    LocalWriteBytes = c"local.write_bytes",
+    TcpServedBytes = c"tcp.served_bytes",
+    ShmServedBytes = c"shm.served_bytes",
+    DescriptorsCompleted = c"descriptors.completed",
+    DescriptorsFailed = c"descriptors.failed",
+    SlicesReplayed = c"slices.replayed",
+    NoticesSent = c"notices.sent",
+    NoticesReceived = c"notices.received",
+    RdmaBouncedBytes = c"rdma.bounced_bytes",
+    RdmaHandshakes = c"rdma.handshakes",
+    RdmaQueuePairErrors = c"rdma.queue_pair_errors",
+    RdmaCqErrors = c"rdma.cq_errors",
+    RdmaCreditsHighWater = c"rdma.credits_high_water",
+    DescriptorsWaiting = c"descriptors.waiting",
+    RdmaCreditsInUse = c"rdma.credits_in_use",
+    RdmaEndpoints = c"rdma.endpoints",
+    StreamCreditsInUse = c"stream.credits_in_use",
+    StreamConnections = c"stream.connections",
+    Regions = c"regions",
+    Batches = c"batches",
+}
+
+/// A cache line each, because different threads raise them.
+#[derive(Default)]
+#[repr(align(64))]
+struct Cell(AtomicU64);
+
+#[derive(Clone)]
+pub struct Counters(Arc<[Cell]>);
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self(NAMES.iter().map(|_| Cell::default()).collect())
+    }
+}
+
+impl Counters {
+    pub fn add(&self, counter: Counter, amount: u64) {
+        self.0[counter as usize].0.fetch_add(amount, Relaxed);
+    }
+
+    pub fn subtract(&self, counter: Counter, amount: u64) {
+        self.0[counter as usize].0.fetch_sub(amount, Relaxed);
+    }
+
+    pub fn raise_to(&self, counter: Counter, value: u64) {
+        self.0[counter as usize].0.fetch_max(value, Relaxed);
+    }
+
+    pub fn get(&self, counter: Counter) -> u64 {
+        self.0[counter as usize].0.load(Relaxed)
+    }
+
+    pub fn by_name(&self, name: &str) -> Option<u64> {
+        let index = NAMES.iter().position(|known| known.to_bytes() == name.as_bytes())?;
+        Some(self.0[index].0.load(Relaxed))
+    }
+
+    /// Raises a gauge by one for as long as the result lives.
+    pub fn hold(&self, counter: Counter) -> Held {
+        self.add(counter, 1);
+        Held(self.clone(), counter)
+    }
+}
+
+pub struct Held(Counters, Counter);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.subtract(self.1, 1);
+    }
+}

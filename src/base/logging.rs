@@ -1,0 +1,77 @@
+//! Where log lines go: the host's callback if it gave one, else standard error as `WEIR_LOG` says.
+
+use std::sync::{LazyLock, Mutex, RwLock};
+use std::time::{Duration, Instant};
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use super::error::printable;
+use super::sync::{lock, read, write};
+
+pub type Sink = Box<dyn Fn(Level, &str) + Send + Sync>;
+
+/// A fault that repeats must not flood the host's log.
+const WARNINGS_PER_SECOND: u32 = 50;
+
+struct Logger {
+    standard_error: env_logger::Logger,
+    sink: RwLock<Option<Sink>>,
+    /// When the current second began, and the warnings in it.
+    warnings: Mutex<(Instant, u32)>,
+}
+
+static LOGGER: LazyLock<Logger> = LazyLock::new(|| Logger {
+    standard_error: env_logger::Builder::from_env(env_logger::Env::new().filter_or("WEIR_LOG", "warn"))
+        .build(),
+    sink: RwLock::new(None),
+    warnings: Mutex::new((Instant::now(), 0)),
+});
+
+/// Does nothing if a Rust host has already installed a logger.
+pub fn start() {
+    if log::set_logger(&*LOGGER).is_ok() {
+        log::set_max_level(LOGGER.standard_error.filter());
+    }
+}
+
+/// Once this returns, the previous sink is not running and is never called again.
+pub fn set_sink(sink: Option<(Sink, LevelFilter)>) {
+    start();
+    let mut current = write(&LOGGER.sink);
+    log::set_max_level(sink.as_ref().map_or(LOGGER.standard_error.filter(), |sink| sink.1));
+    *current = sink.map(|sink| sink.0);
+}
+
+impl Logger {
+    fn count_warning(&self) -> u32 {
+        let mut warnings = lock(&self.warnings);
+        if warnings.0.elapsed() >= Duration::from_secs(1) {
+            *warnings = (Instant::now(), 0);
+        }
+        warnings.1 = warnings.1.saturating_add(1);
+        warnings.1
+    }
+}
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.level() <= log::max_level()
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        let suffix = match if record.level() == Level::Warn { self.count_warning() } else { 0 } {
+            ..WARNINGS_PER_SECOND => "",
+            WARNINGS_PER_SECOND => " (further warnings in this second are left out)",
+            _ => return,
+        };
+        let line = printable(&record.args().to_string()) + suffix;
+        match &*read(&self.sink) {
+            Some(sink) => sink(record.level(), &line),
+            None => self.standard_error.log(
+                &Record::builder().metadata(record.metadata().clone()).args(format_args!("{line}")).build(),
+            ),
+        }
+    }
+
+    fn flush(&self) {}
+}

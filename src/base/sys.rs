@@ -1,0 +1,235 @@
+//! System calls that the standard library lacks, or makes in a way that can raise SIGPIPE.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Read, Write};
+use std::mem::{size_of, zeroed};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+/// The most buffers that one `sendmsg` or `recvmsg` takes.
+pub const VECTORS_MAX: usize = 1024;
+
+/// Turns -1 into the thread's `errno`.
+pub fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+fn uninterrupted(mut call: impl FnMut() -> isize) -> io::Result<usize> {
+    loop {
+        match check(call()) {
+            Err(failure) if failure.kind() == io::ErrorKind::Interrupted => {}
+            result => return result.map(|count| count as usize),
+        }
+    }
+}
+
+/// Unpredictable enough for identities and jitter, also in a forked child. Not for secrets.
+pub fn random() -> u64 {
+    RandomState::new().hash_one((std::process::id(), SystemTime::now()))
+}
+
+/// Starts a thread that leaves the host program's signals to the host's own threads.
+pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    // SAFETY: both sets are plain data on this stack, and the old mask is put back before returning.
+    unsafe {
+        let (mut blocked, mut before) = (zeroed(), zeroed());
+        libc::sigfillset(&mut blocked);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGPROF] {
+            libc::sigdelset(&mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    }
+}
+
+pub fn vector(address: *const u8, length: usize) -> libc::iovec {
+    libc::iovec { iov_base: address.cast_mut().cast(), iov_len: length }
+}
+
+/// Room for one descriptor's control message, aligned as `cmsghdr` needs.
+type Ancillary = [u64; 3];
+
+fn message(vectors: &[libc::iovec], ancillary: Option<&mut Ancillary>) -> libc::msghdr {
+    // SAFETY: all zeros is an empty message.
+    let mut message: libc::msghdr = unsafe { zeroed() };
+    message.msg_iov = vectors.as_ptr().cast_mut();
+    message.msg_iovlen = vectors.len().min(VECTORS_MAX) as _;
+    if let Some(ancillary) = ancillary {
+        message.msg_control = ancillary.as_mut_ptr().cast();
+        message.msg_controllen = size_of::<Ancillary>() as _;
+    }
+    message
+}
+
+/// Sends what fits without blocking, and `passing` along with it.
+///
+/// # Safety
+/// Every vector is readable.
+pub unsafe fn send_vectored(
+    socket: RawFd,
+    vectors: &[libc::iovec],
+    passing: Option<RawFd>,
+) -> io::Result<usize> {
+    let mut ancillary = Ancillary::default();
+    let message = message(vectors, passing.map(|_| &mut ancillary));
+    if let Some(fd) = passing {
+        // SAFETY: `ancillary` has room for this header and one descriptor.
+        unsafe {
+            let header = libc::CMSG_FIRSTHDR(&message);
+            (*header).cmsg_level = libc::SOL_SOCKET;
+            (*header).cmsg_type = libc::SCM_RIGHTS;
+            (*header).cmsg_len = libc::CMSG_LEN(size_of::<RawFd>() as u32) as _;
+            libc::CMSG_DATA(header).cast::<RawFd>().write(fd);
+        }
+    }
+    // SAFETY: the caller vouches for the vectors.
+    uninterrupted(|| unsafe { libc::sendmsg(socket, &message, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT) })
+}
+
+pub fn send(socket: RawFd, bytes: &[u8], passing: Option<RawFd>) -> io::Result<usize> {
+    // SAFETY: the one vector is `bytes`.
+    unsafe { send_vectored(socket, &[vector(bytes.as_ptr(), bytes.len())], passing) }
+}
+
+/// # Safety
+/// Every vector of `message` is writable.
+unsafe fn receive_message(socket: RawFd, message: &mut libc::msghdr) -> io::Result<usize> {
+    // SAFETY: the caller vouches for the vectors.
+    match uninterrupted(|| unsafe {
+        libc::recvmsg(socket, message, libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC)
+    })? {
+        0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection")),
+        count => Ok(count),
+    }
+}
+
+/// Takes what has arrived without blocking. The end of the stream is an error.
+///
+/// # Safety
+/// Every vector is writable.
+pub unsafe fn receive_vectored(socket: RawFd, vectors: &[libc::iovec]) -> io::Result<usize> {
+    // SAFETY: the caller's contract.
+    unsafe { receive_message(socket, &mut message(vectors, None)) }
+}
+
+pub fn receive(socket: RawFd, bytes: &mut [u8]) -> io::Result<usize> {
+    // SAFETY: the one vector is `bytes`.
+    unsafe { receive_vectored(socket, &[vector(bytes.as_mut_ptr(), bytes.len())]) }
+}
+
+/// Receives one byte and the descriptor that came with it, if any.
+pub fn receive_passed(socket: RawFd) -> io::Result<Option<OwnedFd>> {
+    let (mut byte, mut ancillary) = (0, Ancillary::default());
+    let vectors = [vector(&raw mut byte, 1)];
+    let mut message = message(&vectors, Some(&mut ancillary));
+    // SAFETY: the one vector is `byte`. The kernel wrote the control message, and each descriptor
+    // in it is new and ours. Padding leaves room for a second one, which is closed here.
+    unsafe {
+        receive_message(socket, &mut message)?;
+        let header = libc::CMSG_FIRSTHDR(&message);
+        if header.is_null()
+            || ((*header).cmsg_level, (*header).cmsg_type) != (libc::SOL_SOCKET, libc::SCM_RIGHTS)
+        {
+            return Ok(None);
+        }
+        let count = ((*header).cmsg_len as usize - libc::CMSG_LEN(0) as usize) / size_of::<RawFd>();
+        let fds = libc::CMSG_DATA(header).cast::<RawFd>();
+        let mut passed: Vec<OwnedFd> = (0..count).map(|n| OwnedFd::from_raw_fd(fds.add(n).read())).collect();
+        Ok(passed.pop())
+    }
+}
+
+pub fn set_socket_option(
+    socket: RawFd,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: libc::c_int,
+) -> io::Result<()> {
+    let length = size_of::<libc::c_int>() as libc::socklen_t;
+    // SAFETY: the pointer and the length describe `value`.
+    check(unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), length) }).map(drop)
+}
+
+/// A socket that ends when it is dropped, even if a forked child holds a copy of the descriptor.
+pub struct Socket(OwnedFd);
+
+impl Socket {
+    pub fn new(socket: impl Into<OwnedFd>) -> Self {
+        Self(socket.into())
+    }
+
+    pub fn finish_sending(&self) {
+        // SAFETY: the descriptor is ours, and the call takes no memory.
+        unsafe { libc::shutdown(self.as_raw_fd(), libc::SHUT_WR) };
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
+        // SAFETY: no address is asked for, and the new descriptor is ours alone.
+        unsafe {
+            let fd =
+                check(libc::accept4(self.as_raw_fd(), std::ptr::null_mut(), std::ptr::null_mut(), flags))?;
+            Ok(Self(OwnedFd::from_raw_fd(fd)))
+        }
+    }
+}
+
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is ours, and the call takes no memory.
+        unsafe { libc::shutdown(self.as_raw_fd(), libc::SHUT_RDWR) };
+    }
+}
+
+/// An eventfd: a wake-up that is kept until it is cleared.
+pub struct Bell(File);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        // SAFETY: the new descriptor is ours alone.
+        unsafe {
+            Ok(Self(File::from_raw_fd(check(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK))?)))
+        }
+    }
+
+    /// Safe in a signal handler.
+    pub fn ring(&self) {
+        let _ = (&self.0).write(&1u64.to_ne_bytes());
+    }
+
+    /// Sleeps until the bell rings, one of `others` turns readable or `limit` passes. Clears the bell.
+    pub fn wait(&self, others: &[RawFd], limit: Option<Duration>) {
+        let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        let mut fds: Vec<_> = [self.0.as_raw_fd()].iter().chain(others).map(watch).collect();
+        let milliseconds =
+            limit.map_or(-1, |limit| limit.as_micros().div_ceil(1000).min(i32::MAX as u128) as i32);
+        // SAFETY: the pointer and the count describe `fds`.
+        unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, milliseconds) };
+        if fds[0].revents != 0 {
+            let _ = (&self.0).read(&mut [0; 8]);
+        }
+    }
+}
+
+/// Whether the CPU can read `address`, found out without touching it.
+pub fn is_readable(address: u64) -> bool {
+    let Ok((_reader, writer)) = io::pipe() else { return true };
+    // SAFETY: the kernel checks the address, and answers EFAULT if it is bad.
+    let written = uninterrupted(|| unsafe { libc::write(writer.as_raw_fd(), address as *const _, 1) });
+    !written.is_err_and(|failure| failure.raw_os_error() == Some(libc::EFAULT))
+}
+
+/// The same for all processes under one running kernel.
+pub fn host_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}

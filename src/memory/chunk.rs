@@ -1,0 +1,286 @@
+//! A bounded run of user memory on its way out or in. The CPU reaches user memory only through this.
+//!
+//! Host memory is used in place. Device memory, and whatever is cut off in mid-chunk, lives in a
+//! staging buffer, so a link sees the same byte stream whatever happens to the memory behind it.
+
+use std::sync::Arc;
+
+use super::{Binding, Bindings, Device, DeviceCopy, Lease, Region};
+use crate::base::error::Result;
+use crate::base::sys::{VECTORS_MAX, vector};
+
+#[derive(Default)]
+pub struct Chunk {
+    parts: Vec<Part>,
+    /// `None` once given up.
+    leases: Vec<Option<Lease>>,
+    /// Empty until a part needs it; then as long as the whole chunk.
+    staging: Vec<u8>,
+    bytes: usize,
+    moved: usize,
+    /// The first part that is not wholly moved.
+    next: usize,
+}
+
+struct Part {
+    address: u64,
+    /// Its place in the chunk, and so in `staging`.
+    offset: usize,
+    bytes: usize,
+    /// The caller's number for the slice that this is a part of.
+    slice: usize,
+    lease: Option<usize>,
+    place: Place,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Host,
+    Device,
+    /// No longer tied to user memory.
+    Detached,
+}
+
+impl Chunk {
+    /// Appends a slice of a bound range. Adds nothing and gives `false` if a region under it is closed.
+    #[must_use]
+    pub fn add(
+        &mut self,
+        slice: usize,
+        bindings: &Bindings,
+        binding: Binding,
+        address: u64,
+        bytes: u32,
+    ) -> bool {
+        if binding == Binding::UNREGISTERED {
+            self.push(slice, address, bytes as usize, None, Place::Host);
+            return true;
+        }
+        let before = (self.parts.len(), self.leases.len(), self.bytes);
+        for region in bindings.under(binding, address, bytes.into()) {
+            let Some(lease) = self.lease(region) else {
+                self.parts.truncate(before.0);
+                self.leases.truncate(before.1);
+                self.bytes = before.2;
+                return false;
+            };
+            let (start, end) = (address.max(region.start()), (address + u64::from(bytes)).min(region.end()));
+            let place = if region.spec.device.is_some() { Place::Device } else { Place::Host };
+            self.push(slice, start, (end - start) as usize, Some(lease), place);
+        }
+        true
+    }
+
+    /// Appends incoming bytes that nobody wants.
+    pub fn add_discarded(&mut self, bytes: u32) {
+        self.push(usize::MAX, 0, bytes as usize, None, Place::Detached);
+    }
+
+    fn lease(&mut self, region: &Arc<Region>) -> Option<usize> {
+        if !matches!(self.leases.last(), Some(Some(last)) if Arc::ptr_eq(last.region(), region)) {
+            self.leases.push(Some(region.lease()?));
+        }
+        Some(self.leases.len() - 1)
+    }
+
+    fn push(&mut self, slice: usize, address: u64, bytes: usize, lease: Option<usize>, place: Place) {
+        self.parts.push(Part { address, offset: self.bytes, bytes, slice, lease, place });
+        self.bytes += bytes;
+        if place != Place::Host || !self.staging.is_empty() {
+            self.staging.resize(self.bytes, 0);
+        }
+    }
+
+    /// Lets go of all user memory and starts afresh.
+    pub fn clear(&mut self) {
+        self.parts.clear();
+        self.leases.clear();
+        self.staging = Vec::new();
+        (self.bytes, self.moved, self.next) = (0, 0, 0);
+    }
+
+    /// The bytes still to move.
+    pub fn remaining(&self) -> usize {
+        self.bytes - self.moved
+    }
+
+    /// Call once, before an outgoing chunk is moved.
+    pub fn load(&mut self) -> Result<()> {
+        self.device_copies().iter().try_for_each(|(device, copies)| device.gather(copies, &mut self.staging))
+    }
+
+    /// Call once an incoming chunk is full. Only then are its bytes in place.
+    pub fn store(&self) -> Result<()> {
+        self.device_copies().iter().try_for_each(|(device, copies)| device.scatter(copies, &self.staging))
+    }
+
+    /// One list for each device, because a device call costs far more than a small copy.
+    fn device_copies(&self) -> Vec<(Arc<dyn Device>, Vec<DeviceCopy>)> {
+        let mut lists: Vec<(Arc<dyn Device>, Vec<DeviceCopy>)> = Vec::new();
+        for part in self.parts.iter().filter(|part| part.place == Place::Device) {
+            let Some(device) = self.region_of(part).and_then(|region| region.spec.device.as_ref()) else {
+                continue;
+            };
+            let copy = DeviceCopy { address: part.address, staging_offset: part.offset, bytes: part.bytes };
+            match lists.iter_mut().find(|list| Arc::ptr_eq(&list.0, device)) {
+                Some(list) => list.1.push(copy),
+                None => lists.push((device.clone(), vec![copy])),
+            }
+        }
+        lists
+    }
+
+    fn region_of(&self, part: &Part) -> Option<&Arc<Region>> {
+        self.leases[part.lease?].as_ref().map(Lease::region)
+    }
+
+    /// The next run of bytes that is in one piece, starting from part `index`.
+    fn piece(&mut self, index: usize) -> (*mut u8, usize) {
+        let part = &self.parts[index];
+        let skip = self.moved.saturating_sub(part.offset);
+        let start = match part.place {
+            Place::Host => part.address as *mut u8,
+            Place::Device | Place::Detached => self.staging.as_mut_ptr().wrapping_add(part.offset),
+        };
+        (start.wrapping_add(skip), part.bytes - skip)
+    }
+
+    /// Appends where the remaining bytes are, or as many as leave room for one more vector.
+    /// They stay valid until the chunk is next changed. Gives whether that was all of them.
+    pub fn vectors(&mut self, vectors: &mut Vec<libc::iovec>) -> bool {
+        let end = self.parts.len().min(self.next + VECTORS_MAX - 1 - vectors.len());
+        for index in self.next..end {
+            let (start, bytes) = self.piece(index);
+            vectors.push(vector(start, bytes));
+        }
+        end == self.parts.len()
+    }
+
+    pub fn advance(&mut self, bytes: usize) {
+        self.moved += bytes;
+        while self.parts.get(self.next).is_some_and(|part| part.offset + part.bytes <= self.moved) {
+            self.next += 1;
+        }
+    }
+
+    /// Calls `copy(piece, done, bytes)` until `limit` bytes or the whole chunk have moved.
+    fn each_piece(&mut self, limit: usize, mut copy: impl FnMut(*mut u8, usize, usize)) -> usize {
+        let (mut done, total) = (0, limit.min(self.remaining()));
+        while done < total {
+            let (piece, bytes) = self.piece(self.next);
+            let bytes = bytes.min(total - done);
+            copy(piece, done, bytes);
+            self.advance(bytes);
+            done += bytes;
+        }
+        total
+    }
+
+    /// Takes incoming bytes from `source`, and gives how many.
+    pub fn fill(&mut self, source: &[u8]) -> usize {
+        // SAFETY: a piece is staging, or user memory that is leased or that its submitter keeps mapped.
+        self.each_piece(source.len(), |piece, done, bytes| unsafe {
+            piece.copy_from(source[done..].as_ptr(), bytes)
+        })
+    }
+
+    /// Puts outgoing bytes into `target`, and gives how many.
+    pub fn drain(&mut self, target: &mut [u8]) -> usize {
+        // SAFETY: as in `fill`.
+        self.each_piece(target.len(), |piece, done, bytes| unsafe {
+            piece.copy_to(target[done..].as_mut_ptr(), bytes)
+        })
+    }
+
+    /// Fills this chunk from an outgoing one of the same length.
+    pub fn fill_from(&mut self, source: &mut Self) {
+        source.each_piece(self.remaining(), |from, _, bytes| {
+            // SAFETY: as in `fill`, for both chunks. `copy_from` allows them to overlap.
+            self.each_piece(bytes, |to, done, bytes| unsafe { to.copy_from(from.add(done), bytes) });
+        });
+    }
+
+    pub fn uses_closed_region(&self) -> bool {
+        self.leases.iter().flatten().any(|lease| lease.region().is_closed())
+    }
+
+    /// Copies the rest of an outgoing chunk aside and lets go of user memory. The bytes still go out.
+    pub fn set_aside(&mut self) {
+        self.staging.resize(self.bytes, 0);
+        for index in self.next..self.parts.len() {
+            let (from, bytes) = self.piece(index);
+            if std::mem::replace(&mut self.parts[index].place, Place::Detached) == Place::Host {
+                // SAFETY: `from` is as in `fill`, and the piece now names as many bytes of staging.
+                unsafe { self.piece(index).0.copy_from(from, bytes) };
+            }
+        }
+        self.leases.fill_with(|| None);
+    }
+
+    /// Turns an incoming chunk away from closed regions, and from the slices that are `unwanted`.
+    /// Gives the slices that lost bytes by it.
+    pub fn discard(&mut self, unwanted: impl Fn(usize) -> bool) -> Vec<usize> {
+        // Regions can close at any moment, so look at each only once.
+        for lease in &mut self.leases {
+            lease.take_if(|lease| lease.region().is_closed());
+        }
+        let mut cut = Vec::new();
+        for (index, part) in self.parts.iter_mut().enumerate() {
+            let in_place = part.place == Place::Detached || (part.place == Place::Host && index < self.next);
+            if !in_place
+                && (part.lease.is_some_and(|lease| self.leases[lease].is_none()) || unwanted(part.slice))
+            {
+                part.place = Place::Detached;
+                self.staging.resize(self.bytes, 0);
+                cut.push(part.slice);
+            }
+        }
+        cut
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::{RegionSpec, RegionTable};
+
+    /// Two adjacent regions of four bytes over `memory`, and a chunk with the slices 0..2, 2..6 and 6..8.
+    fn chunk_over(memory: &mut [u8; 8]) -> (RegionTable, Chunk, u64) {
+        let (table, start) = (RegionTable::default(), memory.as_mut_ptr() as u64);
+        let specs = [start, start + 4].map(|start| RegionSpec::host(start, 4, "*", true));
+        table.insert(&table.prepare(specs.into()).unwrap()).unwrap();
+        let (mut bindings, mut chunk) = (Bindings::default(), Chunk::default());
+        let binding = table.binder().bind(&mut bindings, start, 8).unwrap();
+        for (slice, (offset, bytes)) in [(0, 2), (2, 4), (6, 2)].into_iter().enumerate() {
+            assert!(chunk.add(slice, &bindings, binding, start + offset, bytes));
+        }
+        (table, chunk, start)
+    }
+
+    #[test]
+    fn what_is_set_aside_goes_out_unchanged_without_the_memory() {
+        let mut memory = *b"abcdefgh";
+        let (table, mut chunk, start) = chunk_over(&mut memory);
+        let mut sent = [0; 8];
+        chunk.drain(&mut sent[..3]);
+        let region = table.remove(start + 4).unwrap();
+        assert!(chunk.uses_closed_region());
+        chunk.set_aside();
+        region.wait_for_leases();
+        std::hint::black_box(&mut memory).fill(0);
+        assert_eq!(chunk.drain(&mut sent[3..]), 5);
+        assert_eq!(&sent, b"abcdefgh");
+    }
+
+    #[test]
+    fn incoming_bytes_pass_a_closed_region_by_and_reach_the_next() {
+        let mut memory = *b"........";
+        let (table, mut chunk, start) = chunk_over(&mut memory);
+        chunk.fill(b"abc");
+        let region = table.remove(start).unwrap();
+        assert_eq!(chunk.discard(|slice| slice == 2), [1, 2]);
+        region.wait_for_leases();
+        assert_eq!(chunk.fill(b"defgh-"), 5);
+        assert_eq!(std::hint::black_box(&memory), b"abc.ef..");
+    }
+}

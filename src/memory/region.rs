@@ -1,0 +1,154 @@
+//! One registered range and its leases.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crate::base::error::{Result, error};
+
+/// Memory that the CPU cannot address. Links reach it through a staging buffer, a chunk at a time.
+pub trait Device: Send + Sync {
+    /// Fills `staging` from the device.
+    fn gather(&self, copies: &[DeviceCopy], staging: &mut [u8]) -> Result<()>;
+    /// Returns once the bytes are on the device.
+    fn scatter(&self, copies: &[DeviceCopy], staging: &[u8]) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceCopy {
+    pub address: u64,
+    pub staging_offset: usize,
+    pub bytes: usize,
+}
+
+#[derive(Clone)]
+pub struct RegionSpec {
+    pub start: u64,
+    pub length: u64,
+    pub location: String,
+    pub remote_accessible: bool,
+    /// `None` for host memory.
+    pub device: Option<Arc<dyn Device>>,
+}
+
+/// A region's keys on one NIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keys {
+    pub local: u32,
+    pub remote: u32,
+}
+
+pub struct Region {
+    pub spec: RegionSpec,
+    /// Rises with each registration in the engine.
+    pub generation: u64,
+    /// One for each NIC, once the region is pinned.
+    pub keys: OnceLock<Box<[Keys]>>,
+    /// `CLOSED`, and the number of leases.
+    state: AtomicU64,
+}
+
+const CLOSED: u64 = 1 << 63;
+const LOCATION_MAX_BYTES: usize = 256;
+
+/// The right to touch a region's memory.
+pub struct Lease(Arc<Region>);
+
+impl RegionSpec {
+    pub fn host(start: u64, length: u64, location: &str, remote_accessible: bool) -> Self {
+        Self { start, length, location: location.to_owned(), remote_accessible, device: None }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { start, length, .. } = *self;
+        if start == 0 || length == 0 || start.checked_add(length).is_none() {
+            Err(error!(
+                Invalid,
+                "cannot register {length} bytes at {start:#x}: the range is NULL, empty or wraps"
+            ))
+        } else if self.location.len() > LOCATION_MAX_BYTES {
+            Err(error!(
+                Invalid,
+                "the location is over {LOCATION_MAX_BYTES} bytes long; use one like \"cpu:0\""
+            ))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Region {
+    pub(super) fn new(spec: RegionSpec, generation: u64) -> Self {
+        Self { spec, generation, keys: OnceLock::new(), state: AtomicU64::new(0) }
+    }
+
+    pub fn start(&self) -> u64 {
+        self.spec.start
+    }
+
+    pub fn end(&self) -> u64 {
+        self.spec.start + self.spec.length
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.state.load(Ordering::Acquire) & CLOSED != 0
+    }
+
+    /// `None` once the region is closed.
+    pub fn lease(self: &Arc<Self>) -> Option<Lease> {
+        let add_one = |state| (state & CLOSED == 0).then_some(state + 1);
+        self.state
+            .fetch_update(Ordering::Acquire, Ordering::Relaxed, add_one)
+            .ok()
+            .map(|_| Lease(self.clone()))
+    }
+
+    pub(super) fn close(&self) {
+        self.state.fetch_or(CLOSED, Ordering::AcqRel);
+    }
+
+    /// Returns once the closed region has no lease, and so will never be touched again.
+    pub fn wait_for_leases(&self) {
+        // Acquire pairs with the release in `Lease::drop`: every access happens before this returns.
+        while self.state.load(Ordering::Acquire) != CLOSED {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+}
+
+impl Lease {
+    pub fn region(&self) -> &Arc<Region> {
+        &self.0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.state.fetch_sub(1, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+
+    use super::*;
+
+    #[test]
+    fn a_closed_region_gives_no_lease_and_waits_for_the_old_ones() {
+        let region = Arc::new(Region::new(RegionSpec::host(1, 1, "*", true), 1));
+        let lease = region.lease().unwrap();
+        region.close();
+        assert!(region.lease().is_none());
+        let touched = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(20));
+                touched.store(true, Ordering::Relaxed);
+                drop(lease);
+            });
+            region.wait_for_leases();
+            assert!(touched.load(Ordering::Relaxed));
+        });
+    }
+}

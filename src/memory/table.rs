@@ -1,0 +1,226 @@
+//! The engine's regions, and the binding of address ranges to them.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, RwLock, RwLockReadGuard};
+
+use super::{Region, RegionSpec};
+use crate::base::error::{Result, error};
+use crate::base::sync::{read, write};
+
+/// Serving engines register a few hundred; Mooncake Store, some thousands.
+pub const REGIONS_MAX: usize = 1 << 18;
+
+type ByStart = BTreeMap<u64, Arc<Region>>;
+
+#[derive(Default)]
+pub struct RegionTable {
+    regions: RwLock<ByStart>,
+    last_generation: AtomicU64,
+}
+
+/// Why a range is not wholly registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    /// No byte of it is.
+    Outside,
+    Partial,
+    /// NULL, or past the end of the address space.
+    Malformed,
+}
+
+/// The regions that some ranges lay in when they were bound. Later registrations change nothing here.
+#[derive(Default)]
+pub struct Bindings(Vec<Arc<Region>>);
+
+/// Where a range's run of adjacent regions starts in its [`Bindings`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding(u32);
+
+/// One steady view of the table. Registration waits while it lives.
+pub struct Binder<'a>(RwLockReadGuard<'a, ByStart>);
+
+fn last_starting_below(regions: &ByStart, end: u64) -> Option<&Arc<Region>> {
+    regions.range(..end).next_back().map(|entry| entry.1)
+}
+
+fn check_room(regions: &ByStart, new: &[Arc<Region>]) -> Result<()> {
+    if regions.len() + new.len() > REGIONS_MAX {
+        return Err(error!(
+            Limit,
+            "an engine holds at most {REGIONS_MAX} regions; register fewer, larger ones"
+        ));
+    }
+    let mut sorted: Vec<&Arc<Region>> = new.iter().collect();
+    sorted.sort_by_key(|region| region.start());
+    let mut previous = None;
+    for region in sorted {
+        let mut neighbours = previous.into_iter().chain(last_starting_below(regions, region.end()));
+        if let Some(other) = neighbours.find(|other| other.end() > region.start()) {
+            let show = |region: &Region| format!("{:#x}..{:#x}", region.start(), region.end());
+            let (this, other) = (show(region), show(other));
+            return Err(error!(Overlap, "{this} overlaps the region {other}; register each byte only once"));
+        }
+        previous = Some(region);
+    }
+    Ok(())
+}
+
+impl RegionTable {
+    /// Checks `specs` and makes their regions, which nobody can reach until `insert`.
+    pub fn prepare(&self, specs: Vec<RegionSpec>) -> Result<Vec<Arc<Region>>> {
+        specs.iter().try_for_each(RegionSpec::check)?;
+        let make = |spec| Arc::new(Region::new(spec, self.last_generation.fetch_add(1, Relaxed) + 1));
+        let new: Vec<_> = specs.into_iter().map(make).collect();
+        check_room(&read(&self.regions), &new)?;
+        Ok(new)
+    }
+
+    /// Adds all of `new`, or none if another thread took the room meanwhile.
+    pub fn insert(&self, new: &[Arc<Region>]) -> Result<()> {
+        let mut regions = write(&self.regions);
+        check_room(&regions, new)?;
+        regions.extend(new.iter().map(|region| (region.start(), region.clone())));
+        Ok(())
+    }
+
+    /// Withdraws and closes the region that starts at `start`. The caller completes the fence.
+    pub fn remove(&self, start: u64) -> Option<Arc<Region>> {
+        write(&self.regions).remove(&start).inspect(|region| region.close())
+    }
+
+    /// Every region, in order of registration.
+    pub fn snapshot(&self) -> Vec<Arc<Region>> {
+        let mut regions: Vec<_> = read(&self.regions).values().cloned().collect();
+        regions.sort_by_key(|region| region.generation);
+        regions
+    }
+
+    /// No region whose registration has returned is newer than this.
+    pub fn last_generation(&self) -> u64 {
+        self.last_generation.load(Relaxed)
+    }
+
+    pub fn binder(&self) -> Binder<'_> {
+        Binder(read(&self.regions))
+    }
+}
+
+impl Binding {
+    pub const UNREGISTERED: Self = Self(u32::MAX);
+}
+
+impl Binder<'_> {
+    /// Binds a non-empty range, which may run through adjacent regions.
+    pub fn bind(&self, into: &mut Bindings, address: u64, length: u64) -> std::result::Result<Binding, Miss> {
+        let end = address.checked_add(length).filter(|_| address != 0).ok_or(Miss::Malformed)?;
+        let known = into.0.len();
+        // Neighbouring descriptors nearly always share a region.
+        if into.0.last().is_some_and(|last| last.start() <= address && end <= last.end() && !last.is_closed())
+        {
+            return Ok(Binding(known as u32 - 1));
+        }
+        let mut covered = address;
+        while covered < end {
+            let Some(region) =
+                last_starting_below(&self.0, covered + 1).filter(|region| covered < region.end())
+            else {
+                into.0.truncate(known);
+                let touches = last_starting_below(&self.0, end).is_some_and(|region| address < region.end());
+                return Err(if touches { Miss::Partial } else { Miss::Outside });
+            };
+            into.0.push(region.clone());
+            covered = region.end();
+        }
+        Ok(Binding(known as u32))
+    }
+}
+
+impl Bindings {
+    /// The regions under `bytes` bytes at `address`, a part of the range that was bound.
+    pub fn under(&self, binding: Binding, address: u64, bytes: u64) -> impl Iterator<Item = &Arc<Region>> {
+        let run = self.0.get(binding.0 as usize..).unwrap_or_default();
+        let mut covered = address;
+        run.iter()
+            .skip_while(move |region| region.end() <= address)
+            .take_while(move |region| std::mem::replace(&mut covered, region.end()) < address + bytes)
+    }
+
+    pub fn any_closed(&self) -> bool {
+        self.0.iter().any(|region| region.is_closed())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::base::error::ErrorKind;
+
+    fn add(table: &RegionTable, ranges: &[(u64, u64)]) -> std::result::Result<(), ErrorKind> {
+        let specs =
+            ranges.iter().map(|&(start, length)| RegionSpec::host(start, length, "*", true)).collect();
+        table.prepare(specs).and_then(|new| table.insert(&new)).map_err(|why| why.kind())
+    }
+
+    #[test]
+    fn a_batch_with_one_bad_range_registers_nothing() {
+        let table = RegionTable::default();
+        assert_eq!(add(&table, &[(10, 10), (30, 5), (19, 2)]), Err(ErrorKind::Overlap));
+        for bad in [(0, 1), (5, 0), (u64::MAX, 1)] {
+            assert_eq!(add(&table, &[(10, 10), bad]), Err(ErrorKind::Invalid));
+        }
+        let too_many: Vec<_> = (1..=REGIONS_MAX as u64 + 1).map(|start| (start, 1)).collect();
+        assert_eq!(add(&table, &too_many), Err(ErrorKind::Limit));
+        assert!(table.snapshot().is_empty());
+    }
+
+    #[test]
+    fn a_binding_never_follows_its_address_to_a_new_region() {
+        let (table, mut bindings) = (RegionTable::default(), Bindings::default());
+        add(&table, &[(10, 10)]).unwrap();
+        let old = table.binder().bind(&mut bindings, 12, 4).unwrap();
+        table.remove(10).unwrap();
+        add(&table, &[(10, 10)]).unwrap();
+        let new = table.binder().bind(&mut bindings, 12, 4).unwrap();
+        let closed =
+            |binding| bindings.under(binding, 12, 4).map(|region| region.is_closed()).collect::<Vec<_>>();
+        assert_eq!((closed(old), closed(new)), (vec![true], vec![false]));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_table_agrees_with_a_map_of_bytes(steps in prop::collection::vec((0..3, 1u64..48, 1u64..12), 1..120)) {
+            let (table, mut bindings) = (RegionTable::default(), Bindings::default());
+            let mut owner = [None; 64];
+            let mut bound = Vec::new();
+            for (action, start, length) in steps {
+                let range = start as usize..(start + length) as usize;
+                let mut owners: Vec<u64> = owner[range.clone()].iter().flatten().copied().collect();
+                if action == 0 {
+                    prop_assert_eq!(add(&table, &[(start, length)]).is_ok(), owners.is_empty());
+                    if owners.is_empty() {
+                        owner[range].fill(Some(start));
+                    }
+                } else if action == 1 {
+                    prop_assert_eq!(table.remove(start).is_some(), owner[range.start] == Some(start));
+                    owner = owner.map(|byte| byte.filter(|&region| region != start));
+                } else {
+                    let miss = if owners.is_empty() { Miss::Outside } else { Miss::Partial };
+                    let result = table.binder().bind(&mut bindings, start, length);
+                    prop_assert_eq!(result.err(), (owners.len() < range.len()).then_some(miss));
+                    owners.dedup();
+                    bound.extend(result.ok().map(|binding| (binding, start, length, owners)));
+                }
+            }
+            for (binding, start, length, owners) in bound {
+                let found: Vec<u64> = bindings.under(binding, start, length).map(|region| region.start()).collect();
+                prop_assert_eq!(found, owners);
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Mooncake's segment descriptor, with the `weir` object by which Weir peers know each other.
+
+use serde::{Deserialize, Serialize};
+
+use super::topology::Topology;
+use super::{Identity, or_default};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Descriptor {
+    pub name: String,
+    /// `tcp` or `rdma`.
+    pub protocol: String,
+    /// In order of registration.
+    #[serde(deserialize_with = "or_default")]
+    pub buffers: Vec<Buffer>,
+    pub tcp_data_port: u16,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<Device>,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Topology::is_empty")]
+    pub priority_matrix: Topology,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub rdma_server_name: String,
+    /// Absent from a stock peer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weir: Option<Extension>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extension {
+    pub identity: Identity,
+    /// Present if the engine takes shared-memory connections from this host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Buffer {
+    pub name: String,
+    pub addr: u64,
+    pub length: u64,
+    /// One for each device.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub rkey: Vec<u32>,
+    /// Of no use to a peer, but stock insists on as many as there are `rkey`s.
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub lkey: Vec<u32>,
+    /// Tells two registrations of one address apart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weir_generation: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Device {
+    pub name: String,
+    pub lid: u16,
+    pub gid: String,
+}
+
+impl Descriptor {
+    pub fn identity(&self) -> Option<Identity> {
+        self.weir.as_ref().map(|weir| weir.identity)
+    }
+
+    pub fn offers_rdma(&self) -> bool {
+        self.protocol == "rdma" && !self.devices.is_empty()
+    }
+
+    /// What stands before the `@` in this engine's NIC paths.
+    pub fn rdma_name(&self) -> &str {
+        if self.rdma_server_name.is_empty() { &self.name } else { &self.rdma_server_name }
+    }
+}
+
+pub fn encode_gid(gid: &[u8; 16]) -> String {
+    gid.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+pub fn decode_gid(text: &str) -> Option<[u8; 16]> {
+    let bytes: Option<Vec<u8>> =
+        text.split(':').take(17).map(|byte| u8::from_str_radix(byte, 16).ok()).collect();
+    bytes?.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::rpc::decode_json;
+
+    #[test]
+    fn a_stock_descriptor_keeps_whole_addresses_and_may_have_unknown_keys() {
+        let json =
+            br#"{"timestamp":"x","protocol":"rdma","name":"h:1","priority_matrix":{"cpu:0":[[],["n0"]]},
+            "buffers":[{"addr":18446744073709551001,"length":7,"name":"*","rkey":[9],"lkey":null,"new":{}}],
+            "devices":[{"name":"n0","lid":3,"gid":"g"}],"rdma_server_name":""}"#;
+        let descriptor: Descriptor = decode_json(json).unwrap();
+        assert_eq!((descriptor.buffers[0].addr, descriptor.buffers[0].rkey[0]), (18446744073709551001, 9));
+        assert_eq!(
+            (descriptor.identity(), descriptor.offers_rdma(), descriptor.rdma_name()),
+            (None, true, "h:1")
+        );
+    }
+
+    #[test]
+    fn a_gid_is_sixteen_hex_bytes() {
+        let gid = std::array::from_fn(|n| 17 * n as u8);
+        assert_eq!(encode_gid(&gid), "00:11:22:33:44:55:66:77:88:99:aa:bb:cc:dd:ee:ff");
+        assert_eq!(decode_gid(&encode_gid(&gid)), Some(gid));
+        assert_eq!(decode_gid(&(encode_gid(&gid) + ":00")), None);
+        assert_eq!(decode_gid(""), None);
+    }
+}

@@ -1,0 +1,242 @@
+//! The Weir stream, as `docs/stream-protocol.md` describes it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Identity, Notice};
+use crate::base::error::{Result, error};
+
+/// Read as an RPC length this is far above any limit, so both protocols can share a port.
+pub const MAGIC: [u8; 8] = *b"WEIRSTRM";
+pub const VERSION: u32 = 1;
+pub const GREETING_MAX_BYTES: usize = 16 << 10;
+
+pub const HEADER_BYTES: usize = 16;
+pub const ENTRY_BYTES: usize = 28;
+pub const ENTRIES_MAX: usize = 256;
+pub const PAYLOAD_MAX_BYTES: u64 = 1 << 20;
+/// Asks for whatever is registered when the request arrives.
+pub const NO_HORIZON: u64 = u64::MAX;
+
+/// The initiator's first words.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    pub versions: Vec<u32>,
+    pub name: String,
+    pub identity: Identity,
+    /// The target keeps one connection for each identity and channel: the one with the highest attempt.
+    pub channel: u64,
+    pub attempt: u64,
+    /// The ways of authenticating that the initiator can do. None is defined yet.
+    #[serde(default)]
+    pub auth: Vec<String>,
+}
+
+/// The target's answer to a `Hello`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "answer", rename_all = "snake_case")]
+pub enum Answer {
+    /// Also confirms that the channel's earlier connections are closed.
+    Welcome {
+        version: u32,
+        identity: Identity,
+        epoch: u64,
+    },
+    Refusal {
+        reason: String,
+    },
+}
+
+pub fn encode_greeting(greeting: &impl Serialize) -> Vec<u8> {
+    let json = serde_json::to_vec(greeting).expect("wire structs have only string keys");
+    [&MAGIC[..], &(json.len() as u32).to_le_bytes(), &json].concat()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Read = 1,
+    Write = 2,
+    Notice = 3,
+    Reply = 4,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub kind: Kind,
+    pub body_bytes: usize,
+    /// In a request, the newest generation it may touch. In a reply, the one that was applied.
+    pub horizon: u64,
+}
+
+/// One slice of one descriptor. The whole range travels too, so that no part of a bad one is served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub address: u64,
+    pub length: u64,
+    pub offset: u64,
+    pub bytes: u32,
+}
+
+/// The target's result for one entry or notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Done = 0,
+    NotRegistered = 1,
+    NotAccessible = 2,
+    Unregistered = 3,
+    InboxFull = 4,
+    Failed = 5,
+}
+
+impl Verdict {
+    /// A code from a later release is a failure too.
+    pub fn decode(code: u8) -> Self {
+        let known =
+            [Self::Done, Self::NotRegistered, Self::NotAccessible, Self::Unregistered, Self::InboxFull];
+        known.get(usize::from(code)).copied().unwrap_or(Self::Failed)
+    }
+}
+
+fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    bytes[at..at + N].try_into().expect("the slice has N bytes")
+}
+
+impl Header {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&[self.kind as u8, 0, 0, 0]);
+        out.extend_from_slice(&(self.body_bytes as u32).to_le_bytes());
+        out.extend_from_slice(&self.horizon.to_le_bytes());
+    }
+
+    pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Result<Self> {
+        let (kind, body_max) = match field(bytes, 0) {
+            [1, 0, 0, 0] => (Kind::Read, ENTRIES_MAX * ENTRY_BYTES),
+            [2, 0, 0, 0] => (Kind::Write, ENTRIES_MAX * ENTRY_BYTES),
+            [3, 0, 0, 0] => (Kind::Notice, 4 + Notice::MAX_BYTES),
+            [4, 0, 0, 0] => (Kind::Reply, ENTRIES_MAX),
+            start => return Err(error!(Protocol, "it sent a frame of the unknown kind {start:?}")),
+        };
+        let body_bytes = u32::from_le_bytes(field(bytes, 4)) as usize;
+        if !(1..=body_max).contains(&body_bytes) {
+            return Err(error!(
+                Protocol,
+                "it sent a {kind:?} frame of {body_bytes} bytes; the limit is {body_max}"
+            ));
+        }
+        Ok(Self { kind, body_bytes, horizon: u64::from_le_bytes(field(bytes, 8)) })
+    }
+}
+
+pub fn encode_request(
+    out: &mut Vec<u8>,
+    kind: Kind,
+    horizon: u64,
+    entries: impl ExactSizeIterator<Item = Entry>,
+) {
+    Header { kind, body_bytes: entries.len() * ENTRY_BYTES, horizon }.encode(out);
+    for entry in entries {
+        out.extend_from_slice(&entry.address.to_le_bytes());
+        out.extend_from_slice(&entry.length.to_le_bytes());
+        out.extend_from_slice(&entry.offset.to_le_bytes());
+        out.extend_from_slice(&entry.bytes.to_le_bytes());
+    }
+}
+
+/// Each entry that comes out is a non-empty slice within its range. The range itself may still wrap.
+pub fn decode_entries(body: &[u8]) -> Result<Vec<Entry>> {
+    let (whole, rest) = body.as_chunks::<ENTRY_BYTES>();
+    let entries: Vec<Entry> = whole
+        .iter()
+        .map(|bytes| Entry {
+            address: u64::from_le_bytes(field(bytes, 0)),
+            length: u64::from_le_bytes(field(bytes, 8)),
+            offset: u64::from_le_bytes(field(bytes, 16)),
+            bytes: u32::from_le_bytes(field(bytes, 24)),
+        })
+        .collect();
+    let fits = |entry: &Entry| {
+        entry.bytes > 0 && entry.offset.checked_add(entry.bytes.into()).is_some_and(|end| end <= entry.length)
+    };
+    let payload_bytes: u64 = entries.iter().map(|entry| u64::from(entry.bytes)).sum();
+    if !rest.is_empty() || !entries.iter().all(fits) || payload_bytes > PAYLOAD_MAX_BYTES {
+        return Err(error!(
+            Protocol,
+            "it sent a request with a broken entry, or for over {PAYLOAD_MAX_BYTES} bytes"
+        ));
+    }
+    Ok(entries)
+}
+
+pub fn encode_reply(out: &mut Vec<u8>, horizon: u64, verdicts: &[Verdict]) {
+    Header { kind: Kind::Reply, body_bytes: verdicts.len(), horizon }.encode(out);
+    out.extend(verdicts.iter().map(|&verdict| verdict as u8));
+}
+
+pub fn encode_notice(out: &mut Vec<u8>, notice: &Notice) {
+    Header { kind: Kind::Notice, body_bytes: 4 + notice.bytes(), horizon: 0 }.encode(out);
+    out.extend_from_slice(&(notice.name.len() as u32).to_le_bytes());
+    out.extend_from_slice(&notice.name);
+    out.extend_from_slice(&notice.text);
+}
+
+pub fn decode_notice(body: &[u8]) -> Result<Notice> {
+    let (name, text) = body
+        .split_first_chunk()
+        .and_then(|(length, rest)| rest.split_at_checked(u32::from_le_bytes(*length) as usize))
+        .ok_or_else(|| error!(Protocol, "it sent a notice that is shorter than its name"))?;
+    Ok(Notice { name: name.to_vec(), text: text.to_vec() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn request(entries: &[Entry]) -> Vec<u8> {
+        let mut frame = Vec::new();
+        encode_request(&mut frame, Kind::Write, 7, entries.iter().copied());
+        frame
+    }
+
+    /// Released engines speak these bytes, so they may never change.
+    #[test]
+    fn version_1_has_these_bytes() {
+        let entry = Entry { address: 0x1122, length: 0x30, offset: 0x10, bytes: 0x20 };
+        let word = |value: u8| [value, 0, 0, 0, 0, 0, 0, 0];
+        let header = [[2, 0, 0, 0, 28, 0, 0, 0], word(7)].concat();
+        let body = [&[0x22, 0x11, 0, 0, 0, 0, 0, 0][..], &word(0x30), &word(0x10), &[0x20, 0, 0, 0]].concat();
+        assert_eq!(request(&[entry]), [&header[..], &body].concat());
+        assert_eq!(decode_entries(&body).unwrap(), [entry]);
+
+        let mut frame = Vec::new();
+        encode_reply(&mut frame, 9, &[Verdict::Done, Verdict::Unregistered]);
+        assert_eq!(frame, [&[4, 0, 0, 0, 2, 0, 0, 0][..], &word(9), &[0, 3]].concat());
+
+        let notice = Notice { name: b"a".into(), text: b"b\0".into() };
+        frame.clear();
+        encode_notice(&mut frame, &notice);
+        assert_eq!(frame, [&[3, 0, 0, 0, 7, 0, 0, 0][..], &word(0), b"\x01\0\0\0ab\0"].concat());
+        assert_eq!(decode_notice(&frame[HEADER_BYTES..]).unwrap(), notice);
+
+        let welcome = encode_greeting(&Answer::Welcome { version: 1, identity: Identity(255), epoch: 2 });
+        let json =
+            br#"{"answer":"welcome","version":1,"identity":"000000000000000000000000000000ff","epoch":2}"#;
+        assert_eq!(welcome, [b"WEIRSTRM", &[json.len() as u8, 0, 0, 0][..], json].concat());
+    }
+
+    #[test]
+    fn broken_frames_are_refused() {
+        let good = Entry { address: 1, length: 1 << 30, offset: 0, bytes: 1 << 20 };
+        assert!(decode_entries(&request(&[good])[HEADER_BYTES..]).is_ok());
+        for entries in [
+            &[Entry { bytes: 0, ..good }][..],
+            &[Entry { length: 5, ..good }],
+            &[Entry { offset: u64::MAX, length: u64::MAX, ..good }],
+            &[good, Entry { bytes: 1, ..good }],
+        ] {
+            assert!(decode_entries(&request(entries)[HEADER_BYTES..]).is_err(), "{entries:?}");
+        }
+        assert!(decode_entries(&[1; ENTRY_BYTES - 1]).is_err());
+        assert!(Header::decode(&field(&request(&[good; ENTRIES_MAX + 1]), 0)).is_err());
+        assert!(Header::decode(&[9; HEADER_BYTES]).is_err());
+        assert!(decode_notice(&[9, 0, 0, 0, 1]).is_err());
+    }
+}

@@ -1,0 +1,87 @@
+//! Mooncake's priority matrix: for each memory location, the preferred NICs and then the others.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::or_default;
+use crate::base::error::{Result, error};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topology(pub BTreeMap<String, Choice>);
+
+/// Preferred devices, then fallback devices.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Choice(
+    #[serde(deserialize_with = "or_default")] pub Vec<String>,
+    #[serde(deserialize_with = "or_default")] pub Vec<String>,
+);
+
+impl Topology {
+    /// Reads the JSON that users give to `installTransport`. Blank text names no device.
+    pub fn parse(text: &str) -> Result<Self> {
+        let json = text.trim_start_matches('\u{feff}').trim();
+        if json.is_empty() {
+            return Ok(Self::default());
+        }
+        let mut topology: Self = serde_json::from_str(json).map_err(|why| {
+            error!(
+                Invalid,
+                r#"the topology is not valid ({why}); write it like {{"cpu:0": [["mlx5_0"], []]}}"#
+            )
+        })?;
+        for Choice(preferred, others) in topology.0.values_mut() {
+            for names in [preferred, others] {
+                *names =
+                    names.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect();
+            }
+        }
+        Ok(topology)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Each device once, in order of first appearance: stock indexes keys by that order.
+    pub fn devices(&self) -> Vec<&str> {
+        let mut devices = Vec::new();
+        for name in self.0.values().flat_map(|choice| choice.0.iter().chain(&choice.1)) {
+            if !devices.contains(&name.as_str()) {
+                devices.push(name);
+            }
+        }
+        devices
+    }
+
+    pub fn prefers(&self, device: &str) -> bool {
+        self.0.values().any(|choice| choice.0.iter().any(|name| name == device))
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        for Choice(preferred, others) in self.0.values_mut() {
+            preferred.retain(|name| keep(name));
+            others.retain(|name| keep(name));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn devices_come_in_order_of_first_appearance() {
+        let text = "\u{feff} {\"cpu:0\": [[\"b\", \" a\"], [\"c\"]],\r\n \"cpu:1\": [[\"a\", \"\"], null]}\n";
+        let topology = Topology::parse(text).unwrap();
+        assert_eq!(topology.devices(), ["b", "a", "c"]);
+        assert!(topology.prefers("a") && !topology.prefers("c"));
+    }
+
+    #[test]
+    fn a_wrong_shape_shows_the_right_one() {
+        for text in ["{", "[]", r#"{"cpu:0": ["a"]}"#, r#"{"cpu:0": [["a"]]}"#, r#"{"cpu:0": [[1], []]}"#] {
+            assert!(Topology::parse(text).unwrap_err().message().contains("write it like"), "{text}");
+        }
+    }
+}
