@@ -1,0 +1,97 @@
+//! The ledger: one pool for a queue that lanes share, and a capped share for each lane.
+
+use super::Burst;
+use crate::base::counters::{Counter, Counters};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Slices out over all lanes: a completion queue's depth.
+    pub pool_slices: u32,
+    /// Slices out on one lane: at most a send queue's depth.
+    pub lane_slices: u32,
+    /// Bytes out on one lane, which is what a small transfer may have to wait behind.
+    pub lane_bytes: u64,
+    /// One frame, or one chain of work requests.
+    pub burst_slices: u32,
+    pub burst_bytes: u32,
+}
+
+/// Where the credits in use are shown.
+#[derive(Clone, Copy, Default)]
+pub struct Gauges {
+    pub in_use: Option<Counter>,
+    pub high_water: Option<Counter>,
+}
+
+pub(super) struct Credits {
+    limits: Limits,
+    in_use: u32,
+    pub counters: Counters,
+    gauges: Gauges,
+}
+
+/// What one lane holds.
+#[derive(Default)]
+pub(super) struct Share {
+    slices: u32,
+    bytes: u64,
+}
+
+impl Share {
+    pub fn is_empty(&self) -> bool {
+        self.slices == 0
+    }
+}
+
+impl Credits {
+    pub fn new(limits: Limits, counters: Counters, gauges: Gauges) -> Self {
+        assert!(
+            u64::from(limits.burst_bytes) <= limits.lane_bytes,
+            "an empty lane must have room for a burst"
+        );
+        Self { limits, in_use: 0, counters, gauges }
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        self.in_use == self.limits.pool_slices
+    }
+
+    pub fn burst_bytes(&self) -> u32 {
+        self.limits.burst_bytes
+    }
+
+    /// How many slices the lane's next burst may have.
+    pub fn room(&self, share: &Share) -> u32 {
+        if share.bytes + u64::from(self.limits.burst_bytes) > self.limits.lane_bytes {
+            return 0;
+        }
+        // A lane leaves about as much free as it holds, so each stalled peer can take only half of
+        // what the ones before it left.
+        let fair = (self.limits.pool_slices - self.in_use).saturating_sub(share.slices).div_ceil(2);
+        fair.min(self.limits.lane_slices - share.slices).min(self.limits.burst_slices)
+    }
+
+    pub fn take(&mut self, share: &mut Share, burst: &Burst) {
+        let slices = burst.slices.len() as u32;
+        share.slices += slices;
+        share.bytes += burst.bytes;
+        self.in_use += slices;
+        assert!(self.in_use <= self.limits.pool_slices, "more credits were taken than exist");
+        if let Some(gauge) = self.gauges.in_use {
+            self.counters.add(gauge, slices.into());
+        }
+        if let Some(gauge) = self.gauges.high_water {
+            self.counters.raise_to(gauge, self.in_use.into());
+        }
+    }
+
+    pub fn give_back(&mut self, share: &mut Share, burst: &Burst) {
+        let slices = burst.slices.len() as u32;
+        share.slices = share.slices.checked_sub(slices).expect("more credits came back than were taken");
+        share.bytes -= burst.bytes;
+        self.in_use -= slices;
+        if let Some(gauge) = self.gauges.in_use {
+            self.counters.subtract(gauge, slices.into());
+        }
+    }
+}

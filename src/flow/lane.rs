@@ -1,0 +1,142 @@
+//! One peer's jobs, the turns between their groups, and their deadlines.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::Job;
+use super::credits::Share;
+use super::progress::{Standing, Tracked};
+use crate::base::error::Error;
+
+pub(super) struct Lane<J: Job> {
+    pub jobs: BTreeMap<u64, Tracked<J>>,
+    /// For each group, its jobs that stand in line. Never empty.
+    lines: BTreeMap<u64, VecDeque<u64>>,
+    /// The groups in `lines`, in the order of their turns.
+    turns: VecDeque<u64>,
+    held: Vec<u64>,
+    pub open: bool,
+    pub in_ready: bool,
+    pub share: Share,
+    pub progress_at: Option<Instant>,
+    /// When `share` was last empty.
+    pub holding_since: Option<Instant>,
+}
+
+impl<J: Job> Default for Lane<J> {
+    fn default() -> Self {
+        let (jobs, lines, turns, held, share) = Default::default();
+        Self {
+            jobs,
+            lines,
+            turns,
+            held,
+            open: false,
+            in_ready: false,
+            share,
+            progress_at: None,
+            holding_since: None,
+        }
+    }
+}
+
+impl<J: Job> Lane<J> {
+    pub fn add(&mut self, id: u64, job: Tracked<J>) {
+        self.jobs.insert(id, job);
+        self.settle(id);
+    }
+
+    pub fn wants_turn(&self) -> bool {
+        self.open && !self.turns.is_empty()
+    }
+
+    pub fn next_job(&self) -> u64 {
+        self.lines[&self.turns[0]][0]
+    }
+
+    /// Sends the group of `next_job` to the back.
+    pub fn end_turn(&mut self, id: u64, held: bool) {
+        let group = self.turns.pop_front().expect("the job had its turn");
+        let (job, line) = (self.jobs.get_mut(&id), self.lines.get_mut(&group));
+        let (job, line) = job.zip(line).expect("the job had its turn");
+        if held || !job.has_slices() {
+            line.pop_front();
+            job.standing = if held { Standing::Held } else { Standing::Aside };
+            self.held.extend(held.then_some(id));
+        }
+        if line.is_empty() {
+            self.lines.remove(&group);
+        } else {
+            self.turns.push_back(group);
+        }
+        self.settle(id);
+    }
+
+    /// Puts a job that stands aside where it now belongs: in line, or nowhere.
+    pub fn settle(&mut self, id: u64) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.standing == Standing::Aside) else { return };
+        if job.has_slices() {
+            job.standing = Standing::InLine;
+            let line = self.lines.entry(job.job.group()).or_default();
+            self.turns.extend(line.is_empty().then_some(job.job.group()));
+            line.push_back(id);
+        } else if job.is_spent() {
+            self.jobs.remove(&id);
+        }
+    }
+
+    pub fn release(&mut self) {
+        for id in std::mem::take(&mut self.held) {
+            self.jobs.entry(id).and_modify(|job| job.standing = Standing::Aside);
+            self.settle(id);
+        }
+    }
+
+    pub fn take_jobs(&mut self) -> Vec<Tracked<J>> {
+        assert!(self.share.is_empty(), "jobs cannot leave their bursts behind");
+        (self.lines, self.turns, self.held) = Default::default();
+        let mut jobs: Vec<_> = std::mem::take(&mut self.jobs).into_values().collect();
+        jobs.iter_mut().for_each(|job| job.standing = Standing::Aside);
+        jobs
+    }
+
+    pub fn visit(&mut self, visit: impl FnMut(&mut Tracked<J>)) {
+        self.jobs.values_mut().for_each(visit);
+        // A lane that is stuck takes no turns, so what has ended must leave the lines here.
+        self.jobs.retain(|_, job| {
+            if job.has_ended() {
+                job.standing = Standing::Aside;
+            }
+            !job.is_spent()
+        });
+        let waits = |id: &u64| self.jobs.get(id).is_some_and(|job| !job.has_ended());
+        self.held.retain(waits);
+        self.lines.retain(|_, line| {
+            line.retain(waits);
+            !line.is_empty()
+        });
+        self.turns.retain(|group| self.lines.contains_key(group));
+    }
+
+    pub fn is_overdue(&self, now: Instant, patience: Duration) -> bool {
+        let silent = |since| is_silent(self.progress_at, since, now, patience);
+        (!self.share.is_empty() && self.holding_since.is_some_and(silent))
+            || self
+                .jobs
+                .values()
+                .any(|job| job.job.expires() && !job.has_ended() && silent(job.job.submitted()))
+    }
+
+    pub fn expire(&mut self, now: Instant, patience: Duration, why: &Error) {
+        let progress_at = self.progress_at;
+        self.visit(|job| {
+            if job.job.expires() && is_silent(progress_at, job.job.submitted(), now, patience) {
+                job.fail(why, |_, _| true);
+            }
+        });
+    }
+}
+
+fn is_silent(progress_at: Option<Instant>, since: Instant, now: Instant, patience: Duration) -> bool {
+    now.saturating_duration_since(progress_at.map_or(since, |at| at.max(since))) >= patience
+}

@@ -1,0 +1,253 @@
+//! Decides which bytes go next: credits, slicing, fair turns and deadlines, for every link.
+//!
+//! No I/O, no clock and no `unsafe`. A link gives each peer a *lane* and puts *jobs* on it. It then
+//! calls [`Flow::next_turn`] and [`Flow::cut`] for a [`Burst`] of slices, posts the burst, and hands
+//! it to [`Flow::retire`] once its queue has provably let go of it. Now and then it asks what is
+//! [`Flow::overdue`].
+//!
+//! Invariants: a slice holds a credit from `cut` to `retire`, whatever happens to its descriptor
+//! meanwhile; and every descriptor is reported exactly once.
+
+#![forbid(unsafe_code)]
+
+mod credits;
+mod lane;
+mod progress;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use credits::Credits;
+pub use credits::{Gauges, Limits};
+use lane::Lane;
+pub use progress::Tracked;
+
+use crate::base::counters::Counters;
+use crate::base::error::Error;
+
+/// How often a link with work asks what is overdue.
+pub const DEADLINE_TICK: Duration = Duration::from_millis(50);
+
+pub type LaneId = u64;
+
+/// The descriptors of one submit, to one peer, in one direction.
+pub trait Job {
+    fn descriptors(&self) -> usize;
+    /// Never zero.
+    fn bytes(&self, descriptor: u32) -> u64;
+    /// Groups take turns on a lane; the jobs of one group go in order.
+    fn group(&self) -> u64;
+    fn submitted(&self) -> Instant;
+    /// False if the submitter keeps its own time.
+    fn expires(&self) -> bool;
+    fn report(&self, descriptors: &[u32], failure: Option<&Error>);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slice {
+    pub descriptor: u32,
+    pub offset: u64,
+    pub bytes: u32,
+}
+
+/// Whose turn it is. Pass it to `cut` before anything else changes the flow.
+#[must_use]
+pub struct Turn {
+    pub lane: LaneId,
+    job: u64,
+}
+
+/// A link's answer to a slice that it is offered.
+pub enum Cut {
+    /// Take this many of its bytes: at least one.
+    Take(u32),
+    /// Fail its descriptor.
+    Refuse(Error),
+    /// End the burst here, and offer the slice again at the job's next turn.
+    Full,
+    /// End the burst here, and skip the job until `release`.
+    Hold,
+}
+
+/// Slices of one job and their credits. Not `Clone`: `cut` makes it and `retire` consumes it.
+#[must_use = "a dropped burst keeps its credits for good"]
+pub struct Burst {
+    lane: LaneId,
+    job: u64,
+    slices: Vec<Slice>,
+    bytes: u64,
+}
+
+#[derive(Clone)]
+pub enum Outcome {
+    Done,
+    Failed(Error),
+    /// Its path was closed first; send it again.
+    Again,
+}
+
+pub struct Flow<J: Job> {
+    credits: Credits,
+    patience: Duration,
+    lanes: BTreeMap<LaneId, Lane<J>>,
+    /// Lanes that may be able to post, in the order of their turns.
+    ready: VecDeque<LaneId>,
+    jobs: usize,
+    last_job: u64,
+    next_tick: Option<Instant>,
+}
+
+impl Burst {
+    pub fn slices(&self) -> &[Slice] {
+        &self.slices
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+impl<J: Job> Flow<J> {
+    pub fn new(limits: Limits, patience: Duration, counters: Counters, gauges: Gauges) -> Self {
+        let credits = Credits::new(limits, counters, gauges);
+        let (lanes, ready) = Default::default();
+        Self { credits, patience, lanes, ready, jobs: 0, last_job: 0, next_tick: None }
+    }
+
+    /// Changes a lane, and then sees to it that the lane gets a turn if it can use one.
+    fn change<T>(&mut self, id: LaneId, change: impl FnOnce(&mut Lane<J>, &mut Credits) -> T) -> T {
+        let lane = self.lanes.entry(id).or_default();
+        self.jobs -= lane.jobs.len();
+        let result = change(lane, &mut self.credits);
+        self.jobs += lane.jobs.len();
+        if !lane.in_ready && lane.wants_turn() {
+            lane.in_ready = true;
+            self.ready.push_back(id);
+        } else if !lane.in_ready && !lane.open && lane.jobs.is_empty() {
+            self.lanes.remove(&id);
+        }
+        result
+    }
+
+    /// The job waits until its lane is open. It may be new, or come from another flow's `take_jobs`.
+    pub fn enqueue(&mut self, lane: LaneId, job: impl Into<Tracked<J>>) {
+        self.last_job += 1;
+        let id = self.last_job;
+        self.change(lane, |lane, _| lane.add(id, job.into()));
+    }
+
+    /// Lanes start closed, and a closed lane gets no turn.
+    pub fn set_open(&mut self, lane: LaneId, open: bool) {
+        self.change(lane, |lane, _| lane.open = open);
+    }
+
+    /// Lets the jobs that were held have turns again.
+    pub fn release(&mut self, lane: LaneId) {
+        self.change(lane, |lane, _| lane.release());
+    }
+
+    /// Takes the jobs off a lane that has no burst out.
+    pub fn take_jobs(&mut self, lane: LaneId) -> Vec<Tracked<J>> {
+        self.change(lane, |lane, _| lane.take_jobs())
+    }
+
+    pub fn next_turn(&mut self) -> Option<Turn> {
+        // With the pool empty the order must stand, or the lanes that hold nothing would lose their place.
+        while !self.credits.is_exhausted() {
+            let id = self.ready.pop_front()?;
+            let lane = self.lanes.get_mut(&id).expect("a lane stays while it is in the ready list");
+            lane.in_ready = false;
+            // A lane that is over its share holds credits, so its own `retire` brings it back.
+            if lane.wants_turn() && self.credits.room(&lane.share) > 0 {
+                return Some(Turn { lane: id, job: lane.next_job() });
+            } else if !lane.open && lane.jobs.is_empty() {
+                self.lanes.remove(&id);
+            }
+        }
+        None
+    }
+
+    /// Whether `next_turn` may have something to give.
+    pub fn has_turns(&self) -> bool {
+        !self.ready.is_empty() && !self.credits.is_exhausted()
+    }
+
+    /// Offers `link` the job's next slices, as far as the credits reach. `None` if it took none.
+    pub fn cut(&mut self, now: Instant, turn: Turn, link: impl FnMut(&J, Slice) -> Cut) -> Option<Burst> {
+        self.change(turn.lane, |lane, credits| {
+            let mut burst = Burst { lane: turn.lane, job: turn.job, slices: Vec::new(), bytes: 0 };
+            let job = lane.jobs.get_mut(&turn.job).expect("the turn names a job");
+            let held = job.cut(&mut burst, credits.room(&lane.share), credits.burst_bytes(), link);
+            if lane.share.is_empty() {
+                lane.holding_since = Some(now);
+            }
+            credits.take(&mut lane.share, &burst);
+            lane.end_turn(turn.job, held);
+            Some(burst).filter(|burst| !burst.slices.is_empty())
+        })
+    }
+
+    /// Returns the burst's credits, and reports the descriptors that end with it.
+    /// `outcome` is asked about each slice by its place in the burst.
+    pub fn retire(&mut self, now: Instant, burst: Burst, outcome: impl Fn(usize) -> Outcome) {
+        self.change(burst.lane, |lane, credits| {
+            credits.give_back(&mut lane.share, &burst);
+            let job = lane.jobs.get_mut(&burst.job).expect("a job stays while it has a burst out");
+            let again = job.retire(&burst, outcome, &credits.counters);
+            if again < burst.slices.len() {
+                lane.progress_at = Some(now);
+            }
+            lane.settle(burst.job);
+        });
+    }
+
+    pub fn job(&self, burst: &Burst) -> &Tracked<J> {
+        &self.lanes[&burst.lane].jobs[&burst.job]
+    }
+
+    pub fn job_mut(&mut self, burst: &Burst) -> &mut J {
+        let job = self.lanes.get_mut(&burst.lane).and_then(|lane| lane.jobs.get_mut(&burst.job));
+        &mut job.expect("a job stays while it has a burst out").job
+    }
+
+    /// Lets `visit` fail or abandon descriptors of each job on the lane.
+    pub fn visit(&mut self, lane: LaneId, visit: impl FnMut(&mut Tracked<J>)) {
+        self.change(lane, |lane, _| lane.visit(visit));
+    }
+
+    pub fn busy_lanes(&self) -> Vec<LaneId> {
+        self.lanes.iter().filter(|(_, lane)| !lane.jobs.is_empty()).map(|(&id, _)| id).collect()
+    }
+
+    /// Whether any descriptor on the lane has yet to end.
+    pub fn has_work(&self, lane: LaneId) -> bool {
+        self.lanes.get(&lane).is_some_and(|lane| lane.jobs.values().any(|job| !job.has_ended()))
+    }
+
+    /// Whether there is nothing to post, retire or time.
+    pub fn is_idle(&self) -> bool {
+        self.jobs == 0
+    }
+
+    /// The lanes whose peer has kept a job or a credit waiting too long. For each, the link closes
+    /// the path, retires its bursts and calls `expire`. Looks only once in each `DEADLINE_TICK`.
+    pub fn overdue(&mut self, now: Instant) -> Vec<LaneId> {
+        if self.is_idle() || self.next_tick.is_some_and(|tick| now < tick) {
+            return Vec::new();
+        }
+        self.next_tick = Some(now + DEADLINE_TICK);
+        self.lanes.iter().filter(|(_, lane)| lane.is_overdue(now, self.patience)).map(|(&id, _)| id).collect()
+    }
+
+    /// Fails the lane's jobs that have seen no progress for too long.
+    pub fn expire(&mut self, now: Instant, lane: LaneId, why: &Error) {
+        let patience = self.patience;
+        self.change(lane, |lane, _| lane.expire(now, patience, why));
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.patience
+    }
+}

@@ -1,0 +1,251 @@
+//! How far each descriptor of one job has come: slicing, replay, and ending exactly once.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{Burst, Cut, Job, Outcome, Slice};
+use crate::base::counters::{Counter, Counters};
+use crate::base::error::{Error, error};
+
+/// Dropping it fails whatever has not ended, so that no submitter waits for ever.
+pub struct Tracked<J: Job> {
+    pub job: J,
+    descriptors: Vec<Progress>,
+    /// The first descriptor that is not wholly sliced, and how much of it is.
+    cursor: (u32, u64),
+    /// Slices to send again. They come first.
+    replay: VecDeque<Slice>,
+    /// Why each `Failing` descriptor will fail.
+    reasons: BTreeMap<u32, Error>,
+    unended: usize,
+    bursts: usize,
+    pub(super) standing: Standing,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Standing {
+    InLine,
+    Held,
+    Aside,
+}
+
+struct Progress {
+    bytes_left: u64,
+    slices_out: u32,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Live,
+    /// It has failed, but slices that may still touch its memory are out.
+    Failing,
+    Ended,
+}
+
+impl<J: Job> From<J> for Tracked<J> {
+    fn from(job: J) -> Self {
+        let unended = job.descriptors();
+        let start = |index| Progress { bytes_left: job.bytes(index), slices_out: 0, state: State::Live };
+        let descriptors = (0..unended as u32).map(start).collect();
+        let (replay, reasons) = Default::default();
+        Self {
+            job,
+            descriptors,
+            cursor: (0, 0),
+            replay,
+            reasons,
+            unended,
+            bursts: 0,
+            standing: Standing::Aside,
+        }
+    }
+}
+
+impl<J: Job> Drop for Tracked<J> {
+    fn drop(&mut self) {
+        if !self.has_ended() {
+            self.abandon(&error!(Cancelled, "the engine has stopped"), |_, _| true);
+        }
+    }
+}
+
+impl<J: Job> Tracked<J> {
+    pub fn has_ended(&self) -> bool {
+        self.unended == 0
+    }
+
+    /// Whether the descriptor's memory is its submitter's again.
+    pub fn descriptor_has_ended(&self, descriptor: u32) -> bool {
+        self.descriptors[descriptor as usize].state == State::Ended
+    }
+
+    pub fn descriptor_has_moved(&self, descriptor: u32) -> bool {
+        self.descriptors[descriptor as usize].bytes_left < self.job.bytes(descriptor)
+    }
+
+    /// Fails the chosen descriptors, each as soon as none of its slices is out.
+    pub fn fail(&mut self, why: &Error, chosen: impl Fn(&J, u32) -> bool) {
+        self.end_chosen(why, chosen, |progress| progress.slices_out == 0);
+    }
+
+    /// Fails the chosen descriptors at once. Before it next touches memory, the link must turn the
+    /// slices that are out away from theirs. Those slices keep their credits.
+    pub fn abandon(&mut self, why: &Error, chosen: impl Fn(&J, u32) -> bool) {
+        self.end_chosen(why, chosen, |_| true);
+    }
+
+    fn end_chosen(
+        &mut self,
+        why: &Error,
+        chosen: impl Fn(&J, u32) -> bool,
+        at_once: impl Fn(&Progress) -> bool,
+    ) {
+        let mut ended = Vec::new();
+        for (index, progress) in (0..).zip(&mut self.descriptors) {
+            if progress.state == State::Ended || !chosen(&self.job, index) {
+                continue;
+            }
+            if at_once(progress) {
+                progress.state = State::Ended;
+                ended.push(index);
+            } else {
+                progress.state = State::Failing;
+                self.reasons.entry(index).or_insert_with(|| why.clone());
+            }
+        }
+        self.report(&ended, Some(why));
+    }
+
+    fn report(&mut self, ended: &[u32], failure: Option<&Error>) {
+        if !ended.is_empty() {
+            self.unended -= ended.len();
+            self.job.report(ended, failure);
+        }
+    }
+
+    /// Marks a descriptor as failed if `why` is given, and ends a failed one that has no slice out.
+    fn settle_failure(&mut self, index: u32, why: Option<Error>) {
+        let progress = &mut self.descriptors[index as usize];
+        if let (State::Live, Some(why)) = (progress.state, why) {
+            progress.state = State::Failing;
+            self.reasons.insert(index, why);
+        }
+        if progress.state == State::Failing && progress.slices_out == 0 {
+            progress.state = State::Ended;
+            let why = self.reasons.remove(&index).expect("a failing descriptor has a reason");
+            self.report(&[index], Some(&why));
+        }
+    }
+
+    pub(super) fn has_slices(&self) -> bool {
+        !self.has_ended() && (!self.replay.is_empty() || (self.cursor.0 as usize) < self.descriptors.len())
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.has_ended() && self.bursts == 0
+    }
+
+    /// The next slice of a live descriptor, cut to `bytes_max`.
+    fn peek(&mut self, bytes_max: u32) -> Option<Slice> {
+        let is_live = |index: u32| self.descriptors[index as usize].state == State::Live;
+        while let Some(&slice) = self.replay.front() {
+            if is_live(slice.descriptor) {
+                return Some(Slice { bytes: slice.bytes.min(bytes_max), ..slice });
+            }
+            self.replay.pop_front();
+        }
+        while (self.cursor.0 as usize) < self.descriptors.len() {
+            let (descriptor, offset) = self.cursor;
+            let left = self.job.bytes(descriptor) - offset;
+            if left > 0 && is_live(descriptor) {
+                return Some(Slice { descriptor, offset, bytes: left.min(bytes_max.into()) as u32 });
+            }
+            self.cursor = (descriptor + 1, 0);
+        }
+        None
+    }
+
+    /// Moves past the first `bytes` of what `peek` gave.
+    fn consume(&mut self, bytes: u32) {
+        match self.replay.front_mut() {
+            Some(slice) if slice.bytes == bytes => drop(self.replay.pop_front()),
+            Some(slice) => {
+                (slice.offset, slice.bytes) = (slice.offset + u64::from(bytes), slice.bytes - bytes)
+            }
+            None => self.cursor.1 += u64::from(bytes),
+        }
+    }
+
+    /// Fills `burst`, and gives whether the link asked to hold the job.
+    pub(super) fn cut(
+        &mut self,
+        burst: &mut Burst,
+        slices_max: u32,
+        bytes_max: u32,
+        mut link: impl FnMut(&J, Slice) -> Cut,
+    ) -> bool {
+        let mut held = false;
+        burst.slices.reserve(self.unended.min(slices_max as usize));
+        // Refusals count as offers, so that a turn is bounded even if every descriptor is bad.
+        let mut offers_left = slices_max;
+        while let Some(offer) = self.peek(bytes_max - burst.bytes as u32) {
+            if offers_left == 0 || offer.bytes == 0 {
+                break;
+            }
+            offers_left -= 1;
+            match link(&self.job, offer) {
+                Cut::Take(bytes) => {
+                    assert!((1..=offer.bytes).contains(&bytes), "a link takes a part of what it is offered");
+                    self.consume(bytes);
+                    self.descriptors[offer.descriptor as usize].slices_out += 1;
+                    burst.slices.push(Slice { bytes, ..offer });
+                    burst.bytes += u64::from(bytes);
+                }
+                Cut::Refuse(why) => self.settle_failure(offer.descriptor, Some(why)),
+                Cut::Full => break,
+                Cut::Hold => {
+                    held = true;
+                    break;
+                }
+            }
+        }
+        self.bursts += usize::from(!burst.slices.is_empty());
+        held
+    }
+
+    /// Gives how many slices came back without an answer.
+    pub(super) fn retire(
+        &mut self,
+        burst: &Burst,
+        outcome: impl Fn(usize) -> Outcome,
+        counters: &Counters,
+    ) -> usize {
+        let mut completed = Vec::with_capacity(burst.slices.len());
+        let mut unanswered = 0;
+        self.bursts -= 1;
+        for (place, &slice) in burst.slices.iter().enumerate() {
+            let progress = &mut self.descriptors[slice.descriptor as usize];
+            progress.slices_out -= 1;
+            let mut failure = None;
+            match outcome(place) {
+                Outcome::Done => progress.bytes_left -= u64::from(slice.bytes),
+                Outcome::Failed(why) => failure = Some(why),
+                Outcome::Again => {
+                    unanswered += 1;
+                    if progress.state == State::Live {
+                        counters.add(Counter::SlicesReplayed, 1);
+                        self.replay.push_back(slice);
+                    }
+                }
+            }
+            if progress.state == State::Live && progress.bytes_left == 0 {
+                progress.state = State::Ended;
+                completed.push(slice.descriptor);
+            } else {
+                self.settle_failure(slice.descriptor, failure);
+            }
+        }
+        self.report(&completed, None);
+        unanswered
+    }
+}

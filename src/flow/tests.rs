@@ -1,0 +1,251 @@
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::base::counters::Counter;
+use crate::base::error::error;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const LIMITS: Limits =
+    Limits { pool_slices: 16, lane_slices: 6, lane_bytes: 400, burst_slices: 3, burst_bytes: 100 };
+
+/// For each descriptor: `None` until it ends, then whether it completed.
+type Ends = Rc<RefCell<Vec<Option<bool>>>>;
+
+struct Fake {
+    lengths: Vec<u64>,
+    group: u64,
+    submitted: Instant,
+    ends: Ends,
+}
+
+impl Job for Fake {
+    fn descriptors(&self) -> usize {
+        self.lengths.len()
+    }
+    fn bytes(&self, descriptor: u32) -> u64 {
+        self.lengths[descriptor as usize]
+    }
+    fn group(&self) -> u64 {
+        self.group
+    }
+    fn submitted(&self) -> Instant {
+        self.submitted
+    }
+    fn expires(&self) -> bool {
+        true
+    }
+    fn report(&self, descriptors: &[u32], failure: Option<&Error>) {
+        for &index in descriptors {
+            assert_eq!(
+                self.ends.borrow_mut()[index as usize].replace(failure.is_none()),
+                None,
+                "ended twice"
+            );
+        }
+    }
+}
+
+struct Bench {
+    flow: Flow<Fake>,
+    counters: Counters,
+    now: Instant,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let counters = Counters::default();
+        let gauges = Gauges { in_use: Some(Counter::RdmaCreditsInUse), high_water: None };
+        Self { flow: Flow::new(LIMITS, PATIENCE, counters.clone(), gauges), counters, now: Instant::now() }
+    }
+
+    fn submit(&mut self, lane: LaneId, group: u64, lengths: &[u64]) -> Ends {
+        let ends = Rc::new(RefCell::new(vec![None; lengths.len()]));
+        self.flow
+            .enqueue(lane, Fake { lengths: lengths.into(), group, submitted: self.now, ends: ends.clone() });
+        self.flow.set_open(lane, true);
+        ends
+    }
+
+    fn post(&mut self) -> Option<Burst> {
+        loop {
+            let turn = self.flow.next_turn()?;
+            if let Some(burst) = self.flow.cut(self.now, turn, |_, slice| Cut::Take(slice.bytes)) {
+                return Some(burst);
+            }
+        }
+    }
+
+    fn post_all(&mut self) -> Vec<Burst> {
+        std::iter::from_fn(|| self.post()).collect()
+    }
+
+    fn complete(&mut self, burst: Burst) {
+        self.flow.retire(self.now, burst, |_| Outcome::Done);
+    }
+
+    fn in_use(&self) -> u64 {
+        self.counters.get(Counter::RdmaCreditsInUse)
+    }
+}
+
+#[test]
+fn peers_take_turns_and_so_do_batches_however_many_submits_they_have() {
+    let mut bench = Bench::new();
+    for (lane, group) in [(1, 10), (1, 10), (1, 10), (1, 11), (2, 12)] {
+        bench.submit(lane, group, &[1000]);
+    }
+    let mut order = Vec::new();
+    for _ in 0..8 {
+        let burst = bench.post().unwrap();
+        order.push(bench.flow.job(&burst).job.group);
+        bench.complete(burst);
+    }
+    assert_eq!(order, [10, 12, 11, 12, 10, 12, 11, 12]);
+}
+
+#[test]
+fn stalled_peers_leave_credits_for_a_healthy_one() {
+    let mut bench = Bench::new();
+    let mut stalled = Vec::new();
+    for lane in 1..=4 {
+        bench.submit(lane, lane, &[1; 100]);
+        stalled.extend(bench.post_all());
+    }
+    let ends = bench.submit(9, 9, &[1; 100]);
+    while let Some(burst) = bench.post() {
+        bench.complete(burst);
+    }
+    assert_eq!(*ends.borrow(), [Some(true); 100]);
+}
+
+#[test]
+fn an_abandoned_descriptor_keeps_its_credits_until_its_burst_retires() {
+    let mut bench = Bench::new();
+    let ends = bench.submit(1, 1, &[1; 50]);
+    let bursts = bench.post_all();
+    bench.flow.visit(1, |job| job.abandon(&error!(Cancelled, "test"), |_, _| true));
+    assert_eq!((&**ends.borrow(), bench.in_use()), (&[Some(false); 50][..], 6));
+    bench.submit(1, 2, &[1]);
+    assert!(bench.post().is_none());
+    bursts.into_iter().for_each(|burst| bench.complete(burst));
+    assert_eq!(bench.in_use(), 0);
+    assert!(bench.post().is_some());
+}
+
+#[test]
+fn a_failed_descriptor_ends_only_when_its_last_slice_is_back() {
+    let mut bench = Bench::new();
+    let ends = bench.submit(1, 1, &[1 << 40]);
+    let (first, second) = (bench.post().unwrap(), bench.post().unwrap());
+    bench.flow.retire(bench.now, first, |_| Outcome::Failed(error!(Refused, "test")));
+    assert!(bench.post().is_none() && ends.borrow()[0].is_none());
+    bench.complete(second);
+    assert!(ends.borrow()[0] == Some(false) && bench.flow.is_idle());
+}
+
+#[test]
+fn only_silence_expires_a_job_and_a_replay_is_no_progress() {
+    let mut bench = Bench::new();
+    let ends = bench.submit(1, 1, &[100; 10]);
+    let almost = PATIENCE - Duration::from_secs(1);
+    for _ in 0..5 {
+        let burst = bench.post().unwrap();
+        bench.now += almost;
+        assert!(bench.flow.overdue(bench.now).is_empty());
+        bench.complete(burst);
+    }
+    let burst = bench.post().unwrap();
+    bench.now += almost;
+    bench.flow.retire(bench.now, burst, |_| Outcome::Again);
+    let late = bench.submit(1, 2, &[1]);
+    bench.now += Duration::from_secs(1);
+    assert_eq!(bench.flow.overdue(bench.now), [1]);
+    bench.flow.expire(bench.now, 1, &error!(Timeout, "test"));
+    assert_eq!(*ends.borrow(), [[Some(true); 5], [Some(false); 5]].concat());
+    assert_eq!(*late.borrow(), [None]);
+}
+
+#[test]
+fn a_held_job_stops_no_other_and_returns_when_released() {
+    let mut bench = Bench::new();
+    bench.submit(1, 1, &[5]);
+    bench.submit(1, 1, &[7]);
+    let turn = bench.flow.next_turn().unwrap();
+    assert!(bench.flow.cut(bench.now, turn, |_, _| Cut::Hold).is_none());
+    assert_eq!(bench.post_all().iter().map(Burst::bytes).collect::<Vec<_>>(), [7]);
+    bench.flow.release(1);
+    assert_eq!(bench.post().unwrap().bytes(), 5);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    /// Under any mix of faults: no limit is passed, each descriptor ends once, a completed one had
+    /// each byte delivered once, and all work ends when the faults stop.
+    #[test]
+    fn the_invariants_hold_under_faults(steps in prop::collection::vec((0..10, 0u64..5, 1u64..300), 1..300)) {
+        let mut bench = Bench::new();
+        let why = error!(Cancelled, "test");
+        let (mut out, mut jobs): (Vec<Burst>, Vec<(Ends, Vec<u64>)>) = Default::default();
+        let mut delivered: BTreeMap<(u64, u32), Vec<Slice>> = BTreeMap::new();
+        let mut deliver = |bench: &mut Bench, burst: Burst| {
+            for slice in burst.slices() {
+                delivered.entry((burst.job, slice.descriptor)).or_default().push(*slice);
+            }
+            bench.complete(burst);
+        };
+        for (action, lane, number) in steps {
+            let chosen = (action >= 7 && !out.is_empty()).then(|| out.swap_remove(number as usize % out.len()));
+            match (action, chosen) {
+                (0, _) => {
+                    let lengths = vec![number; 1 + number as usize % 9];
+                    jobs.push((bench.submit(lane, number % 3, &lengths), lengths));
+                }
+                (1, _) if number % 2 == 0 => bench.flow.set_open(lane, number % 4 == 0),
+                (1, _) => bench.flow.release(lane),
+                (2, _) if number % 2 == 0 => bench.flow.visit(lane, |job| job.fail(&why, |_, n| n == 1)),
+                (2, _) => bench.flow.visit(lane, |job| job.abandon(&why, |job, _| job.group == number % 7)),
+                (7, Some(burst)) => deliver(&mut bench, burst),
+                (8, Some(burst)) => bench.flow.retire(bench.now, burst, |_| Outcome::Again),
+                (9, Some(burst)) => bench.flow.retire(bench.now, burst, |_| Outcome::Failed(why.clone())),
+                _ => if let Some(turn) = bench.flow.next_turn() {
+                    out.extend(bench.flow.cut(bench.now, turn, |_, slice| match (number + slice.offset) % 11 {
+                        0 => Cut::Hold,
+                        1 => Cut::Full,
+                        2 => Cut::Refuse(why.clone()),
+                        _ => Cut::Take(slice.bytes.min(number as u32)),
+                    }));
+                },
+            }
+            let slices = |on: &dyn Fn(&&Burst) -> bool| out.iter().filter(on).map(|b| b.slices.len() as u32).sum::<u32>();
+            prop_assert_eq!(bench.in_use(), u64::from(slices(&|_| true)));
+            prop_assert!(slices(&|_| true) <= LIMITS.pool_slices);
+            for lane in 0..5 {
+                prop_assert!(slices(&|burst| burst.lane == lane) <= LIMITS.lane_slices);
+                prop_assert!(out.iter().filter(|b| b.lane == lane).map(Burst::bytes).sum::<u64>() <= LIMITS.lane_bytes);
+            }
+        }
+        for lane in 0..5 {
+            bench.flow.set_open(lane, true);
+            bench.flow.release(lane);
+        }
+        while let Some(burst) = out.pop().or_else(|| bench.post()) {
+            deliver(&mut bench, burst);
+        }
+        prop_assert!(bench.flow.is_idle() && bench.in_use() == 0);
+        for (job, (ends, lengths)) in (1..).zip(jobs) {
+            for (index, end) in (0..).zip(ends.borrow().iter()) {
+                if end.expect("every descriptor ends") {
+                    let slices = delivered.get_mut(&(job, index)).unwrap();
+                    slices.sort_by_key(|slice| slice.offset);
+                    let end = slices.iter().try_fold(0, |at, s| (s.offset == at).then_some(at + u64::from(s.bytes)));
+                    prop_assert_eq!(end, Some(lengths[index as usize]));
+                }
+            }
+        }
+    }
+}
