@@ -4,6 +4,7 @@
 //! `flow`, `memory`, `wire`, `base`. The stable interface is the C one, in `ffi`.
 
 pub mod base;
+pub mod directory;
 pub mod flow;
 pub mod link;
 pub mod memory;

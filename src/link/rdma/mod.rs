@@ -1,4 +1,209 @@
 //! One-sided READ and WRITE over reliable-connected queue pairs.
+//!
+//! Each NIC has a `rail`: a completion queue, its credits and its paths to peers' NICs. A rail does
+//! no I/O beyond the [`nic`] traits; `mend` makes the RPCs that it asks for.
 
+mod bounce;
+mod chain;
+mod connect;
+pub mod discover;
+mod mend;
 pub mod nic;
+mod path;
+mod rail;
+mod remote;
 pub mod verbs;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use super::own::Own;
+use super::worker::{Driven, Link, Worker};
+use crate::base::counters::Counters;
+use crate::base::error::{Error, Result, error};
+use crate::base::promise::Promise;
+use crate::base::runtime::Runtime;
+use crate::base::settings::Settings;
+use crate::base::sync::lock;
+use crate::directory::{Directory, Found};
+use crate::flow::LaneId;
+use crate::memory::{Keys, Region};
+use crate::wire::Identity;
+use crate::wire::descriptor::{Descriptor, Device, encode_gid};
+use crate::wire::handshake::{Handshake, split_nic_path};
+use crate::wire::topology::Topology;
+use discover::Discovered;
+use nic::{Nic, NicInfo, Pin};
+use path::PathKey;
+use rail::Rail;
+
+/// What the RDMA link borrows from its engine.
+#[derive(Clone)]
+pub struct Surroundings {
+    pub own: Arc<Own>,
+    pub settings: Settings,
+    pub counters: Counters,
+    pub runtime: Runtime,
+    pub directory: Arc<Directory>,
+}
+
+pub struct Rdma {
+    nics: Vec<Arc<dyn Nic>>,
+    /// In the order of `nics`.
+    rails: Vec<Arc<Worker<Rail>>>,
+    topology: Topology,
+    /// By generation: one pin for each NIC.
+    pins: Mutex<HashMap<u64, Vec<Box<dyn Pin>>>>,
+}
+
+/// A region's pins, before the link keeps them.
+pub struct Pinned(Arc<Region>, Vec<Box<dyn Pin>>);
+
+impl Rdma {
+    pub fn start(Discovered { nics, topology }: Discovered, around: &Surroundings) -> Result<Self> {
+        let mut rdma = Self { nics, rails: Vec::new(), topology, pins: Mutex::default() };
+        let caller = Arc::new(Descriptor {
+            name: around.own.name.clone(),
+            protocol: "rdma".into(),
+            devices: rdma.devices(),
+            priority_matrix: rdma.topology.clone(),
+            ..Descriptor::default()
+        });
+        for (index, nic) in rdma.nics.iter().enumerate() {
+            let rail =
+                Rail::new(index, nic.clone(), around.own.clone(), &around.settings, around.counters.clone())?;
+            let rail = Worker::start("weir-rdma", rail)
+                .map_err(|why| error!(Internal, "cannot start a thread: {why}"))?;
+            mend::serve(&rail, around, &caller);
+            rdma.rails.push(rail);
+        }
+        Ok(rdma)
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = &dyn Driven> {
+        self.rails.iter().map(|rail| &**rail as &dyn Driven)
+    }
+
+    pub fn nics(&self) -> impl Iterator<Item = &NicInfo> {
+        self.nics.iter().map(|nic| nic.info())
+    }
+
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    pub fn devices(&self) -> Vec<Device> {
+        self.nics()
+            .map(|nic| Device { name: nic.name.clone(), lid: nic.lid, gid: encode_gid(&nic.gid) })
+            .collect()
+    }
+
+    /// Pins a region on every NIC, or on none. Device memory is not pinned: it goes through bounce buffers.
+    pub fn pin(&self, region: &Arc<Region>) -> Result<Pinned> {
+        let spec = &region.spec;
+        let pin = |nic: &Arc<dyn Nic>| {
+            let NicInfo { name, region_max_bytes, .. } = nic.info();
+            if spec.length > *region_max_bytes {
+                return Err(error!(
+                    Device,
+                    "{name} takes regions of up to {region_max_bytes} bytes; register it in parts"
+                ));
+            }
+            // SAFETY: the user lends the range until it is unregistered, which drops the pin first.
+            unsafe { nic.pin(spec.start, spec.length, spec.remote_accessible) }
+        };
+        let nics = self.nics.iter().filter(|_| spec.device.is_none());
+        Ok(Pinned(region.clone(), nics.map(pin).collect::<Result<_>>()?))
+    }
+
+    /// Publishes the region's keys, and keeps its pins until `unpin`.
+    pub fn keep(&self, Pinned(region, pins): Pinned) {
+        if !pins.is_empty() {
+            let _ = region.keys.set(
+                pins.iter().map(|pin| Keys { local: pin.local_key(), remote: pin.remote_key() }).collect(),
+            );
+            lock(&self.pins).insert(region.generation, pins);
+        }
+    }
+
+    /// On return, no peer reaches the region through a NIC.
+    pub fn unpin(&self, region: &Region) {
+        let pins = lock(&self.pins).remove(&region.generation);
+        drop(pins);
+    }
+
+    /// Gives the rail and the lane that lead to a peer. `alarm` is set if the peer is found to have gone.
+    pub fn attach(
+        &self,
+        found: &Found,
+        epoch: u64,
+        alarm: &Promise<Error>,
+    ) -> Result<(Arc<dyn Link>, LaneId)> {
+        let (rail, device) = self.choose_nics(&found.descriptor);
+        let key = PathKey::new(&found.descriptor, device);
+        let lane = self.rails[rail].with(|rail| rail.attach(key, found, epoch, alarm))??;
+        Ok((self.rails[rail].clone(), lane))
+    }
+
+    /// Among the NICs that each side prefers, those of the same name are on the same rail of the fabric.
+    /// Peers are spread over them by identity, so that one peer always gets the same pair.
+    fn choose_nics<'a>(&self, peer: &'a Descriptor) -> (usize, &'a str) {
+        fn best<'a>(names: Vec<&'a str>, topology: &Topology) -> Vec<(usize, &'a str)> {
+            let any_preferred = names.iter().any(|name| topology.prefers(name));
+            names
+                .into_iter()
+                .enumerate()
+                .filter(|(_, name)| !any_preferred || topology.prefers(name))
+                .collect()
+        }
+        let ours = best(self.nics().map(|nic| nic.name.as_str()).collect(), &self.topology);
+        let theirs =
+            best(peer.devices.iter().map(|device| device.name.as_str()).collect(), &peer.priority_matrix);
+        let twin = |&(rail, name): &(usize, &str)| {
+            theirs.iter().find(|other| other.1 == name).map(|other| (rail, other.1))
+        };
+        let twins: Vec<_> = ours.iter().filter_map(twin).collect();
+        let spread = peer.identity().map_or(0, |identity| identity.0 as usize);
+        twins.get(spread % twins.len().max(1)).copied().unwrap_or((ours[0].0, theirs[0].1))
+    }
+
+    /// Brings the paths to a peer up to date with a descriptor that was fetched anyway.
+    pub fn refresh(&self, found: &Found) {
+        let (rail, device) = self.choose_nics(&found.descriptor);
+        let _ = self.rails[rail].with(|rail| rail.refresh(&PathKey::new(&found.descriptor, device), found));
+    }
+
+    pub fn handshake(&self, request: &Handshake) -> Handshake {
+        let device = split_nic_path(&request.peer_nic_path).map(|(_, device)| device);
+        let Some(rail) = self.nics().position(|nic| Some(nic.name.as_str()) == device) else {
+            return Handshake::refusal(error!(
+                Invalid,
+                "{:?} names no NIC of this engine", request.peer_nic_path
+            ));
+        };
+        self.rails[rail]
+            .with(|rail| rail.handle_request(request))
+            .flatten()
+            .unwrap_or_else(Handshake::refusal)
+    }
+
+    /// Lets go of all that is kept for an engine that has gone.
+    pub fn forget(&self, identity: Identity) {
+        for rail in &self.rails {
+            let _ = rail.with(|rail| rail.forget(identity));
+        }
+    }
+
+    /// Closes every queue pair to the engine of this name.
+    pub fn cut_off(&self, peer: &str) {
+        for rail in &self.rails {
+            let _ = rail.with(|rail| rail.cut_off(peer));
+        }
+    }
+}
+
+impl Drop for Rdma {
+    fn drop(&mut self) {
+        self.workers().for_each(|rail| rail.stop(&error!(Cancelled, "the RDMA link has stopped")));
+    }
+}

@@ -1,0 +1,137 @@
+//! The engine's port. It answers Mooncake's RPCs, and hands Weir streams on.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::socket_error;
+use crate::base::error::{Result, error};
+use crate::base::name::Name;
+use crate::base::runtime::{Runtime, receive, send_all, sleep, when_ready, within};
+use crate::base::settings::Settings;
+use crate::base::sys::{self, Socket};
+use crate::wire::descriptor::Descriptor;
+use crate::wire::handshake::Handshake;
+use crate::wire::rpc::{self, Kind, Notify};
+use crate::wire::{Notice, stream};
+
+/// Connections that have not yet finished their request or greeting.
+const CONVERSATIONS_MAX: usize = 4096;
+const CONVERSATION_LIMIT: Duration = Duration::from_secs(30);
+
+pub trait Handlers: Send + Sync + 'static {
+    fn describe(&self) -> Descriptor;
+    fn handshake(&self, request: &Handshake) -> Handshake;
+    /// False if there is no room for it.
+    fn notice(&self, notice: Notice) -> bool;
+    /// Takes a connection whose first eight bytes, already read, were the stream's magic.
+    fn stream(&self, socket: Socket) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// Binds the port in `name` if it is free, else one from the configured range.
+pub fn listen(name: &Name, settings: &Settings) -> Result<(Socket, u16)> {
+    let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
+    let hosts: Vec<IpAddr> = match settings.bind {
+        Some(host) => vec![host],
+        None => name.literal().into_iter().chain(everywhere).collect(),
+    };
+    let (lowest, highest) = (*settings.rpc_ports.start(), *settings.rpc_ports.end());
+    let first = lowest + (sys::random() % u64::from(highest - lowest + 1)) as u16;
+    let ports = name.port.filter(|&port| port != 0).into_iter().chain(first..=highest).chain(lowest..first);
+    let mut failure = error!(Internal, "there is no address to listen on");
+    'hosts: for host in hosts {
+        for port in ports.clone() {
+            match mio::net::TcpListener::bind(SocketAddr::new(host, port)) {
+                Ok(listener) => return Ok((Socket::new(listener), port)),
+                Err(why)
+                    if matches!(why.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied) => {}
+                Err(why) => {
+                    failure = error!(Invalid, "cannot listen on {host}: {why}; check the name and WEIR_BIND");
+                    // Only an address that this host lacks is a reason to listen more widely.
+                    if matches!(
+                        why.raw_os_error(),
+                        Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT | libc::EINVAL)
+                    ) {
+                        continue 'hosts;
+                    }
+                    break 'hosts;
+                }
+            }
+        }
+        return Err(error!(
+            Limit,
+            "no port from {lowest} to {highest} is free; widen MC_MIN_RPC_PORT..MC_MAX_RPC_PORT"
+        ));
+    }
+    Err(failure)
+}
+
+/// Runs `converse` as a task of its own for each connection to `listener`.
+pub fn accept_all<F>(runtime: &Runtime, listener: Socket, converse: impl Fn(Socket) -> F + Send + 'static)
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    let spawner = runtime.clone();
+    runtime.spawn(async move {
+        let conversations = Arc::new(());
+        for accepted in 1u64.. {
+            match when_ready(&listener, || listener.accept()).await {
+                Ok(_) if Arc::strong_count(&conversations) > CONVERSATIONS_MAX => {
+                    log::warn!(
+                        "refused a connection: {CONVERSATIONS_MAX} others have yet to say what they want"
+                    );
+                }
+                Ok(socket) => {
+                    let (counted, conversation) = (conversations.clone(), converse(socket));
+                    spawner.spawn(async move {
+                        if let Some(Err(why)) = within(CONVERSATION_LIMIT, conversation).await {
+                            log::debug!("dropped a caller: {why}");
+                        }
+                        drop(counted);
+                    });
+                }
+                Err(why) => {
+                    log::warn!("cannot accept a connection: {}", socket_error(why));
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+            // A storm of connections must leave time to serve them.
+            if accepted % 64 == 0 {
+                sleep(Duration::from_micros(100)).await;
+            }
+        }
+    });
+}
+
+pub fn serve(runtime: &Runtime, listener: Socket, request_max_bytes: usize, handlers: Arc<impl Handlers>) {
+    accept_all(runtime, listener, move |socket| {
+        let handlers = handlers.clone();
+        async move {
+            let prefix = receive(&socket, rpc::LENGTH_BYTES).await.map_err(socket_error)?;
+            if prefix == stream::MAGIC {
+                return handlers.stream(socket).await;
+            }
+            let length = rpc::decode_length(&prefix, request_max_bytes)?;
+            let request = receive(&socket, length).await.map_err(socket_error)?;
+            send_all(&socket, &answer(&request, &*handlers)?).await.map_err(socket_error)
+        }
+    });
+}
+
+fn answer(request: &[u8], handlers: &impl Handlers) -> Result<Vec<u8>> {
+    let (kind, json) = rpc::decode_kind(request)?;
+    Ok(match kind {
+        Kind::Handshake => rpc::encode(kind, &handlers.handshake(&rpc::decode_json(json)?)),
+        Kind::Descriptor => rpc::encode(kind, &handlers.describe()),
+        Kind::Notify => {
+            let Notify { name, notify_msg } = rpc::decode_json(json)?;
+            let taken = handlers.notice(Notice { name: name.into(), text: notify_msg.into() });
+            rpc::encode(
+                kind,
+                &Notify { name: String::new(), notify_msg: if taken { "success" } else { "" }.into() },
+            )
+        }
+        Kind::Probe => rpc::encode(kind, &serde_json::json!({"status": "success"})),
+    })
+}

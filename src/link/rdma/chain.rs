@@ -1,0 +1,150 @@
+//! One burst as a chain of work requests, and what must live until the NIC has retired it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::bounce::{BLOCK_BYTES, Block, BouncePool};
+use super::nic::WorkRequest;
+use super::remote::RemoteMap;
+use crate::base::error::{Result, error};
+use crate::flow::{Cut, Slice};
+use crate::link::transfer::{Transfer, locally_unregistered};
+use crate::memory::{Chunk, Lease};
+use crate::wire::Op;
+
+/// A work request's id is its endpoint's attempt above this many bits of sequence number. So it
+/// stays unique when a queue-pair number is reused, and is never a pointer.
+const SEQUENCE_BITS: u32 = 24;
+
+pub fn request_id(attempt: u64, sequence: u64) -> u64 {
+    attempt << SEQUENCE_BITS | sequence & ((1 << SEQUENCE_BITS) - 1)
+}
+
+pub fn attempt_of(id: u64) -> u64 {
+    id >> SEQUENCE_BITS
+}
+
+#[derive(Default)]
+pub struct Chain {
+    /// One for each slice of the burst.
+    pub requests: Vec<WorkRequest>,
+    leases: Vec<Lease>,
+    pub block: Option<Block>,
+    /// The user memory that `block` stands in for.
+    bounced: Chunk,
+    pub bounced_bytes: u32,
+}
+
+/// Decides the slices of one burst.
+pub struct ChainBuilder<'a> {
+    pub chain: Chain,
+    pub nic: usize,
+    pub slice_max_bytes: u32,
+    pub remote: &'a RemoteMap,
+    pub pool: &'a mut BouncePool,
+    pub may_take_block: bool,
+    /// Why the job was held, if it was.
+    pub wait: Option<Wait>,
+}
+
+pub enum Wait {
+    /// For a descriptor fetched after this.
+    Descriptor(Instant),
+    Block,
+}
+
+impl Chain {
+    /// Where in the chain the request `id` is.
+    pub fn place_of(&self, id: u64) -> Option<usize> {
+        self.requests.iter().rposition(|request| request.id == id)
+    }
+
+    pub fn uses_closed_region(&self) -> bool {
+        self.bounced.uses_closed_region() || self.leases.iter().any(|lease| lease.region().is_closed())
+    }
+
+    /// Before posting: copies what a write bounces into the block.
+    pub fn copy_out(&mut self) -> Result<()> {
+        if let Some(block) = self.block.as_mut().filter(|_| self.requests[0].write) {
+            self.bounced.load()?;
+            self.bounced.drain(block.bytes());
+            self.bounced.clear();
+        }
+        Ok(())
+    }
+
+    /// After success: copies what a read bounced to the user.
+    pub fn copy_in(&mut self) -> Result<()> {
+        let Some(block) = &mut self.block else { return Ok(()) };
+        self.bounced.fill(block.bytes());
+        self.bounced.store()
+    }
+}
+
+impl ChainBuilder<'_> {
+    pub fn offer(&mut self, job: &Transfer, slice: Slice) -> Cut {
+        let descriptor = job.descriptor(slice.descriptor);
+        let Some(remote) = self.remote.locate(descriptor.remote, descriptor.length, slice.offset) else {
+            if self.remote.asked_at < job.submitted {
+                self.wait = Some(Wait::Descriptor(job.submitted));
+                return Cut::Hold;
+            }
+            return Cut::Refuse(error!(
+                Refused,
+                "the remote range is not, or no longer, inside memory that the peer has registered as \
+                 remote_accessible; check its address and length"
+            ));
+        };
+        let remote_address = descriptor.remote + slice.offset;
+        // A key covers one region, so a request ends where a region does on either side.
+        let bytes = (remote.end - remote_address).min(slice.bytes.min(self.slice_max_bytes).into()) as u32;
+        let (local_address, local_key, length) = match self.local_side(job, Slice { bytes, ..slice }) {
+            Ok(local) => local,
+            Err(cut) => return cut,
+        };
+        let (write, remote_key) = (job.op == Op::Write, remote.key);
+        self.chain.requests.push(WorkRequest {
+            id: 0,
+            write,
+            local_address,
+            local_key,
+            remote_address,
+            remote_key,
+            length,
+        });
+        Cut::Take(length)
+    }
+
+    /// The address, key and length that the NIC is given.
+    fn local_side(&mut self, job: &Transfer, slice: Slice) -> std::result::Result<(u64, u32, u32), Cut> {
+        let descriptor = job.descriptor(slice.descriptor);
+        let address = descriptor.local + slice.offset;
+        let region = job.bindings.under(descriptor.binding, address, 1).next();
+        let Some((region, keys)) = region.and_then(|region| Some((region, region.keys.get()?))) else {
+            return self.bounce(job, slice);
+        };
+        if !self.chain.leases.last().is_some_and(|lease| Arc::ptr_eq(lease.region(), region)) {
+            self.chain.leases.push(region.lease().ok_or_else(|| Cut::Refuse(locally_unregistered()))?);
+        }
+        Ok((address, keys[self.nic].local, (region.end() - address).min(slice.bytes.into()) as u32))
+    }
+
+    fn bounce(&mut self, job: &Transfer, slice: Slice) -> std::result::Result<(u64, u32, u32), Cut> {
+        let chain = &mut self.chain;
+        if chain.block.is_none() && self.may_take_block {
+            chain.block = self.pool.take().map_err(Cut::Refuse)?;
+        }
+        let Some(block) = &chain.block else {
+            self.wait = Some(Wait::Block);
+            return Err(Cut::Hold);
+        };
+        let bytes = slice.bytes.min(BLOCK_BYTES - chain.bounced_bytes);
+        if bytes == 0 {
+            return Err(Cut::Full);
+        } else if !job.add_local(&mut chain.bounced, 0, Slice { bytes, ..slice }) {
+            return Err(Cut::Refuse(locally_unregistered()));
+        }
+        chain.bounced_bytes += bytes;
+        Ok((block.address() + u64::from(chain.bounced_bytes - bytes), block.key(), bytes))
+    }
+}

@@ -1,0 +1,377 @@
+//! A rail's side of Mooncake's handshake, and its knowledge of peers' keys. No I/O but the NIC's.
+//!
+//! An engine closes a path's old queue pairs before it offers or answers with new ones. So a
+//! finished handshake is also the target's word that nothing from before can land, which replay needs.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use super::nic::FarEnd;
+use super::path::{Endpoint, Far, Path, PathKey, Route};
+use super::rail::Rail;
+use super::remote::{RemoteMap, RemoteRegion};
+use crate::base::counters::Counter;
+use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::name::NAME_MAX_BYTES;
+use crate::base::promise::Promise;
+use crate::directory::Found;
+use crate::flow::{Job, LaneId, Tracked};
+use crate::link::transfer::{Transfer, fenced, refusal, restarted};
+use crate::wire::descriptor::{decode_gid, encode_gid};
+use crate::wire::handshake::{Extension, Handshake, nic_path};
+use crate::wire::stream::Verdict;
+use crate::wire::{Identity, Op};
+
+/// For one NIC.
+const PATHS_MAX: usize = 16_384;
+/// In one handshake. Stock's default is 2.
+const PAIRS_MAX: usize = 256;
+
+/// The RPC that a path needs next.
+pub enum Step {
+    Refresh,
+    Handshake { attempt: u64, request: Handshake },
+}
+
+impl Rail {
+    fn lane_of(&mut self, key: &PathKey) -> Result<LaneId> {
+        if let Some(&lane) = self.lanes.get(key) {
+            return Ok(lane);
+        } else if self.paths.len() == PATHS_MAX {
+            return Err(error!(Limit, "{} already has paths to {PATHS_MAX} peers", self.nic.info().name));
+        }
+        self.serial += 1;
+        self.lanes.insert(key.clone(), self.serial);
+        self.paths
+            .insert(self.serial, Path { key: key.clone(), endpoint: None, route: None, peer_attempt: 0 });
+        Ok(self.serial)
+    }
+
+    fn route(&mut self, lane: LaneId) -> Option<&mut Route> {
+        self.paths.get_mut(&lane)?.route.as_mut()
+    }
+
+    /// Opens or closes the lane to match its path, and calls a mender if its work needs one.
+    pub(super) fn tend(&mut self, lane: LaneId) {
+        let Some(path) = self.paths.get_mut(&lane) else {
+            return self.give_up(Instant::now(), lane, &error!(PeerLost, "the peer has gone"));
+        };
+        self.flow.set_open(lane, path.can_post());
+        let ready = path.endpoint.as_ref().is_some_and(|endpoint| endpoint.ready);
+        let needs_rpc = |route: &&mut Route| !route.mending && (!ready || route.refresh_after.is_some());
+        if let Some(route) = path.route.as_mut().filter(needs_rpc).filter(|_| self.flow.has_work(lane)) {
+            route.mending = true;
+            (self.call_mender)(lane);
+        }
+    }
+
+    pub fn attach(
+        &mut self,
+        key: PathKey,
+        found: &Found,
+        epoch: u64,
+        alarm: &Promise<Error>,
+    ) -> Result<LaneId> {
+        let lane = self.lane_of(&key)?;
+        let path = self.paths.get_mut(&lane).expect("the lane was just found");
+        let device = found.descriptor.devices.iter().find(|device| device.name == key.split().1);
+        let device = device.ok_or_else(|| error!(Protocol, "it gave a NIC a name with an @ in it"))?;
+        let route = path.route.get_or_insert_with(|| Route {
+            address: found.address,
+            device: device.clone(),
+            remote: RemoteMap::new(found, &device.name),
+            epoch,
+            alarms: Vec::new(),
+            refresh_after: None,
+            stale: false,
+            mending: false,
+            failures: 0,
+            last_failure: None,
+            rejected: ((0, 0), 0),
+        });
+        route.address = found.address;
+        route.alarms.retain(|alarm| !alarm.is_set());
+        route.alarms.push(alarm.clone());
+        if epoch > route.epoch {
+            route.epoch = epoch;
+            self.flow.visit(lane, |job| job.fail(&fenced(), |job, _| job.op == Op::Write));
+            self.close(Instant::now(), &[lane]);
+        }
+        self.handle_descriptor(lane, found)?;
+        Ok(lane)
+    }
+
+    pub fn refresh(&mut self, key: &PathKey, found: &Found) -> Result<()> {
+        self.lanes.get(key).copied().map_or(Ok(()), |lane| self.handle_descriptor(lane, found))
+    }
+
+    pub fn forget(&mut self, identity: Identity) {
+        let gone: Vec<_> = self.lanes.extract_if(.., |key, _| key.identity == Some(identity)).collect();
+        for (_, lane) in gone {
+            self.give_up(Instant::now(), lane, &error!(PeerLost, "the peer has gone"));
+            self.paths.remove(&lane);
+        }
+    }
+
+    pub fn cut_off(&mut self, peer: &str) {
+        let lanes: Vec<_> =
+            self.lanes.iter().filter(|(key, _)| key.split().0 == peer).map(|(_, &lane)| lane).collect();
+        self.close(Instant::now(), &lanes);
+        lanes.into_iter().for_each(|lane| self.tend(lane));
+    }
+
+    /// How many times running the path has failed.
+    pub fn failures(&mut self, lane: LaneId) -> u32 {
+        self.route(lane).map_or(0, |route| route.failures)
+    }
+
+    /// `None` ends the mender's task.
+    pub fn next_step(&mut self, lane: LaneId) -> Option<(SocketAddr, Step)> {
+        let ready = self.endpoint(lane).is_some_and(|endpoint| endpoint.ready);
+        let has_work = self.flow.has_work(lane);
+        let route = self.route(lane)?;
+        let address = route.address;
+        if has_work && route.refresh_after.is_some() {
+            return Some((address, Step::Refresh));
+        } else if has_work && !ready {
+            let count = if self.paths[&lane].key.identity.is_some() { 1 } else { self.stock_pairs };
+            match self.ensure_endpoint(lane, count) {
+                Ok(attempt) => {
+                    return Some((
+                        address,
+                        Step::Handshake { attempt, request: self.introduce(lane, Some(false)) },
+                    ));
+                }
+                Err(why) => self.give_up(Instant::now(), lane, &why),
+            }
+        }
+        self.route(lane)?.mending = false;
+        None
+    }
+
+    /// Takes the failure of a step. A passing one is tried again, until the work's deadline.
+    pub fn handle_failure(&mut self, lane: LaneId, why: &Error) {
+        let Some(route) = self.route(lane) else { return };
+        route.failures += 1;
+        route.last_failure = Some(why.clone());
+        if !matches!(why.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) {
+            // It was there before, so to its user it is lost.
+            let why = if why.kind() == ErrorKind::Unreachable {
+                why.with_kind(ErrorKind::PeerLost)
+            } else {
+                why.clone()
+            };
+            route.sound_alarms(&why);
+            self.give_up(Instant::now(), lane, &why);
+        }
+    }
+
+    pub fn handle_descriptor(&mut self, lane: LaneId, found: &Found) -> Result<()> {
+        let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return Ok(()) };
+        if found.descriptor.identity() != key.identity {
+            return Err(restarted().with_kind(ErrorKind::Unreachable));
+        } else if found.asked_at > route.remote.asked_at {
+            let newer = RemoteMap::new(found, &route.device.name);
+            let missing = std::mem::replace(&mut route.remote, newer).missing_from(&route.remote);
+            if !missing.is_empty() {
+                self.flow.visit(lane, |job| fail_in_revoked_regions(job, &missing));
+            }
+        }
+        if route.refresh_after.take_if(|after| *after <= route.remote.asked_at).is_some() {
+            route.stale = false;
+        }
+        self.flow.release(lane);
+        self.tend(lane);
+        Ok(())
+    }
+
+    /// Gives the attempt of the lane's endpoint, which is made with `count` pairs if there is none.
+    fn ensure_endpoint(&mut self, lane: LaneId, count: usize) -> Result<u64> {
+        if let Some(why) = &self.dead {
+            return Err(why.clone());
+        } else if let Some(endpoint) = self.endpoint(lane) {
+            return Ok(endpoint.attempt);
+        }
+        self.serial += 1;
+        let attempt = self.serial;
+        self.attempts.insert(attempt, lane);
+        let path = self.paths.get_mut(&lane).expect("the caller found the path");
+        let endpoint = path.endpoint.insert(Endpoint {
+            attempt,
+            pairs: Vec::new(),
+            far: None,
+            ready: false,
+            chains: VecDeque::new(),
+            sequence: 0,
+            failure: None,
+            drained: false,
+            _counted: self.counters.hold(Counter::RdmaEndpoints),
+        });
+        let made = (0..count).try_for_each(|_| {
+            endpoint.pairs.push(self.queues.create_pair(self.send_queue_depth)?.number);
+            Ok(())
+        });
+        made.map(|()| attempt).inspect_err(|_| self.close(Instant::now(), &[lane]))
+    }
+
+    /// This side's request or reply.
+    fn introduce(&self, lane: LaneId, ready_ack: Option<bool>) -> Handshake {
+        let (path, nic) = (&self.paths[&lane], self.nic.info());
+        let endpoint = path.endpoint.as_ref().expect("the caller made the endpoint");
+        let epoch = self.own.epoch_of(path.key.split().0);
+        Handshake {
+            local_nic_path: nic_path(&self.own.name, &nic.name),
+            peer_nic_path: path.key.nic_path.clone(),
+            qp_num: endpoint.pairs.clone(),
+            local_gid: encode_gid(&nic.gid),
+            local_lid: nic.lid,
+            ready_ack,
+            reply_msg: String::new(),
+            weir: Some(Extension {
+                identity: self.own.identity,
+                attempt: endpoint.attempt,
+                mtu: nic.mtu_bytes,
+                epoch,
+            }),
+        }
+    }
+
+    /// Connects the lane's unconnected pairs to those in the peer's message.
+    fn join(&mut self, lane: LaneId, message: &Handshake) -> Result<()> {
+        let path = self.paths.get_mut(&lane).expect("the caller found the path");
+        let endpoint = path.endpoint.as_mut().expect("the caller made the endpoint");
+        // Before 0.3.11, stock gives its address only in its descriptor.
+        let listed =
+            path.route.as_ref().and_then(|route| Some((decode_gid(&route.device.gid)?, route.device.lid)));
+        let address = decode_gid(&message.local_gid).map(|gid| (gid, message.local_lid)).or(listed);
+        let mtu_bytes = message.weir.map_or(self.nic.info().mtu_bytes, |weir| weir.mtu);
+        let joined = address.ok_or_else(|| error!(Unsupported, "the handshake carries no GID")).and_then(
+            |(gid, lid)| {
+                let mut pairs = endpoint.pairs.iter().zip(&message.qp_num);
+                pairs.try_for_each(|(&pair, &number)| {
+                    self.queues.connect(pair, &FarEnd { gid, lid, number, mtu_bytes })
+                })
+            },
+        );
+        if let Err(why) = joined {
+            let why =
+                why.context(format_args!("cannot connect {} to {}", self.nic.info().name, path.key.nic_path));
+            self.close(Instant::now(), &[lane]);
+            return Err(why);
+        }
+        let far = endpoint.far.insert(far_of(message));
+        path.peer_attempt = path.peer_attempt.max(far.attempt);
+        if let Some(route) = path.route.as_mut().filter(|route| far.epoch > route.epoch) {
+            route.sound_alarms(&fenced());
+        }
+        self.counters.add(Counter::RdmaHandshakes, 1);
+        Ok(())
+    }
+
+    /// Takes the reply to this side's request. Gives the third step's request if the peer expects one.
+    pub fn handle_reply(
+        &mut self,
+        lane: LaneId,
+        attempt: u64,
+        reply: &Handshake,
+    ) -> Result<Option<Handshake>> {
+        let identity = self.paths.get(&lane).and_then(|path| path.key.identity);
+        let Some(endpoint) = self.endpoint(lane).filter(|endpoint| endpoint.attempt == attempt) else {
+            return Ok(None);
+        };
+        if !reply.reply_msg.is_empty() {
+            return Err(error!(Device, "it refused the RDMA handshake: {}", reply.reply_msg));
+        } else if reply.identity() != identity {
+            return Err(restarted().with_kind(ErrorKind::Unreachable));
+        } else if reply.qp_num.len() != endpoint.pairs.len() {
+            let (ours, theirs) = (endpoint.pairs.len(), reply.qp_num.len());
+            return Err(error!(
+                Device,
+                "it answered {ours} queue pairs with {theirs}; set MC_NUM_QP_PER_EP alike on both sides"
+            ));
+        }
+        match &endpoint.far {
+            None => self.join(lane, reply)?,
+            // Both sides dialled, and the peer's own request has already joined these pairs.
+            Some(far) if *far == far_of(reply) => {}
+            Some(_) => {
+                self.close(Instant::now(), &[lane]);
+                return Err(error!(PeerLost, "it changed its queue pairs during the handshake"));
+            }
+        }
+        self.endpoint(lane).expect("the pairs were just joined").ready = true;
+        self.tend(lane);
+        Ok(reply.ready_ack.map(|_| self.introduce(lane, Some(true))))
+    }
+
+    /// Answers a peer's request: the first step or the third.
+    pub fn handle_request(&mut self, request: &Handshake) -> Result<Handshake> {
+        if !(1..=PAIRS_MAX).contains(&request.qp_num.len())
+            || request.local_nic_path.len() > 2 * NAME_MAX_BYTES
+        {
+            return Err(error!(
+                Invalid,
+                "a handshake offers 1 to {PAIRS_MAX} queue pairs and names a NIC path"
+            ));
+        }
+        let key = PathKey { nic_path: request.local_nic_path.clone(), identity: request.identity() };
+        let lane = self.lane_of(&key)?;
+        let reply = self.answer(lane, request);
+        self.tend(lane);
+        if self.paths[&lane].endpoint.is_none() && self.paths[&lane].route.is_none() && key.identity.is_none()
+        {
+            self.paths.remove(&lane);
+            self.lanes.remove(&key);
+        }
+        reply
+    }
+
+    fn answer(&mut self, lane: LaneId, request: &Handshake) -> Result<Handshake> {
+        let (path, far) = (self.paths.get_mut(&lane).expect("the caller found the path"), far_of(request));
+        let usable = path.endpoint.as_mut().filter(|endpoint| endpoint.failure.is_none());
+        let is_repeat = usable.as_ref().is_some_and(|endpoint| endpoint.far.as_ref() == Some(&far));
+        if request.ready_ack == Some(true) {
+            usable
+                .filter(|_| is_repeat)
+                .ok_or_else(|| error!(Invalid, "those queue pairs have been replaced"))?
+                .ready = true;
+            return Ok(Handshake::default());
+        } else if far.attempt < path.peer_attempt {
+            return Err(error!(Invalid, "a later attempt has already connected"));
+        } else if !is_repeat {
+            // If this side is dialling too, both roles use the same pairs.
+            if !usable
+                .is_some_and(|endpoint| endpoint.far.is_none() && endpoint.pairs.len() == far.pairs.len())
+            {
+                self.close(Instant::now(), &[lane]);
+            }
+            self.ensure_endpoint(lane, far.pairs.len())?;
+            self.join(lane, request)?;
+        }
+        // A peer that knows no third step will never say that it is ready.
+        self.endpoint(lane).expect("the pairs are joined").ready |= request.ready_ack.is_none();
+        Ok(Handshake {
+            local_nic_path: request.peer_nic_path.clone(),
+            ..self.introduce(lane, request.ready_ack)
+        })
+    }
+}
+
+fn far_of(message: &Handshake) -> Far {
+    let (attempt, epoch) = message.weir.map_or((0, 0), |weir| (weir.attempt, weir.epoch));
+    Far { pairs: message.qp_num.clone(), attempt, epoch }
+}
+
+/// A job that has moved bytes in a region meant that region. If the peer has since registered the
+/// address again, the rest of the job must not follow it there.
+fn fail_in_revoked_regions(job: &mut Tracked<Transfer>, missing: &RemoteMap) {
+    let regions_of = |job: &Transfer, index| {
+        missing.overlapping(job.descriptor(index).remote, job.descriptor(index).length)
+    };
+    let moved = (0..job.job.descriptors() as u32).filter(|&index| job.descriptor_has_moved(index));
+    let meant: std::collections::BTreeSet<u64> =
+        moved.flat_map(|index| regions_of(&job.job, index)).map(|region| region.start).collect();
+    let was_meant = |region: &RemoteRegion| meant.contains(&region.start);
+    job.fail(&refusal(Verdict::Unregistered), |job, index| regions_of(job, index).any(was_meant));
+}

@@ -1,0 +1,63 @@
+//! Which NICs the RDMA link uses.
+
+use std::sync::Arc;
+
+use super::nic::{Nic, NicOptions};
+use super::verbs;
+use crate::base::error::{Result, error};
+use crate::base::settings::RdmaSettings;
+use crate::wire::topology::{Choice, Topology};
+
+/// At least one open NIC, in the order of `topology.devices()`.
+pub struct Discovered {
+    pub nics: Vec<Arc<dyn Nic>>,
+    pub topology: Topology,
+}
+
+/// Opens the devices that `wanted` names or, if it names none, all that `MC_TE_FILTERS` allows.
+/// A device that cannot be opened is left out with a warning, as long as another can.
+pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discovered> {
+    if wanted.devices().is_empty() {
+        let mut names = verbs::device_names()?;
+        names.retain(|name| settings.device_filter.is_empty() || settings.device_filter.contains(name));
+        wanted = Topology([("cpu:0".into(), Choice(names, Vec::new()))].into());
+    }
+    let options = NicOptions {
+        port: settings.port,
+        gid_index: settings.gid_index,
+        mtu_bytes: settings.mtu_bytes,
+        pkey_index: settings.pkey_index,
+        traffic_class: settings.traffic_class,
+        service_level: settings.service_level,
+        relaxed_ordering: settings.relaxed_ordering,
+    };
+    let (mut nics, mut failures) = (Vec::new(), Vec::new());
+    for name in wanted.devices() {
+        match verbs::open(name, &options) {
+            Ok(nic) => nics.push(nic),
+            Err(why) => failures.push(why),
+        }
+    }
+    if nics.is_empty() {
+        let none = || {
+            error!(
+                Device,
+                "there is no RDMA device; check `ibv_devices` and MC_TE_FILTERS, or install \"tcp\""
+            )
+        };
+        return Err(failures.into_iter().next().unwrap_or_else(none));
+    }
+    failures.iter().for_each(|why| log::warn!("{why}"));
+    for nic in &nics {
+        let nic = nic.info();
+        log::info!(
+            "using {} port {}, GID index {}, MTU {}",
+            nic.name,
+            nic.port,
+            nic.gid_index,
+            nic.mtu_bytes
+        );
+    }
+    wanted.retain(|name| nics.iter().any(|nic| nic.info().name == name));
+    Ok(Discovered { nics, topology: wanted })
+}

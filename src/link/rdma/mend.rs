@@ -1,0 +1,65 @@
+//! Makes the RPCs that a rail asks for, on the control thread: one task for each path in need.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Surroundings;
+use super::connect::Step;
+use super::rail::Rail;
+use crate::base::error::{Result, error};
+use crate::base::runtime::{back_off, sleep};
+use crate::directory::Directory;
+use crate::flow::LaneId;
+use crate::link::worker::Worker;
+use crate::wire::descriptor::Descriptor;
+use crate::wire::handshake::Handshake;
+use crate::wire::rpc::Kind;
+
+struct Mender {
+    rail: Arc<Worker<Rail>>,
+    lane: LaneId,
+    directory: Arc<Directory>,
+    caller: Arc<Descriptor>,
+}
+
+/// `caller` is how this engine describes itself when it asks for a descriptor.
+pub fn serve(rail: &Arc<Worker<Rail>>, around: &Surroundings, caller: &Arc<Descriptor>) {
+    let (weak, runtime, directory, caller) =
+        (Arc::downgrade(rail), around.runtime.clone(), around.directory.clone(), caller.clone());
+    let call_mender = move |lane| {
+        if let Some(rail) = weak.upgrade() {
+            runtime.spawn(Mender { rail, lane, directory: directory.clone(), caller: caller.clone() }.run());
+        }
+    };
+    let _ = rail.with(|rail| rail.call_mender = Box::new(call_mender));
+}
+
+impl Mender {
+    async fn run(self) {
+        let mut waited_for = 0;
+        while let Ok(failures) = self.rail.with(|rail| rail.failures(self.lane)) {
+            if failures > std::mem::replace(&mut waited_for, failures) {
+                sleep(back_off(failures - 1)).await;
+            }
+            let Ok(Some((address, step))) = self.rail.with(|rail| rail.next_step(self.lane)) else { return };
+            if let Err(why) = self.take(address, step).await {
+                let _ = self.rail.with(|rail| rail.handle_failure(self.lane, &why));
+            }
+        }
+    }
+
+    async fn take(&self, address: SocketAddr, step: Step) -> Result<()> {
+        let Step::Handshake { attempt, request } = step else {
+            let found = self.directory.find_at(address, &self.caller).await?;
+            return self.rail.with(|rail| rail.handle_descriptor(self.lane, &found))?;
+        };
+        // Stock 0.3.9 refuses with `null`.
+        let reply: Option<Handshake> = self.directory.call(address, Kind::Handshake, &request).await?;
+        let reply = reply.ok_or_else(|| error!(Device, "it refused the RDMA handshake; see its log"))?;
+        if let Some(ready) = self.rail.with(|rail| rail.handle_reply(self.lane, attempt, &reply))?? {
+            // Only the peer's own transfers wait for this, and it dials by itself if it never comes.
+            let _ = self.directory.call::<Option<Handshake>>(address, Kind::Handshake, &ready).await;
+        }
+        Ok(())
+    }
+}

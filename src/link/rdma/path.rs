@@ -1,0 +1,120 @@
+//! The state of the way from one local NIC to one NIC of a peer.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use super::chain::Chain;
+use super::nic::Status;
+use super::remote::RemoteMap;
+use crate::base::counters::Held;
+use crate::base::error::Error;
+use crate::base::promise::Promise;
+use crate::flow::Burst;
+use crate::wire::Identity;
+use crate::wire::descriptor::{Descriptor, Device};
+use crate::wire::handshake::{nic_path, split_nic_path};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PathKey {
+    pub nic_path: String,
+    /// `None` for a stock peer.
+    pub identity: Option<Identity>,
+}
+
+pub struct Path {
+    pub key: PathKey,
+    pub endpoint: Option<Endpoint>,
+    /// `None` while only the peer has used the path.
+    pub route: Option<Route>,
+    /// The peer's highest attempt so far. A message from an older one is late.
+    pub peer_attempt: u64,
+}
+
+/// The queue pairs of one attempt. They carry both sides' transfers; this side posts on the first.
+pub struct Endpoint {
+    pub attempt: u64,
+    pub pairs: Vec<u32>,
+    /// Whom the pairs are connected to, once they are.
+    pub far: Option<Far>,
+    /// The peer's pairs are known to be connected too.
+    pub ready: bool,
+    /// Posted and not retired, oldest first.
+    pub chains: VecDeque<(Burst, Chain)>,
+    pub sequence: u64,
+    /// From the first failure on, nothing is posted and no completion counts as a success.
+    pub failure: Option<Failure>,
+    /// The last request posted has come back, so nothing is left in the NIC.
+    pub drained: bool,
+    pub _counted: Held,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Far {
+    pub pairs: Vec<u32>,
+    pub attempt: u64,
+    /// The epoch that the peer holds this engine to.
+    pub epoch: u64,
+}
+
+#[derive(Clone)]
+pub enum Failure {
+    /// The first error completion. The flushes behind it say nothing.
+    Completion {
+        id: u64,
+        status: Status,
+    },
+    Other(Error),
+}
+
+/// What this side needs to send over a path.
+pub struct Route {
+    pub address: SocketAddr,
+    pub device: Device,
+    pub remote: RemoteMap,
+    /// The epoch that the queued writes were submitted in.
+    pub epoch: u64,
+    pub alarms: Vec<Promise<Error>>,
+    /// A descriptor asked for after this is wanted.
+    pub refresh_after: Option<Instant>,
+    /// A key may have been revoked, so nothing is posted until the refresh.
+    pub stale: bool,
+    /// A `mend` task is at work.
+    pub mending: bool,
+    /// Breaks and failed RPCs since the last success, for the back-off.
+    pub failures: u32,
+    pub last_failure: Option<Error>,
+    /// The local and remote keys of the last rejected request, and how many times running.
+    pub rejected: ((u32, u32), u32),
+}
+
+impl PathKey {
+    pub fn new(peer: &Descriptor, device: &str) -> Self {
+        Self { nic_path: nic_path(peer.rdma_name(), device), identity: peer.identity() }
+    }
+
+    /// The peer's name and its device's.
+    pub fn split(&self) -> (&str, &str) {
+        split_nic_path(&self.nic_path).unwrap_or_default()
+    }
+}
+
+impl Path {
+    pub fn can_post(&self) -> bool {
+        self.endpoint.as_ref().zip(self.route.as_ref()).is_some_and(|(endpoint, route)| {
+            let same_epoch = endpoint.far.as_ref().is_some_and(|far| far.epoch == route.epoch);
+            endpoint.ready && endpoint.failure.is_none() && same_epoch && !route.stale
+        })
+    }
+}
+
+impl Route {
+    pub fn want_refresh(&mut self, after: Instant) {
+        self.refresh_after = self.refresh_after.max(Some(after));
+    }
+
+    /// Makes the peer's session look at who the peer is now.
+    pub fn sound_alarms(&mut self, why: &Error) {
+        self.alarms.drain(..).for_each(|alarm| alarm.set(why.clone()));
+    }
+}

@@ -1,0 +1,124 @@
+//! A peer's regions and their keys on one of its NICs, as its descriptor listed them.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use crate::directory::Found;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteRegion {
+    pub start: u64,
+    pub end: u64,
+    pub key: u32,
+    generation: Option<u64>,
+}
+
+pub struct RemoteMap {
+    /// Sorted, and without overlaps whatever the peer said.
+    regions: Vec<RemoteRegion>,
+    last_hit: Cell<usize>,
+    /// Every registration that returned before this is in the map.
+    pub asked_at: Instant,
+}
+
+impl RemoteRegion {
+    pub fn overlaps(&self, address: u64, length: u64) -> bool {
+        address < self.end && self.start < address.saturating_add(length)
+    }
+}
+
+impl RemoteMap {
+    pub fn new(found: &Found, device: &str) -> Self {
+        let column = found.descriptor.devices.iter().position(|other| other.name == device);
+        let usable = found.descriptor.buffers.iter().filter_map(|buffer| {
+            let end = buffer.addr.checked_add(buffer.length).filter(|&end| end > buffer.addr)?;
+            Some(RemoteRegion {
+                start: buffer.addr,
+                end,
+                key: *buffer.rkey.get(column?)?,
+                generation: buffer.weir_generation,
+            })
+        });
+        let mut regions: Vec<_> = usable.collect();
+        regions.sort_by_key(|region| region.start);
+        regions.dedup_by(|next, kept| next.start < kept.end);
+        Self { regions, last_hit: Cell::new(0), asked_at: found.asked_at }
+    }
+
+    fn index_of(&self, address: u64) -> Option<usize> {
+        let holds =
+            |index: &usize| self.regions.get(*index).is_some_and(|region| region.overlaps(address, 1));
+        let search = || Some(self.regions.partition_point(|region| region.end <= address)).filter(holds);
+        Some(self.last_hit.get()).filter(holds).or_else(search).inspect(|&index| self.last_hit.set(index))
+    }
+
+    /// The region that holds byte `offset` of a range, provided that the whole range is registered.
+    pub fn locate(&self, address: u64, length: u64, offset: u64) -> Option<RemoteRegion> {
+        let end = address.checked_add(length)?;
+        let (mut covered, mut holder) = (address, None);
+        for region in &self.regions[self.index_of(address)?..] {
+            if covered >= end || region.start > covered {
+                break;
+            }
+            holder = holder.or(Some(*region).filter(|region| address + offset < region.end));
+            covered = region.end;
+        }
+        holder.filter(|_| covered >= end)
+    }
+
+    /// The regions that `newer` no longer has, or has only as a later registration.
+    pub fn missing_from(&self, newer: &Self) -> Self {
+        let is_missing = |region: &RemoteRegion| newer.locate(region.start, 1, 0) != Some(*region);
+        let regions = self.regions.iter().copied().filter(is_missing).collect();
+        Self { regions, last_hit: Cell::new(0), asked_at: self.asked_at }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.regions.is_empty()
+    }
+
+    pub fn overlapping(&self, address: u64, length: u64) -> impl Iterator<Item = &RemoteRegion> {
+        let first = self.regions.partition_point(|region| region.end <= address);
+        self.regions[first..].iter().take_while(move |region| region.overlaps(address, length))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::descriptor::{Buffer, Descriptor, Device};
+
+    fn map(buffers: &[(u64, u64, u32)]) -> RemoteMap {
+        let buffer = |&(addr, length, key): &(u64, u64, u32)| Buffer {
+            addr,
+            length,
+            rkey: vec![0, key],
+            ..Buffer::default()
+        };
+        let devices = ["a", "b"].map(|name| Device { name: name.into(), ..Device::default() }).into();
+        let descriptor =
+            Descriptor { buffers: buffers.iter().map(buffer).collect(), devices, ..Descriptor::default() };
+        RemoteMap::new(
+            &Found { address: ([127, 0, 0, 1], 1).into(), descriptor, asked_at: Instant::now() },
+            "b",
+        )
+    }
+
+    #[test]
+    fn a_range_is_located_only_if_all_of_it_is_registered() {
+        let map = map(&[(20, 10, 2), (10, 10, 1), (40, 10, 3), (45, 10, 4), (u64::MAX, 2, 5), (60, 0, 6)]);
+        let key = |address, length, offset| map.locate(address, length, offset).map(|region| region.key);
+        assert_eq!([key(15, 10, 0), key(15, 10, 5), key(49, 1, 0)], [Some(1), Some(2), Some(3)]);
+        for (address, length) in [(9, 2), (25, 6), (25, 20), (49, 2), (60, 1), (15, u64::MAX), (u64::MAX, 1)]
+        {
+            assert_eq!(key(address, length, 0), None, "{address} {length}");
+        }
+    }
+
+    #[test]
+    fn a_region_with_a_new_key_counts_as_missing() {
+        let missing =
+            map(&[(10, 10, 1), (20, 10, 2), (30, 10, 3)]).missing_from(&map(&[(10, 10, 1), (20, 10, 9)]));
+        assert_eq!(missing.overlapping(1, 100).map(|region| region.key).collect::<Vec<_>>(), [2, 3]);
+    }
+}

@@ -1,0 +1,105 @@
+//! A pair of rings in shared memory as a pipe for the Weir stream.
+//!
+//! Each process copies only between its own memory and the ring, so a frozen peer holds nothing up
+//! and no ptrace right is needed. A Unix socket carries the memory, the wake-ups and the hang-up.
+
+mod mapping;
+mod ring;
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::SocketAddr;
+
+use super::stream::{Needs, Pipe};
+use super::transfer::LinkKind;
+use crate::base::sys::{self, Socket};
+use crate::wire::Identity;
+use ring::{Rings, Side};
+
+pub struct ShmPipe {
+    socket: Socket,
+    rings: Rings,
+    hung_up: bool,
+}
+
+/// An abstract address leaves no file behind, and is seen only in this network namespace.
+fn address(identity: Identity) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("weir-{identity}"))
+}
+
+pub fn listen(identity: Identity) -> io::Result<Socket> {
+    mio::net::UnixListener::bind_addr(&address(identity)?).map(Socket::new)
+}
+
+pub fn connect(identity: Identity) -> io::Result<Socket> {
+    mio::net::UnixStream::connect_addr(&address(identity)?).map(Socket::new)
+}
+
+/// New sealed memory for one connection.
+pub fn create_memory() -> io::Result<OwnedFd> {
+    mapping::create(ring::MEMORY_BYTES)
+}
+
+impl ShmPipe {
+    pub fn initiator(socket: Socket, memory: &OwnedFd) -> io::Result<Self> {
+        Ok(Self { socket, rings: Rings::map(memory, Side::Initiator)?, hung_up: false })
+    }
+
+    pub fn target(socket: Socket, memory: &OwnedFd) -> io::Result<Self> {
+        Ok(Self { socket, rings: Rings::map(memory, Side::Target)?, hung_up: false })
+    }
+}
+
+/// A full socket already holds a wake-up, and a closed one raises its own event.
+fn wake_peer(socket: &Socket) {
+    let _ = sys::send(socket.as_raw_fd(), &[0], None);
+}
+
+fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection")
+}
+
+impl Pipe for ShmPipe {
+    fn kind(&self) -> LinkKind {
+        LinkKind::Shm
+    }
+
+    fn fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    unsafe fn send(&mut self, vectors: &[libc::iovec]) -> io::Result<usize> {
+        // SAFETY: the caller's contract.
+        match unsafe { self.rings.send(vectors, || wake_peer(&self.socket)) }? {
+            0 if self.hung_up => Err(closed()),
+            sent => Ok(sent),
+        }
+    }
+
+    unsafe fn receive(&mut self, vectors: &[libc::iovec]) -> io::Result<usize> {
+        // SAFETY: the caller's contract.
+        match unsafe { self.rings.receive(vectors, || wake_peer(&self.socket)) }? {
+            0 if self.hung_up => Err(closed()),
+            received => Ok(received),
+        }
+    }
+
+    fn handle_event(&mut self, event: &mio::event::Event) {
+        self.hung_up |= event.is_read_closed() || event.is_error();
+        // The peer sends one byte for each time that this side armed.
+        let _ = sys::receive(self.fd(), &mut [0; 64]);
+    }
+
+    fn has_data(&self) -> bool {
+        self.hung_up || self.rings.has_data()
+    }
+
+    fn has_room(&self) -> bool {
+        self.hung_up || self.rings.has_room()
+    }
+
+    fn arm(&mut self, needs: Needs) {
+        self.rings.arm(needs);
+    }
+}

@@ -1,0 +1,232 @@
+//! Two byte rings, one each way. The layout is part of the protocol: see `docs/stream-protocol.md`.
+//!
+//! The peer can write anything anywhere in the memory. So each side keeps its own counts to itself,
+//! checks the peer's on every use, and only ever copies ring bytes, never interprets them in place.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+
+use super::mapping::Mapping;
+use crate::link::stream::Needs;
+
+const CONTROL_BYTES: usize = 4096;
+const RING_BYTES: usize = 1 << 20;
+pub const MEMORY_BYTES: usize = CONTROL_BYTES + 2 * RING_BYTES;
+
+/// A count is published after this many bytes, so that the two sides copy at the same time.
+const STRIDE_BYTES: usize = 64 << 10;
+
+const WAKE_ON_DATA: u64 = 1;
+const WAKE_ON_ROOM: u64 = 2;
+
+#[derive(Clone, Copy)]
+pub enum Side {
+    Initiator,
+    Target,
+}
+
+/// Each side has one of each, 128 bytes apart so that they share no cache line.
+#[derive(Clone, Copy)]
+enum Word {
+    Sent,
+    Received,
+    Wake,
+}
+
+pub struct Rings {
+    memory: Mapping,
+    own: usize,
+    peer: usize,
+    sent: u64,
+    received: u64,
+}
+
+fn corrupt() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the peer wrote an impossible count into the shared ring")
+}
+
+impl Rings {
+    pub fn map(memory: &OwnedFd, side: Side) -> io::Result<Self> {
+        let own = side as usize;
+        Ok(Self { memory: Mapping::new(memory, MEMORY_BYTES)?, own, peer: 1 - own, sent: 0, received: 0 })
+    }
+
+    fn word(&self, side: usize, word: Word) -> &AtomicU64 {
+        // SAFETY: the offset is aligned and inside the control page, which lives as long as `self`.
+        unsafe { AtomicU64::from_ptr(self.memory.at(side * 512 + word as usize * 128).cast()) }
+    }
+
+    /// Acquire, so that the peer's bytes are there to read.
+    fn data(&self) -> u64 {
+        self.word(self.peer, Word::Sent).load(Acquire).wrapping_sub(self.received)
+    }
+
+    /// Acquire, so that the peer has finished reading what is overwritten next.
+    fn unread(&self) -> u64 {
+        self.sent.wrapping_sub(self.word(self.peer, Word::Received).load(Acquire))
+    }
+
+    pub fn has_data(&self) -> bool {
+        self.data() != 0
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.unread() != RING_BYTES as u64
+    }
+
+    /// Asks to be woken. Look at the rings once more afterwards.
+    pub fn arm(&self, needs: Needs) {
+        let reasons = u64::from(needs.data) * WAKE_ON_DATA + u64::from(needs.room) * WAKE_ON_ROOM;
+        self.word(self.own, Word::Wake).store(reasons, Relaxed);
+        // With the fence in `publish`: either the peer sees this request, or we see its count.
+        fence(SeqCst);
+    }
+
+    fn publish(&self, word: Word, count: u64, reason: u64, wake: &impl Fn()) {
+        self.word(self.own, word).store(count, Release);
+        fence(SeqCst);
+        let wanted = self.word(self.peer, Word::Wake);
+        if wanted.load(Relaxed) & reason != 0 && wanted.swap(0, Relaxed) != 0 {
+            wake();
+        }
+    }
+
+    /// # Safety
+    /// Every vector is readable.
+    pub unsafe fn send(&mut self, vectors: &[libc::iovec], wake: impl Fn()) -> io::Result<usize> {
+        let mut cursor = Cursor { vectors, skip: 0 };
+        let before = self.sent;
+        while !cursor.vectors.is_empty() {
+            let room = (RING_BYTES as u64).checked_sub(self.unread()).ok_or_else(corrupt)?;
+            // SAFETY: `stride` stays inside the ring and the vectors, which the caller vouches for.
+            let copy =
+                |ring: *mut u8, user: *mut u8, bytes| unsafe { ring.copy_from_nonoverlapping(user, bytes) };
+            match self.stride(self.own, self.sent, room, &mut cursor, copy) {
+                0 => break,
+                bytes => self.sent += bytes,
+            }
+            self.publish(Word::Sent, self.sent, WAKE_ON_DATA, &wake);
+        }
+        Ok((self.sent - before) as usize)
+    }
+
+    /// # Safety
+    /// Every vector is writable.
+    pub unsafe fn receive(&mut self, vectors: &[libc::iovec], wake: impl Fn()) -> io::Result<usize> {
+        let mut cursor = Cursor { vectors, skip: 0 };
+        let before = self.received;
+        while !cursor.vectors.is_empty() {
+            let data = Some(self.data()).filter(|&data| data <= RING_BYTES as u64).ok_or_else(corrupt)?;
+            // SAFETY: as in `send`.
+            let copy = |ring: *mut u8, user, bytes| unsafe { ring.copy_to_nonoverlapping(user, bytes) };
+            match self.stride(self.peer, self.received, data, &mut cursor, copy) {
+                0 => break,
+                bytes => self.received += bytes,
+            }
+            self.publish(Word::Received, self.received, WAKE_ON_ROOM, &wake);
+        }
+        Ok((self.received - before) as usize)
+    }
+
+    /// Calls `copy(ring, user, bytes)` for up to one stride of `sender`'s ring, from `count` on.
+    fn stride(
+        &self,
+        sender: usize,
+        count: u64,
+        limit: u64,
+        cursor: &mut Cursor<'_>,
+        copy: impl Fn(*mut u8, *mut u8, usize),
+    ) -> u64 {
+        let position = count as usize % RING_BYTES;
+        let ring = self.memory.at(CONTROL_BYTES + sender * RING_BYTES + position);
+        let limit = (limit as usize).min(STRIDE_BYTES).min(RING_BYTES - position);
+        let mut done = 0;
+        while let Some((user, bytes)) = cursor.take(limit - done) {
+            copy(ring.wrapping_add(done), user, bytes);
+            done += bytes;
+        }
+        done as u64
+    }
+}
+
+/// The part of some vectors that has yet to be copied.
+struct Cursor<'a> {
+    vectors: &'a [libc::iovec],
+    skip: usize,
+}
+
+impl Cursor<'_> {
+    fn take(&mut self, limit: usize) -> Option<(*mut u8, usize)> {
+        let (first, rest) = self.vectors.split_first().filter(|_| limit > 0)?;
+        let piece =
+            (first.iov_base.cast::<u8>().wrapping_add(self.skip), limit.min(first.iov_len - self.skip));
+        self.skip += piece.1;
+        if self.skip == first.iov_len {
+            (self.vectors, self.skip) = (rest, 0);
+        }
+        Some(piece)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::base::sys::vector;
+
+    fn pair() -> (Rings, Rings) {
+        let memory = crate::link::shm::create_memory().unwrap();
+        (Rings::map(&memory, Side::Initiator).unwrap(), Rings::map(&memory, Side::Target).unwrap())
+    }
+
+    fn send(rings: &mut Rings, bytes: &[u8], wake: impl Fn()) -> io::Result<usize> {
+        // SAFETY: the vector is `bytes`.
+        unsafe { rings.send(&[vector(bytes.as_ptr(), bytes.len())], wake) }
+    }
+
+    fn receive(rings: &mut Rings, bytes: &mut [u8]) -> io::Result<usize> {
+        // SAFETY: the vector is `bytes`.
+        unsafe { rings.receive(&[vector(bytes.as_mut_ptr(), bytes.len())], || ()) }
+    }
+
+    #[test]
+    fn bytes_survive_a_full_ring_and_its_seam() {
+        let (mut sender, mut receiver) = pair();
+        let bytes: Vec<u8> = (0..3 * RING_BYTES + 17).map(|n| (n % 251) as u8).collect();
+        let mut arrived = vec![0; bytes.len()];
+        let (mut sent, mut received) = (send(&mut sender, &bytes, || ()).unwrap(), 0);
+        assert!(sent == RING_BYTES && !sender.has_room());
+        while received < bytes.len() {
+            received +=
+                receive(&mut receiver, &mut arrived[received..bytes.len().min(received + 99_991)]).unwrap();
+            sent += send(&mut sender, &bytes[sent..], || ()).unwrap();
+        }
+        assert!(arrived == bytes);
+    }
+
+    #[test]
+    fn only_a_side_that_asked_is_woken_and_only_once() {
+        let (mut sender, receiver) = pair();
+        let wakes = Cell::new(0);
+        let mut send_one =
+            || send(&mut sender, &[1], || wakes.set(wakes.get() + 1)).map(|_| wakes.get()).unwrap();
+        assert_eq!(send_one(), 0);
+        receiver.arm(Needs { data: true, room: false });
+        assert_eq!((send_one(), send_one()), (1, 1));
+    }
+
+    #[test]
+    fn impossible_counts_from_the_peer_are_errors() {
+        for lie in [RING_BYTES as u64 + 1, u64::MAX - RING_BYTES as u64] {
+            let (mut honest, liar) = pair();
+            liar.word(liar.own, Word::Sent).store(lie, Release);
+            liar.word(liar.own, Word::Received).store(lie, Release);
+            assert!(receive(&mut honest, &mut [0; 8]).is_err());
+            assert!(send(&mut honest, &[0; 8], || ()).is_err());
+        }
+    }
+}

@@ -1,0 +1,299 @@
+//! The dialling end of streams: turns bursts into requests, and replies into outcomes.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+use super::Pipe;
+use super::switchboard::{Line, Switchboard};
+use crate::base::counters::{Counter, Counters};
+use crate::base::error::{Error, Result, error};
+use crate::base::promise::Promise;
+use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Limits, Outcome, Turn};
+use crate::link::transfer::{Selection, Transfer, locally_unregistered, no_progress, refusal};
+use crate::link::worker::{Carrier, Machine, Pace};
+use crate::memory::Chunk;
+use crate::wire::stream::{self as wire, ENTRIES_MAX, Kind, Verdict};
+use crate::wire::{Notice, Op};
+
+const LIMITS: Limits = Limits {
+    // Streams share no queue, so the pool only has to hold every lane's share.
+    pool_slices: u32::MAX,
+    lane_slices: 4096,
+    // Fills 4 GB/s at a round trip of 2 ms, and holds a small transfer up for about as long.
+    lane_bytes: 8 << 20,
+    burst_slices: ENTRIES_MAX as u32,
+    burst_bytes: 512 << 10,
+};
+const _: () = assert!(LIMITS.burst_bytes as u64 <= wire::PAYLOAD_MAX_BYTES);
+
+/// Over all lanes, in one turn.
+const TURN_BURSTS: usize = 32;
+/// Waiting to be sent to one peer.
+const NOTICES_MAX: usize = 65_536;
+
+pub type Delivery = Promise<Result<()>>;
+
+pub struct Initiator {
+    // Before `flow`, so that connections let go of memory before their jobs end.
+    board: Switchboard<Connection>,
+    flow: Flow<Transfer>,
+    counters: Counters,
+}
+
+struct Connection {
+    /// Replies come in this order.
+    awaited: VecDeque<Awaited>,
+    /// The outcomes of the first awaited burst, while its payload comes in.
+    receiving: Option<Vec<Outcome>>,
+    notices: VecDeque<(Notice, Delivery)>,
+    alarm: Promise<Error>,
+}
+
+enum Awaited {
+    Burst(Burst),
+    Notice(Delivery),
+}
+
+impl Initiator {
+    pub fn new(patience: Duration, counters: Counters) -> io::Result<Self> {
+        let gauges = Gauges { in_use: Some(Counter::StreamCreditsInUse), high_water: None };
+        let flow = Flow::new(LIMITS, patience, counters.clone(), gauges);
+        Ok(Self { board: Switchboard::new(counters.clone())?, flow, counters })
+    }
+
+    /// Gives a lane its connection. `alarm` is set when that ends.
+    ///
+    /// Work that was out on the last one is sent again, so the target must have confirmed that it closed that.
+    pub fn connect(&mut self, lane: LaneId, pipe: Box<dyn Pipe>, alarm: Promise<Error>) {
+        let connection = Connection {
+            awaited: VecDeque::new(),
+            receiving: None,
+            notices: VecDeque::new(),
+            alarm: alarm.clone(),
+        };
+        match self.board.add(Instant::now(), lane, pipe, connection) {
+            Ok(()) => self.flow.set_open(lane, true),
+            Err(why) => alarm.set(error!(Internal, "cannot watch the connection: {why}")),
+        }
+    }
+
+    /// Closes the lane's connection. Its work waits for the next one.
+    pub fn disconnect(&mut self, now: Instant, lane: LaneId, why: &Error) {
+        let Some(connection) = self.board.remove(lane) else { return };
+        self.flow.set_open(lane, false);
+        for awaited in connection.awaited {
+            match awaited {
+                Awaited::Burst(burst) => self.flow.retire(now, burst, |_| Outcome::Again),
+                // It may have arrived, and a notice is delivered at most once.
+                Awaited::Notice(delivery) => delivery.set(Err(why.clone())),
+            }
+        }
+        connection.notices.iter().for_each(|(_, delivery)| delivery.set(Err(why.clone())));
+        connection.alarm.set(why.clone());
+    }
+
+    /// `None` if the lane has no connection. A notice whose delivery is dropped before its turn is not sent.
+    pub fn notify(&mut self, now: Instant, lane: LaneId, notice: &Notice) -> Option<Delivery> {
+        let notices = &mut self.board.wake(now, lane)?.state.notices;
+        let delivery = Delivery::default();
+        while notices.pop_front_if(|(_, delivery)| delivery.is_abandoned()).is_some() {}
+        if notices.len() < NOTICES_MAX {
+            notices.push_back((notice.clone(), delivery.clone()));
+        } else {
+            delivery.set(Err(error!(Limit, "{NOTICES_MAX} notices are already waiting for this peer")));
+        }
+        self.turn(now);
+        Some(delivery)
+    }
+
+    /// Runs `step` on a lane's connection, and closes the connection if that fails.
+    fn on_line(
+        &mut self,
+        now: Instant,
+        lane: LaneId,
+        step: impl FnOnce(&mut Line<Connection>, &mut Flow<Transfer>, &Counters) -> Result<()>,
+    ) {
+        let Some(line) = self.board.lines.get_mut(&lane) else { return };
+        match step(line, &mut self.flow, &self.counters) {
+            Ok(()) => self.flow.set_open(lane, line.channel.takes_frames()),
+            Err(why) => self.disconnect(now, lane, &why),
+        }
+    }
+}
+
+impl Line<Connection> {
+    fn send_notices(&mut self) -> Result<()> {
+        self.channel.flush()?;
+        while let Some((notice, delivery)) = self.state.notices.pop_front_if(|_| self.channel.takes_frames())
+        {
+            if !delivery.is_abandoned() {
+                wire::encode_notice(&mut self.channel.heads, &notice);
+                self.state.awaited.push_back(Awaited::Notice(delivery));
+            }
+        }
+        Ok(())
+    }
+
+    fn post(&mut self, now: Instant, flow: &mut Flow<Transfer>, turn: Turn) -> Result<()> {
+        let chunk = &mut self.channel.outgoing;
+        let burst = flow.cut(now, turn, |job, slice| match job.op {
+            Op::Write if !job.add_local(chunk, 0, slice) => Cut::Refuse(locally_unregistered()),
+            _ => Cut::Take(slice.bytes),
+        });
+        let Some(burst) = burst else { return Ok(()) };
+        if let Err(why) = chunk.load() {
+            chunk.clear();
+            flow.retire(now, burst, |_| Outcome::Failed(why.clone()));
+            return Ok(());
+        }
+        let job = &flow.job(&burst).job;
+        let kind = if job.op == Op::Write { Kind::Write } else { Kind::Read };
+        wire::encode_request(
+            &mut self.channel.heads,
+            kind,
+            job.horizon,
+            burst.slices().iter().map(|&slice| job.entry(slice)),
+        );
+        self.state.awaited.push_back(Awaited::Burst(burst));
+        if self.channel.takes_frames() { Ok(()) } else { self.channel.flush() }
+    }
+
+    fn receive(&mut self, now: Instant, flow: &mut Flow<Transfer>, counters: &Counters) -> Result<()> {
+        loop {
+            if self.state.receiving.is_none() && !self.begin_reply(flow)? {
+                return Ok(());
+            } else if self.state.receiving.is_some() {
+                if !self.channel.receive_payload()? {
+                    return Ok(());
+                }
+                self.end_reply(now, flow, counters);
+            }
+        }
+    }
+
+    /// Gives whether there was a reply.
+    fn begin_reply(&mut self, flow: &mut Flow<Transfer>) -> Result<bool> {
+        let Some((header, body)) = self.channel.next_frame()? else { return Ok(false) };
+        let verdicts: Vec<Verdict> = body.iter().map(|&code| Verdict::decode(code)).collect();
+        // The last request cannot have been served while a part of it is still here.
+        let premature = self.state.awaited.len() == 1 && self.channel.outgoing.remaining() > 0;
+        match self.state.awaited.front().filter(|_| header.kind == Kind::Reply && !premature) {
+            Some(Awaited::Notice(delivery)) if verdicts.len() == 1 => {
+                delivery.set(if verdicts[0] == Verdict::Done { Ok(()) } else { Err(refusal(verdicts[0])) });
+                self.state.awaited.pop_front();
+            }
+            Some(Awaited::Burst(burst)) if verdicts.len() == burst.slices().len() => {
+                let horizon = &mut flow.job_mut(burst).horizon;
+                *horizon = header.horizon.min(*horizon);
+                let (job, chunk) = (flow.job(burst), &mut self.channel.incoming);
+                let outcomes =
+                    burst.slices().iter().zip(verdicts).enumerate().map(|(place, (&slice, verdict))| {
+                        if verdict != Verdict::Done {
+                            Outcome::Failed(refusal(verdict))
+                        } else if job.job.op == Op::Write
+                            || !job.descriptor_has_ended(slice.descriptor)
+                                && job.job.add_local(chunk, place, slice)
+                        {
+                            Outcome::Done
+                        } else {
+                            chunk.add_discarded(slice.bytes);
+                            Outcome::Failed(locally_unregistered())
+                        }
+                    });
+                self.state.receiving = Some(outcomes.collect());
+            }
+            _ => return Err(error!(Protocol, "it sent a frame that answers no request")),
+        }
+        Ok(true)
+    }
+
+    fn end_reply(&mut self, now: Instant, flow: &mut Flow<Transfer>, counters: &Counters) {
+        let (Some(mut outcomes), Some(Awaited::Burst(burst))) =
+            (self.state.receiving.take(), self.state.awaited.pop_front())
+        else {
+            unreachable!("a payload belongs to the first awaited burst");
+        };
+        if let Err(why) = self.channel.incoming.store() {
+            outcomes.fill(Outcome::Failed(why));
+        }
+        self.channel.incoming.clear();
+        let done =
+            burst.slices().iter().zip(&outcomes).filter(|(_, outcome)| matches!(outcome, Outcome::Done));
+        let counter = self.channel.pipe.kind().counter(flow.job(&burst).job.op);
+        counters.add(counter, done.map(|(slice, _)| u64::from(slice.bytes)).sum());
+        flow.retire(now, burst, |place| outcomes[place].clone());
+    }
+
+    /// Turns the payload under way from descriptors that have ended, and from closed regions.
+    fn discard_unwanted(&mut self, flow: &Flow<Transfer>) {
+        if let (Some(Awaited::Burst(burst)), Some(outcomes)) =
+            (self.state.awaited.front(), &mut self.state.receiving)
+        {
+            let job = flow.job(burst);
+            for place in self
+                .channel
+                .incoming
+                .discard(|place| job.descriptor_has_ended(burst.slices()[place].descriptor))
+            {
+                outcomes[place] = Outcome::Failed(locally_unregistered());
+            }
+        }
+    }
+}
+
+impl Machine for Initiator {
+    fn turn(&mut self, now: Instant) -> Pace {
+        for lane in self.board.begin_turn(now) {
+            self.on_line(now, lane, |line, flow, counters| {
+                line.send_notices().and_then(|()| line.receive(now, flow, counters))
+            });
+        }
+        let mut posted = 0;
+        while let Some(turn) = (posted < TURN_BURSTS).then(|| self.flow.next_turn()).flatten() {
+            self.board.wake(now, turn.lane);
+            self.on_line(now, turn.lane, |line, flow, _| line.post(now, flow, turn));
+            posted += 1;
+        }
+        for lane in self.board.awake() {
+            self.on_line(now, lane, |line, _, _| line.channel.flush());
+        }
+        for lane in self.flow.overdue(now) {
+            let link = self.board.lines.get(&lane).map(|line| line.channel.pipe.kind());
+            let why = no_progress(link, self.flow.patience());
+            self.disconnect(now, lane, &why);
+            self.flow.expire(now, lane, &why);
+        }
+        let pace = self.board.end_turn(now, |_| true);
+        if posted > 0 { Pace::Moved } else { pace.unwrap_or_else(|| Pace::asleep_with(&self.flow)) }
+    }
+
+    fn wake_fds(&self) -> Vec<RawFd> {
+        self.board.wake_fds()
+    }
+
+    fn withdraw(&mut self, _: Instant, selection: Selection, why: &Error) {
+        for lane in self.flow.busy_lanes() {
+            let mut line = self.board.lines.get_mut(&lane);
+            let mut outgoing =
+                line.as_mut().map(|line| &mut line.channel.outgoing).filter(|chunk| chunk.remaining() > 0);
+            self.flow.visit(lane, |job| {
+                if selection.touches(&job.job) {
+                    // A task's memory may be freed the moment it is reported, so copy out of it first.
+                    outgoing.take().into_iter().for_each(Chunk::set_aside);
+                    job.abandon(why, |job, descriptor| selection.takes(job, descriptor));
+                }
+            });
+            if let Some(line) = line {
+                line.discard_unwanted(&self.flow);
+            }
+        }
+    }
+}
+
+impl Carrier for Initiator {
+    fn flow(&mut self) -> &mut Flow<Transfer> {
+        &mut self.flow
+    }
+}

@@ -1,0 +1,81 @@
+//! A TCP connection as a pipe for the Weir stream.
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+
+use super::stream::{Needs, Pipe};
+use super::transfer::LinkKind;
+use crate::base::sys::{self, Socket};
+
+pub struct TcpPipe {
+    socket: Socket,
+    /// False once a call has shown that the next would block. Only an event makes it true again.
+    readable: bool,
+    writable: bool,
+    /// The end of the stream raises no second event, so from then on every read is tried.
+    hung_up: bool,
+}
+
+impl TcpPipe {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        for (level, option, value) in [
+            (libc::IPPROTO_TCP, libc::TCP_NODELAY, 1),
+            // A host that vanishes sends no FIN. Without probes, its idle connections would stay for good.
+            (libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1),
+            (libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, 30),
+            (libc::IPPROTO_TCP, libc::TCP_KEEPINTVL, 10),
+            (libc::IPPROTO_TCP, libc::TCP_KEEPCNT, 6),
+        ] {
+            sys::set_socket_option(socket.as_raw_fd(), level, option, value)?;
+        }
+        Ok(Self { socket, readable: true, writable: true, hung_up: false })
+    }
+}
+
+fn zero_if_blocked(result: io::Result<usize>) -> io::Result<usize> {
+    match result {
+        Err(failure) if failure.kind() == io::ErrorKind::WouldBlock => Ok(0),
+        result => result,
+    }
+}
+
+impl Pipe for TcpPipe {
+    fn kind(&self) -> LinkKind {
+        LinkKind::Tcp
+    }
+
+    fn fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    unsafe fn send(&mut self, vectors: &[libc::iovec]) -> io::Result<usize> {
+        // SAFETY: the caller's contract.
+        let sent = zero_if_blocked(unsafe { sys::send_vectored(self.fd(), vectors, None) })?;
+        self.writable = sent > 0;
+        Ok(sent)
+    }
+
+    unsafe fn receive(&mut self, vectors: &[libc::iovec]) -> io::Result<usize> {
+        // SAFETY: the caller's contract.
+        let received = zero_if_blocked(unsafe { sys::receive_vectored(self.fd(), vectors) })?;
+        self.readable =
+            self.hung_up || received == vectors.iter().map(|vector| vector.iov_len).sum::<usize>();
+        Ok(received)
+    }
+
+    fn handle_event(&mut self, event: &mio::event::Event) {
+        self.hung_up |= event.is_read_closed() || event.is_error();
+        self.readable |= event.is_readable() || self.hung_up;
+        self.writable |= event.is_writable() || self.hung_up;
+    }
+
+    fn has_data(&self) -> bool {
+        self.readable
+    }
+
+    fn has_room(&self) -> bool {
+        self.writable
+    }
+
+    fn arm(&mut self, _: Needs) {}
+}

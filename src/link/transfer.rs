@@ -1,0 +1,194 @@
+//! The work that links carry, and the ways to pick some of it out.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::base::counters::Counter;
+use crate::base::error::{Error, error};
+use crate::flow::{Job, Slice, Tracked};
+use crate::memory::{Binding, Bindings, Chunk};
+use crate::wire::Op;
+use crate::wire::stream::{Entry, Verdict};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkKind {
+    Rdma,
+    Tcp,
+    Shm,
+    Local,
+}
+
+/// Takes the final states of a batch's tasks. Called under a link's lock, so it calls no link.
+pub trait Outcomes: Send + Sync {
+    fn end(&self, tasks: &mut dyn ExactSizeIterator<Item = u32>, failure: Option<Error>);
+}
+
+pub struct Descriptor {
+    pub local: u64,
+    pub remote: u64,
+    pub length: u64,
+    pub binding: Binding,
+    pub task: u32,
+}
+
+/// The descriptors of one submit that share a peer and a direction.
+pub struct Transfer {
+    pub op: Op,
+    pub peer: u64,
+    pub peer_name: Arc<str>,
+    pub batch: u64,
+    pub submitted: Instant,
+    pub expires: bool,
+    pub descriptors: Vec<Descriptor>,
+    pub bindings: Bindings,
+    /// The target's newest generation when it first answered. Regions after it are not what the submitter meant.
+    pub horizon: u64,
+    pub outcomes: Arc<dyn Outcomes>,
+}
+
+/// Work to withdraw from a link.
+#[derive(Clone, Copy, Debug)]
+pub enum Selection {
+    All,
+    Batch(u64),
+    Peer(u64),
+    WritesTo(u64),
+    ClosedRegions,
+}
+
+impl LinkKind {
+    pub fn name(self) -> &'static str {
+        ["rdma", "tcp", "shm", "local"][self as usize]
+    }
+
+    pub fn counter(self, op: Op) -> Counter {
+        use Counter::*;
+        let reads = [RdmaReadBytes, TcpReadBytes, ShmReadBytes, LocalReadBytes];
+        let writes = [RdmaWriteBytes, TcpWriteBytes, ShmWriteBytes, LocalWriteBytes];
+        (if op == Op::Read { reads } else { writes })[self as usize]
+    }
+}
+
+impl Transfer {
+    pub fn descriptor(&self, index: u32) -> &Descriptor {
+        &self.descriptors[index as usize]
+    }
+
+    pub fn entry(&self, slice: Slice) -> Entry {
+        let Descriptor { remote, length, .. } = *self.descriptor(slice.descriptor);
+        Entry { address: remote, length, offset: slice.offset, bytes: slice.bytes }
+    }
+
+    /// Adds the slice's local memory to `chunk`, unless its region has been unregistered.
+    #[must_use]
+    pub fn add_local(&self, chunk: &mut Chunk, place: usize, slice: Slice) -> bool {
+        let descriptor = self.descriptor(slice.descriptor);
+        chunk.add(place, &self.bindings, descriptor.binding, descriptor.local + slice.offset, slice.bytes)
+    }
+}
+
+impl Job for Transfer {
+    fn descriptors(&self) -> usize {
+        self.descriptors.len()
+    }
+
+    fn bytes(&self, descriptor: u32) -> u64 {
+        self.descriptor(descriptor).length
+    }
+
+    fn group(&self) -> u64 {
+        self.batch
+    }
+
+    fn submitted(&self) -> Instant {
+        self.submitted
+    }
+
+    fn expires(&self) -> bool {
+        self.expires
+    }
+
+    fn report(&self, descriptors: &[u32], failure: Option<&Error>) {
+        let verb = if self.op == Op::Read { "read from" } else { "write to" };
+        let failure = failure.map(|why| why.context(format_args!("{verb} {}", self.peer_name)));
+        self.outcomes.end(&mut descriptors.iter().map(|&index| self.descriptor(index).task), failure);
+    }
+}
+
+impl Selection {
+    /// A quick test that spares most jobs a look at each descriptor.
+    pub fn touches(self, job: &Transfer) -> bool {
+        match self {
+            Self::All => true,
+            Self::Batch(batch) => job.batch == batch,
+            Self::Peer(peer) => job.peer == peer,
+            Self::WritesTo(peer) => job.peer == peer && job.op == Op::Write,
+            Self::ClosedRegions => job.bindings.any_closed(),
+        }
+    }
+
+    /// Fails the job's selected descriptors, and gives whether it may have had any.
+    pub fn fail(self, job: &mut Tracked<Transfer>, why: &Error) -> bool {
+        let touched = self.touches(&job.job);
+        if touched {
+            job.fail(why, |job, descriptor| self.takes(job, descriptor));
+        }
+        touched
+    }
+
+    pub fn takes(self, job: &Transfer, descriptor: u32) -> bool {
+        let Self::ClosedRegions = self else { return self.touches(job) };
+        let Descriptor { local, length, binding, .. } = *job.descriptor(descriptor);
+        job.bindings.under(binding, local, length).any(|region| region.is_closed())
+    }
+}
+
+pub fn locally_unregistered() -> Error {
+    error!(NotRegistered, "its local region was unregistered before it ended")
+}
+
+pub fn no_progress(link: Option<LinkKind>, patience: std::time::Duration) -> Error {
+    let link = link.map_or("while connecting".into(), |link| format!("over {}", link.name()));
+    error!(
+        Timeout,
+        "the peer made no progress {link} for {patience:?} (MC_TRANSFER_TIMEOUT); is it frozen or cut off?"
+    )
+}
+
+pub fn restarted() -> Error {
+    error!(
+        PeerLost,
+        "the peer has restarted, so addresses from before mean nothing; get new ones and submit again"
+    )
+}
+
+pub fn fenced() -> Error {
+    error!(
+        PeerLost,
+        "the peer fenced this engine off after the write was submitted; submit it again if it is still wanted"
+    )
+}
+
+/// What the target's verdict means to the initiator.
+pub fn refusal(verdict: Verdict) -> Error {
+    match verdict {
+        Verdict::NotRegistered => {
+            error!(
+                Refused,
+                "the remote range is not inside memory that the peer has registered; check its address and length"
+            )
+        }
+        Verdict::NotAccessible => {
+            error!(Refused, "the peer registered the remote range without remote_accessible")
+        }
+        Verdict::Unregistered => {
+            error!(NotRegistered, "the peer unregistered the remote region before it ended")
+        }
+        Verdict::InboxFull => {
+            error!(Limit, "its inbox is full; the peer must collect notices with getNotifsFromEngine")
+        }
+        Verdict::Done | Verdict::Failed => {
+            error!(Device, "the peer could not reach its own memory; see its log")
+        }
+    }
+}

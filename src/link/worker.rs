@@ -1,0 +1,257 @@
+//! Drives a link's state machine: from a caller that is waiting anyway, or else from a thread.
+//!
+//! A hand-off between threads costs more than a small transfer, so a caller that polls without
+//! pause takes the turns itself while the thread naps. The thread takes over when the caller leaves.
+
+use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+use std::thread::{JoinHandle, yield_now};
+use std::time::{Duration, Instant};
+
+use super::transfer::{Selection, Transfer};
+use crate::base::error::{Error, Result, error};
+use crate::base::sync::lock;
+use crate::base::sys::{self, Bell};
+use crate::flow::{DEADLINE_TICK, Flow, LaneId, Tracked};
+
+/// How long a machine keeps looking after its last work before it sleeps: a few wake-ups' worth.
+pub const LINGER: Duration = Duration::from_micros(100);
+/// The longest that work waits for the thread after its caller has left.
+const NAP: Duration = Duration::from_millis(1);
+/// A caller is attending once it has come back within `VISIT_GAP_NANOS` for `STREAK_NANOS`.
+const VISIT_GAP_NANOS: u64 = 60_000;
+const STREAK_NANOS: u64 = 100_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    Moved,
+    /// Nothing moved, but wake-ups are not armed.
+    Watching,
+    /// Nothing will happen until a wake fd turns readable, or this much time passes.
+    Asleep(Option<Duration>),
+}
+
+impl Pace {
+    pub fn asleep_with(flow: &Flow<Transfer>) -> Self {
+        Self::Asleep((!flow.is_idle()).then_some(DEADLINE_TICK))
+    }
+}
+
+/// Dropping a machine must stop all its access to user memory before it drops its jobs.
+pub trait Machine: Send + 'static {
+    /// Does a bounded amount of work, and never waits for a peer.
+    fn turn(&mut self, now: Instant) -> Pace;
+
+    fn wake_fds(&self) -> Vec<RawFd>;
+
+    /// Ends the selected work with `why`. On return, the machine no longer touches its memory and
+    /// holds no lease on a closed region.
+    fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error);
+}
+
+/// A machine that takes transfers.
+pub trait Carrier: Machine {
+    fn flow(&mut self) -> &mut Flow<Transfer>;
+
+    fn enqueue(&mut self, lane: LaneId, job: Tracked<Transfer>) {
+        self.flow().enqueue(lane, job);
+    }
+}
+
+/// Any worker, as the engine sees it.
+pub trait Driven: Send + Sync {
+    fn withdraw(&self, selection: Selection, why: &Error);
+    /// Ends all work with `why`, drops the machine and joins the thread.
+    fn stop(&self, why: &Error);
+}
+
+/// A worker that takes transfers, as the engine sees it.
+pub trait Link: Driven {
+    fn submit(&self, lane: LaneId, job: Tracked<Transfer>);
+    fn has_work(&self, lane: LaneId) -> bool;
+    /// Takes a turn unless someone else is taking one. Gives whether anything moved.
+    fn assist(&self) -> bool;
+    /// Keeps the thread at work while a caller sleeps. Each `true` is followed by one `false`.
+    fn rely_on_thread(&self, relying: bool);
+}
+
+pub struct Worker<M> {
+    slot: Mutex<Slot<M>>,
+    /// Threads blocked on `slot`. The mutex is not fair, so whoever takes turns makes way for them.
+    queued: AtomicUsize,
+    bell: Bell,
+    attendance: Attendance,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+struct Slot<M> {
+    /// Why it stopped, once it has.
+    machine: Result<M>,
+    /// The thread sleeps on what the machine armed, so anyone who changes the machine must ring.
+    thread_asleep: bool,
+}
+
+/// Hints only: a wrong answer costs a nap or a wasted turn, so no ordering is needed.
+struct Attendance {
+    origin: Instant,
+    present: AtomicUsize,
+    sleepers: AtomicUsize,
+    first_seen: AtomicU64,
+    last_seen: AtomicU64,
+}
+
+impl Attendance {
+    fn nanos(&self, now: Instant) -> u64 {
+        now.saturating_duration_since(self.origin).as_nanos() as u64
+    }
+
+    fn visit<T>(&self, stay: impl FnOnce(Instant) -> T) -> T {
+        let now = Instant::now();
+        if self.present.fetch_add(1, Relaxed) == 0
+            && self.nanos(now) > self.last_seen.load(Relaxed) + VISIT_GAP_NANOS
+        {
+            self.first_seen.store(self.nanos(now), Relaxed);
+        }
+        let result = stay(now);
+        self.last_seen.store(self.nanos(Instant::now()), Relaxed);
+        self.present.fetch_sub(1, Relaxed);
+        result
+    }
+
+    fn is_attended(&self, now: Instant) -> bool {
+        let (now, last_seen) = (self.nanos(now), self.last_seen.load(Relaxed));
+        self.sleepers.load(Relaxed) == 0
+            && (self.present.load(Relaxed) > 0 || now < last_seen + VISIT_GAP_NANOS)
+            && last_seen > self.first_seen.load(Relaxed) + STREAK_NANOS
+    }
+}
+
+impl<M: Machine> Slot<M> {
+    /// A panic leaves the machine's books in doubt, so it stops the machine and fails its work.
+    fn apply<T>(&mut self, change: impl FnOnce(&mut M) -> T) -> Result<T> {
+        let machine = self.machine.as_mut().map_err(|why| why.clone())?;
+        catch_unwind(AssertUnwindSafe(|| change(machine))).map_err(|_| {
+            let why = error!(
+                Internal,
+                "a link stopped after a fault in Weir; please report it, and recreate the engine"
+            );
+            log::error!("{why}");
+            self.machine = Err(why.clone());
+            why
+        })
+    }
+}
+
+impl<M: Machine> Worker<M> {
+    pub fn start(name: &str, machine: M) -> std::io::Result<Arc<Self>> {
+        let wake_fds = machine.wake_fds();
+        let (present, sleepers, first_seen, last_seen) = Default::default();
+        let worker = Arc::new(Self {
+            slot: Mutex::new(Slot { machine: Ok(machine), thread_asleep: false }),
+            queued: AtomicUsize::new(0),
+            bell: Bell::new()?,
+            attendance: Attendance { origin: Instant::now(), present, sleepers, first_seen, last_seen },
+            thread: Mutex::default(),
+        });
+        let for_thread = worker.clone();
+        *lock(&worker.thread) = Some(sys::spawn_thread(name, move || for_thread.run(&wake_fds))?);
+        Ok(worker)
+    }
+
+    fn run(&self, wake_fds: &[RawFd]) {
+        loop {
+            let began = Instant::now();
+            if self.attendance.is_attended(began) {
+                self.bell.wait(&[], Some(NAP));
+                continue;
+            }
+            while self.queued.load(Relaxed) > 0 && began.elapsed() < NAP {
+                yield_now();
+            }
+            let mut slot = lock(&self.slot);
+            let Ok(pace) = slot.apply(|machine| machine.turn(Instant::now())) else { return };
+            slot.thread_asleep = matches!(pace, Pace::Asleep(_));
+            drop(slot);
+            match pace {
+                Pace::Moved => {}
+                Pace::Watching => yield_now(),
+                Pace::Asleep(limit) => self.bell.wait(wake_fds, limit),
+            }
+        }
+    }
+
+    fn change<T>(&self, slot: &mut Slot<M>, change: impl FnOnce(&mut M) -> T) -> Result<T> {
+        let result = slot.apply(change);
+        if std::mem::take(&mut slot.thread_asleep) {
+            self.bell.ring();
+        }
+        result
+    }
+
+    /// Changes the machine between two turns. Fails only if it has stopped.
+    pub fn with<T>(&self, change: impl FnOnce(&mut M) -> T) -> Result<T> {
+        self.queued.fetch_add(1, Relaxed);
+        let mut slot = lock(&self.slot);
+        self.queued.fetch_sub(1, Relaxed);
+        self.change(&mut slot, change)
+    }
+}
+
+impl<M: Machine> Driven for Worker<M> {
+    fn withdraw(&self, selection: Selection, why: &Error) {
+        // A machine that has stopped has nothing left to withdraw.
+        let _ = self.with(|machine| machine.withdraw(Instant::now(), selection, why));
+    }
+
+    fn stop(&self, why: &Error) {
+        self.withdraw(Selection::All, why);
+        self.queued.fetch_add(1, Relaxed);
+        lock(&self.slot).machine = Err(why.clone());
+        self.queued.fetch_sub(1, Relaxed);
+        self.rely_on_thread_now();
+        if let Some(thread) = lock(&self.thread).take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl<M> Worker<M> {
+    fn rely_on_thread_now(&self) {
+        self.attendance.sleepers.fetch_add(1, Relaxed);
+        self.bell.ring();
+    }
+}
+
+impl<M: Carrier> Link for Worker<M> {
+    fn submit(&self, lane: LaneId, job: Tracked<Transfer>) {
+        let mut job = Some(job);
+        let result = self.with(|machine| machine.enqueue(lane, job.take().expect("this runs once")));
+        if let (Err(why), Some(mut job)) = (result, job) {
+            job.abandon(&why, |_, _| true);
+        }
+    }
+
+    fn has_work(&self, lane: LaneId) -> bool {
+        self.with(|machine| machine.flow().has_work(lane)).unwrap_or(false)
+    }
+
+    fn assist(&self) -> bool {
+        self.attendance.visit(|now| {
+            let slot = (self.queued.load(Relaxed) == 0).then(|| self.slot.try_lock().ok()).flatten();
+            slot.is_some_and(|mut slot| {
+                self.change(&mut slot, |machine| machine.turn(now)) == Ok(Pace::Moved)
+            })
+        })
+    }
+
+    fn rely_on_thread(&self, relying: bool) {
+        if relying {
+            self.rely_on_thread_now();
+        } else {
+            self.attendance.sleepers.fetch_sub(1, Relaxed);
+        }
+    }
+}
