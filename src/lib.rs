@@ -5,6 +5,8 @@
 
 pub mod base;
 pub mod directory;
+pub mod engine;
+pub mod ffi;
 pub mod flow;
 pub mod link;
 pub mod memory;

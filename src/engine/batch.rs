@@ -1,0 +1,323 @@
+//! A batch's tasks and their final states, and the table that makes batch ids checked handles.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, RwLock, Weak};
+use std::time::{Duration, Instant};
+
+use super::Engine;
+use super::peer::Peer;
+use crate::base::counters::{Counter, Counters, Held};
+use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::runtime::destroyed;
+use crate::base::sync::{lock, read, wait_while, write};
+use crate::base::sys;
+use crate::link::transfer::Outcomes;
+use crate::link::worker::Link;
+use crate::wire::Notice;
+
+/// About fifty times the largest real call.
+pub const BATCH_TASKS_MAX: usize = 1 << 24;
+const BATCHES_MAX: usize = 1 << 20;
+/// Unfinished tasks over all of an engine's batches.
+const WAITING_MAX: u64 = 1 << 26;
+/// Different reasons that one batch remembers. Tasks that fail for yet others show the first.
+const CAUSES_MAX: usize = 1024;
+/// How long a wait goes on taking turns after the last one that moved something.
+const SPIN: Duration = Duration::from_micros(200);
+
+const WAITING: u16 = 0;
+const COMPLETED: u16 = 1;
+/// From here on, a state is the place of its cause.
+const FIRST_CAUSE: u16 = 2;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TaskState {
+    Waiting,
+    Completed { bytes: u64 },
+    Failed(Error),
+}
+
+pub struct Batch {
+    pub id: u64,
+    capacity: usize,
+    me: Weak<Self>,
+    engine: Weak<Engine>,
+    counters: Counters,
+    tasks: Mutex<Tasks>,
+    finished: Condvar,
+    logged: AtomicBool,
+}
+
+#[derive(Default)]
+struct Tasks {
+    states: Vec<u16>,
+    lengths: Vec<u64>,
+    causes: Vec<Error>,
+    first_failed: usize,
+    waiting: usize,
+    /// Sent once every task has completed.
+    notices: Vec<(Arc<Peer>, Notice)>,
+    /// Tasks whose bytes are in place, kept waiting until the notices that they set off are delivered.
+    announcing: Vec<u32>,
+    /// The links that carry the tasks, for a caller to drive.
+    links: Vec<Arc<dyn Link>>,
+    next_link: usize,
+    sleepers: usize,
+}
+
+#[derive(Default)]
+pub struct BatchTable(RwLock<BTreeMap<u64, (Arc<Batch>, Held)>>);
+
+/// Ids are never reused. They start at random, so that an invented one, or one from another copy of
+/// the library, names no batch.
+fn next_id() -> u64 {
+    static LAST: LazyLock<AtomicU64> = LazyLock::new(|| AtomicU64::new(sys::random() >> 2 | 1 << 61));
+    LAST.fetch_add(1, Relaxed)
+}
+
+impl Tasks {
+    fn state_for(&mut self, failure: Option<Error>, task: usize) -> u16 {
+        let Some(why) = failure else { return COMPLETED };
+        if self.causes.is_empty() {
+            self.first_failed = task;
+        }
+        let place = self.causes.iter().rposition(|known| *known == why).or_else(|| {
+            (self.causes.len() < CAUSES_MAX).then(|| self.causes.push(why)).map(|()| self.causes.len() - 1)
+        });
+        FIRST_CAUSE + place.unwrap_or(0) as u16
+    }
+
+    fn result(&self) -> Result<()> {
+        let Some(why) = self.causes.first() else { return Ok(()) };
+        let failed = self.states.iter().filter(|&&state| state >= FIRST_CAUSE).count();
+        let (all, first) = (self.states.len(), self.first_failed);
+        Err(why.context(format_args!("{failed} of {all} descriptors failed, first number {first}")))
+    }
+
+    /// Each in turn.
+    fn link_to_drive(&mut self) -> Option<Arc<dyn Link>> {
+        self.next_link = (self.next_link + 1) % self.links.len().max(1);
+        self.links.get(self.next_link).cloned()
+    }
+}
+
+impl Batch {
+    pub fn new(engine: &Arc<Engine>, capacity: usize) -> Arc<Self> {
+        let (counters, engine, (tasks, finished, logged)) =
+            (engine.counters.clone(), Arc::downgrade(engine), Default::default());
+        Arc::new_cyclic(|me| Self {
+            id: next_id(),
+            capacity,
+            me: me.clone(),
+            engine,
+            counters,
+            tasks,
+            finished,
+            logged,
+        })
+    }
+
+    /// Adds all the tasks or none, and gives the number of the first. Each must then be ended once.
+    pub fn add(
+        &self,
+        count: usize,
+        lengths: impl Iterator<Item = u64>,
+        notice: Option<(Arc<Peer>, Notice)>,
+    ) -> Result<u32> {
+        let mut tasks = lock(&self.tasks);
+        let first = tasks.states.len();
+        self.check_room(first, count)?;
+        self.counters.add(Counter::DescriptorsWaiting, count as u64);
+        tasks.lengths.reserve(count);
+        tasks.lengths.extend(lengths);
+        tasks.states.resize(first + count, WAITING);
+        tasks.waiting += count;
+        tasks.notices.extend(notice);
+        Ok(first as u32)
+    }
+
+    pub fn check_room(&self, used: usize, count: usize) -> Result<()> {
+        if count > self.capacity - used {
+            Err(error!(
+                Limit,
+                "{count} requests do not fit a batch of {} that has had {used}; allocate a larger one",
+                self.capacity
+            ))
+        } else if count > BATCH_TASKS_MAX - used {
+            Err(error!(Limit, "a batch takes at most {BATCH_TASKS_MAX} requests; split the transfer"))
+        } else if self.counters.get(Counter::DescriptorsWaiting) + count as u64 > WAITING_MAX {
+            Err(error!(Limit, "an engine queues at most {WAITING_MAX} requests; wait for some to end"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn note_link(&self, link: Arc<dyn Link>) {
+        let links = &mut lock(&self.tasks).links;
+        if !links.iter().any(|known| Arc::ptr_eq(known, &link)) {
+            links.push(link);
+        }
+    }
+
+    fn state_of(&self, task: usize) -> Result<(TaskState, Option<Arc<dyn Link>>)> {
+        let mut tasks = lock(&self.tasks);
+        Ok(match tasks.states.get(task) {
+            None => {
+                return Err(error!(
+                    Invalid,
+                    "the batch has {} tasks, so there is no task {task}",
+                    tasks.states.len()
+                ));
+            }
+            Some(&WAITING) => (TaskState::Waiting, tasks.link_to_drive()),
+            Some(&COMPLETED) => (TaskState::Completed { bytes: tasks.lengths[task] }, None),
+            Some(&state) => (TaskState::Failed(tasks.causes[usize::from(state - FIRST_CAUSE)].clone()), None),
+        })
+    }
+
+    /// Never blocks, but takes a turn on the caller's thread if the task is waiting.
+    pub fn poll(&self, task: usize) -> Result<TaskState> {
+        let state = match self.state_of(task)? {
+            (_, Some(link)) if link.assist() => self.state_of(task)?.0,
+            (state, _) => state,
+        };
+        // A program written for Mooncake asks for no reason, so the log must have one.
+        if let TaskState::Failed(why) = &state
+            && why.kind() != ErrorKind::Cancelled
+            && !self.logged.swap(true, Relaxed)
+        {
+            log::warn!("task {task} failed: {why}");
+        }
+        Ok(state)
+    }
+
+    /// How many tasks are unfinished, and how many there are.
+    pub fn progress(&self) -> (usize, usize) {
+        let tasks = lock(&self.tasks);
+        (tasks.waiting, tasks.states.len())
+    }
+
+    /// The first failure, if any, once every task has ended. `None` if `deadline` comes first.
+    pub fn wait(&self, deadline: Option<Instant>) -> Option<Result<()>> {
+        let mut moved_at = Instant::now();
+        let mut tasks = lock(&self.tasks);
+        while tasks.waiting > 0 {
+            let link = tasks.link_to_drive();
+            drop(tasks);
+            let moved = link.is_some_and(|link| link.assist());
+            let now = Instant::now();
+            if moved {
+                moved_at = now;
+            } else {
+                std::thread::yield_now();
+            }
+            tasks = lock(&self.tasks);
+            if deadline.is_some_and(|deadline| now >= deadline) {
+                break;
+            } else if tasks.waiting > 0 && now > moved_at + SPIN {
+                let links = tasks.links.clone();
+                links.iter().for_each(|link| link.rely_on_thread(true));
+                tasks.sleepers += 1;
+                tasks = wait_while(&self.finished, tasks, deadline, |tasks| tasks.waiting > 0);
+                tasks.sleepers -= 1;
+                links.iter().for_each(|link| link.rely_on_thread(false));
+                break;
+            }
+        }
+        (tasks.waiting == 0).then(|| tasks.result())
+    }
+
+    fn settle(&self, tasks: &mut Tasks, ended: impl Iterator<Item = u32>, failure: Option<Error>) {
+        let mut ended = ended.peekable();
+        let Some(&first) = ended.peek() else { return };
+        let counter =
+            if failure.is_some() { Counter::DescriptorsFailed } else { Counter::DescriptorsCompleted };
+        let state = tasks.state_for(failure, first as usize);
+        let count = ended.map(|task| tasks.states[task as usize] = state).count();
+        tasks.waiting -= count;
+        self.counters.add(counter, count as u64);
+        self.counters.subtract(Counter::DescriptorsWaiting, count as u64);
+        if tasks.waiting == 0 && tasks.sleepers > 0 {
+            self.finished.notify_all();
+        }
+    }
+
+    /// Sends the notices, and ends `task` with the result. So a caller that sees the whole batch
+    /// completed knows that its notices arrived.
+    fn announce(&self, task: u32, notices: Vec<(Arc<Peer>, Notice)>) {
+        struct Announcement(Arc<Batch>, u32, Option<Error>);
+        impl Drop for Announcement {
+            fn drop(&mut self) {
+                self.0.end_announcing(|task| task == self.1, self.2.take());
+            }
+        }
+        let Some(batch) = self.me.upgrade() else { return };
+        let mut announcement = Announcement(batch, task, Some(destroyed()));
+        let Some(engine) = self.engine.upgrade() else { return };
+        engine.runtime.clone().spawn(async move {
+            let mut result = Ok(());
+            for (peer, notice) in notices {
+                result = result.and(engine.send_notice(&peer, notice).await);
+            }
+            announcement.2 = result.err();
+            drop(announcement);
+        });
+    }
+
+    /// Stops waiting for notices that are on their way.
+    pub fn end_announcing(&self, chosen: impl Fn(u32) -> bool, failure: Option<Error>) {
+        let mut tasks = lock(&self.tasks);
+        let ended: Vec<u32> = tasks.announcing.extract_if(.., |task| chosen(*task)).collect();
+        self.settle(&mut tasks, ended.into_iter(), failure);
+    }
+}
+
+impl Outcomes for Batch {
+    fn end(&self, ended: &mut dyn ExactSizeIterator<Item = u32>, failure: Option<Error>) {
+        let mut tasks = lock(&self.tasks);
+        if failure.is_some() || !tasks.causes.is_empty() {
+            // A notice never follows a failure.
+            tasks.notices.clear();
+        }
+        let is_last = ended.len() + tasks.announcing.len() == tasks.waiting;
+        let announcer = if is_last && !tasks.notices.is_empty() { ended.next() } else { None };
+        self.settle(&mut tasks, ended, failure);
+        if let Some(task) = announcer {
+            tasks.announcing.push(task);
+            let notices = std::mem::take(&mut tasks.notices);
+            drop(tasks);
+            self.announce(task, notices);
+        }
+    }
+}
+
+impl BatchTable {
+    pub fn insert(&self, batch: &Arc<Batch>) -> Result<()> {
+        let mut batches = write(&self.0);
+        if batches.len() == BATCHES_MAX {
+            return Err(error!(
+                Limit,
+                "an engine holds at most {BATCHES_MAX} batches; free finished ones with freeBatchID"
+            ));
+        }
+        batches.insert(batch.id, (batch.clone(), batch.counters.hold(Counter::Batches)));
+        Ok(())
+    }
+
+    pub fn get(&self, id: u64) -> Result<Arc<Batch>> {
+        read(&self.0).get(&id).map(|(batch, _)| batch.clone()).ok_or_else(|| unknown(id))
+    }
+
+    pub fn remove(&self, id: u64) -> Result<()> {
+        write(&self.0).remove(&id).map(drop).ok_or_else(|| unknown(id))
+    }
+
+    pub fn clear(&self) {
+        write(&self.0).clear();
+    }
+}
+
+fn unknown(id: u64) -> Error {
+    error!(Invalid, "{id:#x} is not a batch of this engine: it was freed, or never allocated")
+}

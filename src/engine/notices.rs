@@ -1,0 +1,74 @@
+//! Sending and collecting notices.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Engine;
+use super::peer::{Peer, Reach};
+use crate::base::counters::Counter;
+use crate::base::error::{Result, error};
+use crate::base::runtime::{back_off, sleep};
+use crate::link::stream::target::Inbox;
+use crate::link::transfer::refusal;
+use crate::wire::Notice;
+use crate::wire::rpc::{Kind, Notify};
+use crate::wire::stream::Verdict;
+
+pub(super) fn check_size(notice: &Notice) -> Result<()> {
+    match notice.bytes() {
+        ..=Notice::MAX_BYTES => Ok(()),
+        bytes => Err(error!(
+            Limit,
+            "the notice has {bytes} bytes; name and text together may have {}",
+            Notice::MAX_BYTES
+        )),
+    }
+}
+
+impl Engine {
+    /// Returns once the notice is in the peer's inbox.
+    pub fn notify(self: &Arc<Self>, segment: i32, notice: Notice) -> Result<()> {
+        let (engine, peer) = (self.clone(), self.segment(segment)?);
+        check_size(&notice)?;
+        self.runtime.block_on(async move { engine.send_notice(&peer, notice).await })
+    }
+
+    pub fn take_notices(&self) -> Vec<Notice> {
+        self.inbox.take_all()
+    }
+
+    pub(super) async fn send_notice(self: &Arc<Self>, peer: &Arc<Peer>, notice: Notice) -> Result<()> {
+        let delivered = self.directory.patiently(self.deliver(peer, notice)).await;
+        self.counters.add(Counter::NoticesSent, delivered.is_ok().into());
+        delivered.map_err(|why| why.context(format_args!("notice to {}", peer.name)))
+    }
+
+    async fn deliver(self: &Arc<Self>, peer: &Arc<Peer>, notice: Notice) -> Result<()> {
+        let mut taken = false;
+        for misses in 1.. {
+            match peer.reach(self).get().await? {
+                Reach::Own => self.inbox.deliver(notice, &mut |was_taken| taken = was_taken),
+                Reach::Stock(address) => {
+                    let [name, notify_msg] =
+                        [notice.name, notice.text].map(|text| String::from_utf8_lossy(&text).into_owned());
+                    let reply: Notify =
+                        self.directory.call(address, Kind::Notify, &Notify { name, notify_msg }).await?;
+                    taken = !reply.notify_msg.is_empty();
+                }
+                Reach::Stream => {
+                    let initiator = self.links.initiator(peer.key);
+                    if let Some(delivery) =
+                        initiator.with(|initiator| initiator.notify(Instant::now(), peer.key, &notice))?
+                    {
+                        return delivery.get().await;
+                    }
+                    // The connection has just closed, and its session has yet to hear of it.
+                    sleep(back_off(misses)).await;
+                    continue;
+                }
+            }
+            break;
+        }
+        if taken { Ok(()) } else { Err(refusal(Verdict::InboxFull)) }
+    }
+}

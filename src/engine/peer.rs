@@ -1,0 +1,240 @@
+//! One peer by name: where its work goes, and whom that work is bound to.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::Engine;
+use super::serving::Presence;
+use super::session::{self, Connected};
+use crate::base::error::{Error, Result, error};
+use crate::base::promise::Promise;
+use crate::base::sync::{lock, write};
+use crate::directory::Found;
+use crate::flow::{LaneId, Tracked};
+use crate::link::transfer::{Selection, Transfer, fenced, restarted};
+use crate::link::worker::{Carrier, Link};
+use crate::wire::Identity;
+
+pub struct Peer {
+    /// Never reused. Also the peer's lane in its stream worker.
+    pub key: u64,
+    pub name: Arc<str>,
+    state: Mutex<State>,
+}
+
+/// How a peer that has answered takes notices.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    Own,
+    Stream,
+    Stock(SocketAddr),
+}
+
+#[derive(Default)]
+struct State {
+    /// Where work goes, if not to the stream. Until the link is known, it waits in the stream's lane.
+    route: Option<(Arc<dyn Link>, LaneId)>,
+    /// What all present work is bound to. Work that finds none is bound at the next connection.
+    bound: Option<Bound>,
+    session: Option<Session>,
+    last_session: u64,
+    waiters: Vec<Promise<Result<Reach>>>,
+}
+
+struct Bound {
+    /// `None` for a stock peer.
+    identity: Option<Identity>,
+    epoch: u64,
+    _presence: Option<Arc<Presence>>,
+}
+
+/// A task that connects, and reconnects for as long as there is work.
+struct Session {
+    id: u64,
+    /// While connected: how, and what tells the task that it no longer is.
+    up: Option<(Reach, Promise<Error>)>,
+}
+
+impl Peer {
+    pub fn new(key: u64, name: &str) -> Self {
+        Self { key, name: name.into(), state: Mutex::default() }
+    }
+
+    /// The engine itself, which needs no connection.
+    pub fn own(key: u64, name: &str, local: Arc<dyn Link>) -> Self {
+        let session = Some(Session { id: 0, up: Some((Reach::Own, Promise::default())) });
+        Self {
+            state: Mutex::new(State { route: Some((local, 0)), session, ..State::default() }),
+            ..Self::new(key, name)
+        }
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        lock(&self.state).session.is_none()
+    }
+
+    fn route(&self, engine: &Engine, state: &State) -> (Arc<dyn Link>, LaneId) {
+        state.route.clone().unwrap_or_else(|| (engine.links.initiator(self.key).clone(), self.key))
+    }
+
+    fn ensure_session(self: &Arc<Self>, engine: &Arc<Engine>, state: &mut State) {
+        if state.session.is_none() {
+            state.last_session += 1;
+            state.session = Some(Session { id: state.last_session, up: None });
+            engine.runtime.spawn(session::run(engine.clone(), self.clone(), state.last_session));
+        }
+    }
+
+    /// Never waits for the peer. Gives the link that took the job.
+    pub fn submit(self: &Arc<Self>, engine: &Arc<Engine>, job: Tracked<Transfer>) -> Arc<dyn Link> {
+        let mut state = lock(&self.state);
+        let (link, lane) = self.route(engine, &state);
+        link.submit(lane, job);
+        self.ensure_session(engine, &mut state);
+        drop(state);
+        link.assist();
+        link
+    }
+
+    /// Connects if need be. The result is that of the next attempt.
+    pub fn reach(self: &Arc<Self>, engine: &Arc<Engine>) -> Promise<Result<Reach>> {
+        let (mut state, answer) = (lock(&self.state), Promise::default());
+        match state.session.as_ref().and_then(|session| session.up.as_ref()) {
+            Some((reach, _)) => answer.set(Ok(*reach)),
+            None => state.waiters.push(answer.clone()),
+        }
+        self.ensure_session(engine, &mut state);
+        answer
+    }
+
+    fn has_work(&self, engine: &Engine, state: &State) -> bool {
+        let (link, lane) = self.route(engine, state);
+        link.has_work(lane)
+    }
+
+    fn disconnect(&self, engine: &Engine, why: &Error) {
+        let _ = engine
+            .links
+            .initiator(self.key)
+            .with(|initiator| initiator.disconnect(Instant::now(), self.key, why));
+    }
+
+    /// Fails all the peer's work and forgets who it was. Its next use starts afresh.
+    fn reset(&self, engine: &Engine, state: &mut State, why: &Error) {
+        self.disconnect(engine, why);
+        self.route(engine, state).0.withdraw(Selection::Peer(self.key), why);
+        (state.route, state.bound) = (None, None);
+        if let Some((_, alarm)) = state.session.take().and_then(|session| session.up) {
+            alarm.set(why.clone());
+        }
+        state.waiters.drain(..).for_each(|waiter| waiter.set(Err(why.clone())));
+    }
+
+    pub fn abandon(&self, engine: &Engine, why: &Error) {
+        self.reset(engine, &mut lock(&self.state), why);
+    }
+
+    /// Lets a peer that is on the stream choose its link again, if that disturbs no work.
+    pub fn hang_up_if_idle(&self, engine: &Engine) {
+        let mut state = lock(&self.state);
+        if state.route.is_none() && state.waiters.is_empty() && !self.has_work(engine, &state) {
+            self.reset(engine, &mut state, &error!(PeerLost, "the connection was closed to change its link"));
+        }
+    }
+
+    /// Takes note of a fresh descriptor.
+    pub fn refresh(&self, engine: &Engine, found: &Found) {
+        let mut state = lock(&self.state);
+        if state.bound.as_ref().is_some_and(|bound| bound.identity != found.descriptor.identity()) {
+            self.reset(engine, &mut state, &restarted());
+        } else if let Some(rdma) = engine.links.rdma.get().filter(|_| found.descriptor.offers_rdma()) {
+            drop(state);
+            rdma.refresh(found);
+            self.hang_up_if_idle(engine);
+        }
+    }
+
+    /// Puts a new connection to use. Gives its alarm, or `None` if the session has been ended meanwhile.
+    pub(super) fn connect(
+        &self,
+        engine: &Arc<Engine>,
+        session: u64,
+        connected: Connected,
+    ) -> Result<Option<Promise<Error>>> {
+        let state = &mut *lock(&self.state);
+        if state.session.as_ref().is_none_or(|current| current.id != session) {
+            return Ok(None);
+        }
+        let Connected { found, stream, over_rdma } = connected;
+        let (identity, epoch) =
+            (found.descriptor.identity(), stream.as_ref().map_or(0, |stream| stream.epoch));
+        match &state.bound {
+            Some(bound) if bound.identity != identity => {
+                self.route(engine, state).0.withdraw(Selection::Peer(self.key), &restarted());
+                state.route = None;
+            }
+            Some(bound) if bound.epoch != epoch => {
+                self.route(engine, state).0.withdraw(Selection::WritesTo(self.key), &fenced())
+            }
+            _ => {}
+        }
+        state.bound =
+            Some(Bound { identity, epoch, _presence: identity.map(|identity| engine.presence_of(identity)) });
+
+        let (alarm, initiator) = (Promise::default(), engine.links.initiator(self.key));
+        let is_own = identity == Some(engine.own.identity);
+        if is_own {
+            self.reroute(engine, state, (engine.links.local.clone(), 0))?;
+        } else if let Some(rdma) = engine.links.rdma.get().filter(|_| over_rdma) {
+            self.reroute(engine, state, rdma.attach(&found, epoch, &alarm)?)?;
+        }
+        let reach = match stream {
+            Some(stream) => initiator
+                .with(|initiator| initiator.connect(self.key, stream.pipe, alarm.clone()))
+                .map(|()| Reach::Stream)?,
+            None if is_own => Reach::Own,
+            None => Reach::Stock(found.address),
+        };
+        state.waiters.drain(..).for_each(|waiter| waiter.set(Ok(reach)));
+        if matches!(reach, Reach::Stock(_)) && !over_rdma {
+            return Err(error!(
+                Unsupported,
+                "it is a stock Mooncake engine, which Weir reaches only with \"rdma\" on both sides"
+            ));
+        }
+        state.session = Some(Session { id: session, up: Some((reach, alarm.clone())) });
+        Ok(Some(alarm))
+    }
+
+    /// Sends the work that waits in the stream's lane, and all later work, another way.
+    fn reroute(
+        &self,
+        engine: &Engine,
+        state: &mut State,
+        (link, lane): (Arc<dyn Link>, LaneId),
+    ) -> Result<()> {
+        let _moving = write(&engine.links.moving);
+        for job in engine.links.initiator(self.key).with(|initiator| initiator.flow().take_jobs(self.key))? {
+            link.submit(lane, job);
+        }
+        state.route = Some((link, lane));
+        Ok(())
+    }
+
+    /// Takes the end of a connection or of an attempt. Gives whether the session is to try again.
+    pub(super) fn lose(&self, engine: &Engine, session: u64, why: &Error, may_pass: bool) -> bool {
+        let state = &mut *lock(&self.state);
+        let Some(current) = state.session.as_mut().filter(|current| current.id == session) else {
+            return false;
+        };
+        current.up = None;
+        self.disconnect(engine, why);
+        state.waiters.drain(..).for_each(|waiter| waiter.set(Err(why.clone())));
+        if may_pass && self.has_work(engine, state) {
+            return true;
+        }
+        self.reset(engine, state, why);
+        false
+    }
+}

@@ -1,0 +1,253 @@
+//! Submitting transfers, and waiting for, cancelling and freeing their batches.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Engine;
+use super::batch::{Batch, TaskState};
+use super::notices::check_size;
+use super::peer::Peer;
+use crate::base::error::{Error, Result, error};
+use crate::link::transfer::{Descriptor, Outcomes, Selection, Transfer, refusal};
+use crate::memory::{Binding, Bindings, Miss};
+use crate::wire::stream::{NO_HORIZON, Verdict};
+use crate::wire::{Notice, Op};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub local: u64,
+    pub remote: u64,
+    pub length: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub op: Op,
+    pub segment: i32,
+    pub span: Span,
+}
+
+/// The requests of one submit, checked and sorted into jobs. Tasks are numbered from 0 until it is launched.
+#[derive(Default)]
+struct Plan {
+    jobs: Vec<(Arc<Peer>, Transfer)>,
+    /// Tasks that end at once: with nothing to move, or with a remote range that cannot exist.
+    empty: Vec<u32>,
+    impossible: Vec<u32>,
+}
+
+impl Plan {
+    fn add_job(&mut self, batch: &Arc<Batch>, peer: Arc<Peer>, op: Op, expires: bool, room: usize) -> usize {
+        let transfer = Transfer {
+            op,
+            peer: peer.key,
+            peer_name: peer.name.clone(),
+            batch: batch.id,
+            submitted: Instant::now(),
+            expires,
+            descriptors: Vec::with_capacity(room),
+            bindings: Bindings::default(),
+            horizon: NO_HORIZON,
+            outcomes: batch.clone(),
+        };
+        self.jobs.push((peer, transfer));
+        self.jobs.len() - 1
+    }
+
+    /// Binds each span, given with the place of its job, to the regions that it lies in now.
+    fn bind(&mut self, engine: &Engine, spans: impl Iterator<Item = (usize, Span)>) -> Result<()> {
+        let binder = engine.regions.binder();
+        for (task, (job, Span { local, remote, length })) in (0..).zip(spans) {
+            if length == 0 {
+                self.empty.push(task);
+                continue;
+            }
+            let job = &mut self.jobs[job].1;
+            let bad = |why| error!(Invalid, "request {task}: the {length} local bytes at {local:#x} {why}");
+            let binding = match binder.bind(&mut job.bindings, local, length) {
+                Ok(binding) => binding,
+                Err(Miss::Outside) => Binding::UNREGISTERED,
+                Err(Miss::Partial) => {
+                    return Err(bad("lie only partly in registered memory; register all of them or none"));
+                }
+                Err(Miss::Malformed) => {
+                    return Err(bad("start at NULL or wrap around; check the address and length"));
+                }
+            };
+            if remote == 0 || remote.checked_add(length).is_none() {
+                self.impossible.push(task);
+            } else {
+                job.descriptors.push(Descriptor { local, remote, length, binding, task });
+            }
+        }
+        Ok(())
+    }
+
+    fn launch(self, engine: &Arc<Engine>, batch: &Batch, first: u32) {
+        for (tasks, failure) in [(self.impossible, Some(Verdict::NotRegistered)), (self.empty, None)] {
+            if !tasks.is_empty() {
+                batch.end(&mut tasks.into_iter().map(|task| first + task), failure.map(refusal));
+            }
+        }
+        for (peer, mut job) in self.jobs.into_iter().filter(|(_, job)| !job.descriptors.is_empty()) {
+            job.descriptors.iter_mut().for_each(|descriptor| descriptor.task += first);
+            job.descriptors.shrink_to_fit();
+            batch.note_link(peer.submit(engine, job.into()));
+        }
+    }
+}
+
+impl Engine {
+    /// The capacity only bounds the requests: it reserves nothing.
+    pub fn allocate_batch(self: &Arc<Self>, capacity: usize) -> Result<u64> {
+        let batch = Batch::new(self, capacity);
+        self.batches.insert(&batch).map(|()| batch.id)
+    }
+
+    /// Adds all the requests to the batch, or none. `notice` goes to the first request's peer once
+    /// the whole batch has completed.
+    ///
+    /// # Safety
+    /// A local range that is not registered stays mapped, and is Weir's to read or write, until its task ends.
+    pub unsafe fn submit<R>(self: &Arc<Self>, batch: u64, requests: R, notice: Option<Notice>) -> Result<()>
+    where
+        R: ExactSizeIterator<Item = Result<Request>> + Clone,
+    {
+        let batch = self.batches.get(batch)?;
+        batch.check_room(0, requests.len())?;
+        if !self.has_transport() && requests.len() > 0 {
+            return Err(error!(
+                Invalid,
+                "no transport is installed; call installTransport, or create the engine with auto_discover"
+            ));
+        }
+        let (mut plan, mut places, mut last) = (Plan::default(), HashMap::new(), None);
+        let mut jobs = Vec::with_capacity(requests.len());
+        for request in requests.clone() {
+            let Request { op, segment, .. } = request?;
+            let place = match last
+                .filter(|&(key, _)| key == (segment, op))
+                .map(|(_, place)| place)
+                .or_else(|| places.get(&(segment, op)).copied())
+            {
+                Some(place) => place,
+                None => {
+                    // Nearly every submit has one job.
+                    let room = if plan.jobs.is_empty() { requests.len() } else { 0 };
+                    let place = plan.add_job(&batch, self.segment(segment)?, op, true, room);
+                    *places.entry((segment, op)).or_insert(place)
+                }
+            };
+            last = Some(((segment, op), place));
+            jobs.push(place as u32);
+        }
+        let spans = requests.flatten().map(|request| request.span);
+        plan.bind(self, jobs.iter().map(|&job| job as usize).zip(spans.clone()))?;
+        let notice = notice.map(|notice| {
+            let (peer, _) = plan
+                .jobs
+                .first()
+                .ok_or_else(|| error!(Invalid, "a notice needs at least one request to follow"))?;
+            check_size(&notice).map(|()| (peer.clone(), notice))
+        });
+        let first = batch.add(jobs.len(), spans.map(|span| span.length), notice.transpose()?)?;
+        plan.launch(self, &batch, first);
+        Ok(())
+    }
+
+    fn start(
+        self: &Arc<Self>,
+        batch: &Arc<Batch>,
+        peer: &str,
+        op: Op,
+        spans: impl Spans,
+        expires: bool,
+    ) -> Result<()> {
+        batch.check_room(0, spans.len())?;
+        let mut plan = Plan::default();
+        let job = plan.add_job(batch, self.peer_named(peer)?, op, expires, spans.len());
+        plan.bind(self, spans.clone().map(|span| (job, span)))?;
+        let first = batch.add(spans.len(), spans.map(|span| span.length), None)?;
+        plan.launch(self, batch, first);
+        Ok(())
+    }
+
+    /// Starts a transfer in a new batch, and connects on demand.
+    ///
+    /// # Safety
+    /// As for `submit`.
+    pub unsafe fn transfer_async(self: &Arc<Self>, peer: &str, op: Op, spans: impl Spans) -> Result<u64> {
+        let batch = Batch::new(self, spans.len());
+        self.batches.insert(&batch)?;
+        self.start(&batch, peer, op, spans, true)
+            .map(|()| batch.id)
+            .inspect_err(|_| _ = self.batches.remove(batch.id))
+    }
+
+    /// Returns by `timeout`, and is done with the local memory when it does.
+    ///
+    /// # Safety
+    /// A local range that is not registered is Weir's to read or write during the call.
+    pub unsafe fn transfer_sync(
+        self: &Arc<Self>,
+        peer: &str,
+        op: Op,
+        spans: impl Spans,
+        timeout: Duration,
+    ) -> Result<()> {
+        let deadline = Instant::now() + timeout;
+        let batch = Batch::new(self, spans.len());
+        self.start(&batch, peer, op, spans, false)?;
+        batch.wait(Some(deadline)).unwrap_or_else(|| {
+            let (waiting, all) = batch.progress();
+            let why = error!(Timeout, "{waiting} of {all} descriptors were unfinished after {timeout:?}; is {peer} frozen, or the timeout too short?");
+            self.end_batch(&batch, &why);
+            Err(why)
+        })
+    }
+
+    pub fn task_state(&self, batch: u64, task: usize) -> Result<TaskState> {
+        self.batches.get(batch)?.poll(task)
+    }
+
+    /// Gives the batch's first failure, if it had one. Running out of time stops nothing.
+    pub fn wait(&self, batch: u64, limit: Option<Duration>) -> Result<()> {
+        let batch = self.batches.get(batch)?;
+        batch.wait(limit.map(|limit| Instant::now() + limit)).unwrap_or_else(|| {
+            let (waiting, all) = batch.progress();
+            Err(error!(
+                StillRunning,
+                "{waiting} of {all} tasks are still running; wait again, or cancel the batch"
+            ))
+        })
+    }
+
+    /// On return every task is final, and none touches local memory.
+    pub fn cancel(&self, batch: u64) -> Result<()> {
+        self.end_batch(&*self.batches.get(batch)?, &error!(Cancelled, "the batch was cancelled"));
+        Ok(())
+    }
+
+    fn end_batch(&self, batch: &Batch, why: &Error) {
+        if batch.progress().0 > 0 {
+            self.links.withdraw(Selection::Batch(batch.id), why);
+            batch.end_announcing(|_| true, Some(why.clone()));
+        }
+    }
+
+    pub fn free_batch(&self, batch: u64) -> Result<()> {
+        match self.batches.get(batch)?.progress() {
+            (0, _) => self.batches.remove(batch),
+            (waiting, all) => Err(error!(
+                Busy,
+                "{waiting} of {all} tasks are unfinished; wait for them, or call weir_cancel"
+            )),
+        }
+    }
+}
+
+/// Spans that can be walked more than once, so that a caller's array need not be copied.
+pub trait Spans: ExactSizeIterator<Item = Span> + Clone {}
+
+impl<T: ExactSizeIterator<Item = Span> + Clone> Spans for T {}

@@ -1,0 +1,73 @@
+//! Engine handles. One looks like a pointer but is a number that is looked up and never reused.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Once, RwLock};
+
+use super::mooncake::transfer_engine_t;
+use crate::base::error::{Error, Result, error};
+use crate::base::sync::{read, write};
+use crate::base::sys;
+use crate::engine::Engine;
+
+struct Table {
+    engines: BTreeMap<usize, Arc<Engine>>,
+    last_handle: usize,
+}
+
+/// Never freed. A forked child has none of the engines' threads, so it starts with a new table.
+static TABLE: AtomicPtr<RwLock<Table>> = AtomicPtr::new(std::ptr::null_mut());
+
+extern "C" fn forget_in_child() {
+    TABLE.store(std::ptr::null_mut(), Ordering::Relaxed);
+}
+
+fn table() -> &'static RwLock<Table> {
+    static AT_FORK: Once = Once::new();
+    loop {
+        // SAFETY: the pointer is NULL or comes from `Box::leak` below.
+        if let Some(table) = unsafe { TABLE.load(Ordering::Acquire).as_ref() } {
+            return table;
+        }
+        // SAFETY: the handler only stores to an atomic.
+        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) });
+        // At random, so that a handle from another copy of the library, or from the parent, is unknown here.
+        let last_handle = (sys::random() as usize >> 18 | 1 << 45) & !0xf;
+        let fresh = Box::leak(Box::new(RwLock::new(Table { engines: BTreeMap::new(), last_handle })));
+        let _ = TABLE.compare_exchange(std::ptr::null_mut(), fresh, Ordering::Release, Ordering::Relaxed);
+    }
+}
+
+fn unknown(handle: transfer_engine_t) -> Error {
+    if handle.is_null() {
+        error!(Invalid, "the engine is NULL; pass what createTransferEngine returned")
+    } else {
+        error!(
+            Invalid,
+            "{handle:p} is not a live engine: it was destroyed, created before a fork, or never created by this library"
+        )
+    }
+}
+
+pub fn insert(engine: Arc<Engine>) -> transfer_engine_t {
+    let table = &mut *write(table());
+    table.last_handle += 0x10;
+    table.engines.insert(table.last_handle, engine);
+    std::ptr::without_provenance_mut(table.last_handle)
+}
+
+pub fn get(handle: transfer_engine_t) -> Result<Arc<Engine>> {
+    read(table()).engines.get(&handle.addr()).cloned().ok_or_else(|| unknown(handle))
+}
+
+/// The handle stays valid until the fence is complete, so that a second call cannot return before it.
+pub fn destroy(handle: transfer_engine_t) -> Result<()> {
+    get(handle)?.destroy();
+    write(table()).engines.remove(&handle.addr());
+    Ok(())
+}
+
+pub fn destroy_all() {
+    let engines: Vec<_> = read(table()).engines.values().cloned().collect();
+    engines.iter().for_each(|engine| engine.destroy());
+}

@@ -1,0 +1,78 @@
+//! Twins of the batch calls.
+
+use std::ffi::c_int;
+
+use crate::engine::TaskState;
+use crate::ffi::arguments::{array, notice, output, request};
+use crate::ffi::boundary::{remember, status, with_engine};
+use crate::ffi::codes::positive;
+use crate::ffi::mooncake::*;
+
+/// The twin of allocateBatchID.
+#[unsafe(no_mangle)]
+pub extern "C" fn weir_allocate_batch_id(engine: transfer_engine_t, batch_size: usize) -> batch_id_t {
+    with_engine("allocateBatchID", engine, |_| INVALID_BATCH, |engine| engine.allocate_batch(batch_size))
+}
+
+/// The twin of submitTransfer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weir_submit_transfer(
+    engine: transfer_engine_t,
+    batch_id: batch_id_t,
+    entries: *mut transfer_request_t,
+    count: usize,
+) -> c_int {
+    // SAFETY: the contract in `ffi`.
+    status("submitTransfer", engine, positive, |engine| unsafe {
+        engine.submit(batch_id, array(entries, count, "entries")?.iter().map(request), None)
+    })
+}
+
+/// The twin of submitTransferWithNotify.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weir_submit_transfer_with_notify(
+    engine: transfer_engine_t,
+    batch_id: batch_id_t,
+    entries: *mut transfer_request_t,
+    count: usize,
+    notify_msg: notify_msg_t,
+) -> c_int {
+    // SAFETY: the contract in `ffi`.
+    status("submitTransferWithNotify", engine, positive, |engine| unsafe {
+        engine.submit(
+            batch_id,
+            array(entries, count, "entries")?.iter().map(request),
+            Some(notice(notify_msg)?),
+        )
+    })
+}
+
+/// The twin of getTransferStatus.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weir_get_transfer_status(
+    engine: transfer_engine_t,
+    batch_id: batch_id_t,
+    task_id: usize,
+    status: *mut transfer_status_t,
+) -> c_int {
+    with_engine("getTransferStatus", engine, positive, |engine| {
+        // SAFETY: the contract in `ffi`.
+        let place = unsafe { output(status, "status") }?;
+        let (status, transferred_bytes) = match engine.task_state(batch_id, task_id)? {
+            TaskState::Waiting => (STATUS_WAITING, 0),
+            TaskState::Completed { bytes } => (STATUS_COMPLETED, bytes),
+            TaskState::Failed(why) => {
+                remember(&why);
+                (STATUS_FAILED, 0)
+            }
+        };
+        place.write(transfer_status_t { status, transferred_bytes });
+        Ok(0)
+    })
+}
+
+/// The twin of freeBatchID.
+#[unsafe(no_mangle)]
+pub extern "C" fn weir_free_batch_id(engine: transfer_engine_t, batch_id: batch_id_t) -> c_int {
+    status("freeBatchID", engine, positive, |engine| engine.free_batch(batch_id))
+}
