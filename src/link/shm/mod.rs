@@ -3,6 +3,7 @@
 //! Each process copies only between its own memory and the ring, so a frozen peer holds nothing up
 //! and no ptrace right is needed. A Unix socket carries the memory, the wake-ups and the hang-up.
 
+mod copy;
 mod mapping;
 mod ring;
 

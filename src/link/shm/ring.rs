@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
+use super::copy;
 use super::mapping::Mapping;
 use crate::link::stream::Needs;
 
@@ -18,6 +19,11 @@ pub const MEMORY_BYTES: usize = CONTROL_BYTES + 2 * RING_BYTES;
 
 /// A count is published after this many bytes, so that the two sides copy at the same time.
 const STRIDE_BYTES: usize = 64 << 10;
+
+/// A call with fewer bytes is about latency, and is better off in the cache.
+const BULK_BYTES: usize = 32 << 10;
+/// How far ahead a bulk copy fetches.
+const PIECE_BYTES: usize = 4096;
 
 const WAKE_ON_DATA: u64 = 1;
 const WAKE_ON_ROOM: u64 = 2;
@@ -97,14 +103,13 @@ impl Rings {
     /// # Safety
     /// Every vector is readable.
     pub unsafe fn send(&mut self, vectors: &[libc::iovec], wake: impl Fn()) -> io::Result<usize> {
-        let mut cursor = Cursor { vectors, skip: 0 };
+        let mut cursor = Cursor::new(vectors);
         let before = self.sent;
         while !cursor.vectors.is_empty() {
             let room = (RING_BYTES as u64).checked_sub(self.unread()).ok_or_else(corrupt)?;
-            // SAFETY: `stride` stays inside the ring and the vectors, which the caller vouches for.
-            let copy =
-                |ring: *mut u8, user: *mut u8, bytes| unsafe { ring.copy_from_nonoverlapping(user, bytes) };
-            match self.stride(self.own, self.sent, room, &mut cursor, copy) {
+            let bulk = cursor.bytes >= BULK_BYTES;
+            // SAFETY: the caller vouches for the vectors.
+            match unsafe { self.stride(self.own, self.sent, room, &mut cursor, bulk) } {
                 0 => break,
                 bytes => self.sent += bytes,
             }
@@ -116,13 +121,13 @@ impl Rings {
     /// # Safety
     /// Every vector is writable.
     pub unsafe fn receive(&mut self, vectors: &[libc::iovec], wake: impl Fn()) -> io::Result<usize> {
-        let mut cursor = Cursor { vectors, skip: 0 };
+        let mut cursor = Cursor::new(vectors);
         let before = self.received;
         while !cursor.vectors.is_empty() {
             let data = Some(self.data()).filter(|&data| data <= RING_BYTES as u64).ok_or_else(corrupt)?;
-            // SAFETY: as in `send`.
-            let copy = |ring: *mut u8, user, bytes| unsafe { ring.copy_to_nonoverlapping(user, bytes) };
-            match self.stride(self.peer, self.received, data, &mut cursor, copy) {
+            let bulk = cursor.bytes >= BULK_BYTES;
+            // SAFETY: the caller vouches for the vectors.
+            match unsafe { self.stride(self.peer, self.received, data, &mut cursor, bulk) } {
                 0 => break,
                 bytes => self.received += bytes,
             }
@@ -131,23 +136,40 @@ impl Rings {
         Ok((self.received - before) as usize)
     }
 
-    /// Calls `copy(ring, user, bytes)` for up to one stride of `sender`'s ring, from `count` on.
-    fn stride(
+    /// Copies up to one stride into this side's ring or out of the peer's, from `count` on.
+    ///
+    /// # Safety
+    /// The cursor's vectors are readable or writable, to match.
+    unsafe fn stride(
         &self,
         sender: usize,
         count: u64,
         limit: u64,
         cursor: &mut Cursor<'_>,
-        copy: impl Fn(*mut u8, *mut u8, usize),
+        bulk: bool,
     ) -> u64 {
         let position = count as usize % RING_BYTES;
-        let ring = self.memory.at(CONTROL_BYTES + sender * RING_BYTES + position);
+        let start = self.memory.at(CONTROL_BYTES + sender * RING_BYTES + position);
         let limit = (limit as usize).min(STRIDE_BYTES).min(RING_BYTES - position);
         let mut done = 0;
-        while let Some((user, bytes)) = cursor.take(limit - done) {
-            copy(ring.wrapping_add(done), user, bytes);
+        while let Some((user, bytes)) = cursor.take((limit - done).min(PIECE_BYTES)) {
+            let ring = start.wrapping_add(done);
             done += bytes;
+            let (from, to, next) = if sender == self.own {
+                (user, ring, cursor.next())
+            } else {
+                (ring, user, start.wrapping_add(done))
+            };
+            // SAFETY: `limit` keeps the piece inside the ring, and the cursor keeps it inside a vector.
+            unsafe {
+                if bulk {
+                    copy::bulk(from, to, bytes, next)
+                } else {
+                    to.copy_from_nonoverlapping(from, bytes)
+                }
+            }
         }
+        copy::finish();
         done as u64
     }
 }
@@ -156,13 +178,24 @@ impl Rings {
 struct Cursor<'a> {
     vectors: &'a [libc::iovec],
     skip: usize,
+    /// Of all the vectors, copied or not.
+    bytes: usize,
 }
 
-impl Cursor<'_> {
+impl<'a> Cursor<'a> {
+    fn new(vectors: &'a [libc::iovec]) -> Self {
+        Self { vectors, skip: 0, bytes: vectors.iter().map(|vector| vector.iov_len).sum() }
+    }
+
+    fn next(&self) -> *mut u8 {
+        self.vectors
+            .first()
+            .map_or(std::ptr::null_mut(), |first| first.iov_base.cast::<u8>().wrapping_add(self.skip))
+    }
+
     fn take(&mut self, limit: usize) -> Option<(*mut u8, usize)> {
         let (first, rest) = self.vectors.split_first().filter(|_| limit > 0)?;
-        let piece =
-            (first.iov_base.cast::<u8>().wrapping_add(self.skip), limit.min(first.iov_len - self.skip));
+        let piece = (self.next(), limit.min(first.iov_len - self.skip));
         self.skip += piece.1;
         if self.skip == first.iov_len {
             (self.vectors, self.skip) = (rest, 0);
