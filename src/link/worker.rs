@@ -32,6 +32,8 @@ pub enum Pace {
     Watching,
     /// Nothing will happen until a wake fd turns readable, or this much time passes.
     Asleep(Option<Duration>),
+    /// Its device has failed, and the wake fds may stay readable for good.
+    Off,
 }
 
 impl Pace {
@@ -173,12 +175,13 @@ impl<M: Machine> Worker<M> {
             }
             let mut slot = lock(&self.slot);
             let Ok(pace) = slot.apply(|machine| machine.turn(Instant::now())) else { return };
-            slot.thread_asleep = matches!(pace, Pace::Asleep(_));
+            slot.thread_asleep = matches!(pace, Pace::Asleep(_) | Pace::Off);
             drop(slot);
             match pace {
                 Pace::Moved => {}
                 Pace::Watching => yield_now(),
                 Pace::Asleep(limit) => self.bell.wait(wake_fds, limit),
+                Pace::Off => self.bell.wait(&[], None),
             }
         }
     }

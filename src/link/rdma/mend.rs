@@ -4,8 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Surroundings;
-use super::connect::Step;
-use super::rail::Rail;
+use super::rail::{Rail, Step};
 use crate::base::error::{Result, error};
 use crate::base::runtime::{back_off, sleep};
 use crate::directory::Directory;

@@ -5,7 +5,6 @@
 
 mod bounce;
 mod chain;
-mod connect;
 pub mod discover;
 mod mend;
 pub mod nic;

@@ -1,0 +1,194 @@
+//! One NIC as a state machine: its completion queue, its credits and its paths.
+//!
+//! Every work request holds a completion-queue credit, signalled or not, because each one completes
+//! when its queue pair fails. Credits come back in two ways only: the success of their chain's last
+//! request, or `close`, after which the queue provably holds nothing of that endpoint.
+
+mod connect;
+mod posting;
+mod recovery;
+
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use connect::Step;
+
+use super::bounce::BouncePool;
+use super::chain::Chain;
+use super::nic::{Completion, Nic, Queues};
+use super::path::{Endpoint, Path, PathKey};
+use crate::base::counters::{Counter, Counters};
+use crate::base::error::{Error, Result};
+use crate::base::settings::Settings;
+use crate::flow::{Burst, Flow, Gauges, LaneId, Limits, Tracked};
+use crate::link::own::Own;
+use crate::link::transfer::{Selection, Transfer};
+use crate::link::worker::{Carrier, LINGER, Machine, Pace};
+
+const CHAIN_REQUESTS: u32 = 32;
+const CHAIN_BYTES: u32 = 1 << 20;
+/// 400 Gb/s for over 150 µs.
+const PATH_BYTES: u64 = 8 << 20;
+/// Few, because a software NIC moves the bytes inside the call that posts them.
+const TURN_CHAINS: usize = 4;
+/// Looking for events is a system call, so a busy rail does it only this often.
+const EVENT_INTERVAL: Duration = Duration::from_millis(1);
+
+pub struct Rail {
+    // First, so that the NIC stops before leases, bounce blocks and jobs are dropped.
+    queues: Box<dyn Queues>,
+    paths: BTreeMap<LaneId, Path>,
+    lanes: BTreeMap<PathKey, LaneId>,
+    /// The lane of each live endpoint, by attempt.
+    attempts: BTreeMap<u64, LaneId>,
+    flow: Flow<Transfer>,
+    nic: Arc<dyn Nic>,
+    own: Arc<Own>,
+    counters: Counters,
+    send_queue_depth: u32,
+    stock_pairs: usize,
+    /// The last lane id or attempt given out.
+    serial: u64,
+    /// Asks for a `mend` task. Called under the worker's lock.
+    pub(super) call_mender: Box<dyn Fn(LaneId) + Send>,
+    /// Why the NIC can no longer be used.
+    dead: Option<Error>,
+    index: usize,
+    slice_max_bytes: u32,
+    pool: BouncePool,
+    awaiting_block: Vec<LaneId>,
+    /// Lanes whose endpoint has failed and is yet to be closed.
+    broken: Vec<LaneId>,
+    completions: Vec<Completion>,
+    moved_at: Option<Instant>,
+    events_due: Option<Instant>,
+}
+
+impl Rail {
+    pub fn new(
+        index: usize,
+        nic: Arc<dyn Nic>,
+        own: Arc<Own>,
+        settings: &Settings,
+        counters: Counters,
+    ) -> Result<Self> {
+        let mut queues = nic.open_queues(settings.rdma.cq_depth)?;
+        // A device may grant less than was asked, and shows its send-queue limit only by granting a queue.
+        let pool_slices = queues.depth().min(settings.rdma.cq_depth);
+        let wanted_depth = settings.rdma.send_queue_depth.min(pool_slices);
+        let trial = queues.create_pair(wanted_depth)?;
+        queues.destroy_pair(trial.number)?;
+        let send_queue_depth = trial.depth.min(wanted_depth);
+        let limits = Limits {
+            pool_slices,
+            lane_slices: send_queue_depth,
+            lane_bytes: PATH_BYTES,
+            burst_slices: CHAIN_REQUESTS,
+            burst_bytes: CHAIN_BYTES,
+        };
+        let gauges = Gauges {
+            in_use: Some(Counter::RdmaCreditsInUse),
+            high_water: Some(Counter::RdmaCreditsHighWater),
+        };
+        Ok(Self {
+            queues,
+            paths: BTreeMap::new(),
+            lanes: BTreeMap::new(),
+            attempts: BTreeMap::new(),
+            flow: Flow::new(limits, settings.patience, counters.clone(), gauges),
+            slice_max_bytes: settings.rdma.slice_bytes.min(nic.info().message_max_bytes),
+            pool: BouncePool::new(nic.clone()),
+            nic,
+            own,
+            counters,
+            send_queue_depth,
+            stock_pairs: settings.rdma.stock_pairs,
+            serial: 0,
+            call_mender: Box::new(drop),
+            dead: None,
+            index,
+            awaiting_block: Vec::new(),
+            broken: Vec::new(),
+            completions: Vec::new(),
+            moved_at: None,
+            events_due: None,
+        })
+    }
+
+    fn endpoint(&mut self, lane: LaneId) -> Option<&mut Endpoint> {
+        self.paths.get_mut(&lane)?.endpoint.as_mut()
+    }
+}
+
+impl Machine for Rail {
+    fn turn(&mut self, now: Instant) -> Pace {
+        let mut moved = self.reap(now);
+        if self.events_due.is_none_or(|due| now >= due) {
+            self.events_due = Some(now + EVENT_INTERVAL);
+            self.take_events();
+        }
+        if let Some(why) = self.dead.clone() {
+            self.bury(now, &why);
+            return Pace::Off;
+        }
+        for _ in 0..TURN_CHAINS {
+            let Some(turn) = self.flow.next_turn() else { break };
+            self.post(now, turn);
+            moved = true;
+        }
+        self.expire(now);
+        while !self.broken.is_empty() {
+            self.mend_broken(now);
+            moved = true;
+        }
+        if !moved && self.moved_at.is_some_and(|at| now < at + LINGER) {
+            return Pace::Watching;
+        } else if !moved {
+            self.events_due = None;
+            self.dead = self.dead.take().or(self.queues.arm().err());
+            // A completion may have come just before the arming, and `expire` may have freed credits.
+            if !self.reap(now) && self.dead.is_none() && !self.flow.has_turns() {
+                return Pace::asleep_with(&self.flow);
+            }
+        }
+        self.moved_at = Some(Instant::now());
+        Pace::Moved
+    }
+
+    fn wake_fds(&self) -> Vec<RawFd> {
+        self.queues.wake_fds()
+    }
+
+    fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {
+        while self.reap(now) {}
+        let mut lanes = self.flow.busy_lanes();
+        lanes.retain(|&lane| {
+            self.flow.visit(lane, |job| _ = selection.fail(job, why));
+            // Posted work cannot be called back, so its whole queue pair goes and the rest is replayed.
+            let must_stop = |(burst, chain): &(Burst, Chain)| {
+                let job = &self.flow.job(burst).job;
+                chain.uses_closed_region()
+                    || burst.slices().iter().any(|slice| selection.takes(job, slice.descriptor))
+            };
+            self.paths
+                .get(&lane)
+                .and_then(|path| path.endpoint.as_ref())
+                .is_some_and(|endpoint| endpoint.chains.iter().any(must_stop))
+        });
+        self.close(now, &lanes);
+        lanes.into_iter().for_each(|lane| self.tend(lane));
+    }
+}
+
+impl Carrier for Rail {
+    fn flow(&mut self) -> &mut Flow<Transfer> {
+        &mut self.flow
+    }
+
+    fn enqueue(&mut self, lane: LaneId, job: Tracked<Transfer>) {
+        self.flow.enqueue(lane, job);
+        self.tend(lane);
+    }
+}

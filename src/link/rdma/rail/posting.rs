@@ -1,0 +1,115 @@
+//! Posting chains under credits, and reaping their completions.
+
+use std::time::Instant;
+
+use super::Rail;
+use crate::base::counters::Counter;
+use crate::flow::{Burst, LaneId, Outcome, Turn};
+use crate::link::rdma::bounce::BLOCKS_PER_PATH;
+use crate::link::rdma::chain::{Chain, ChainBuilder, Wait, attempt_of, request_id};
+use crate::link::rdma::nic::{Completion, Status};
+use crate::link::rdma::path::Failure;
+use crate::link::transfer::LinkKind;
+
+impl Rail {
+    pub(super) fn post(&mut self, now: Instant, turn: Turn) {
+        let lane = turn.lane;
+        let path = self.paths.get_mut(&lane).expect("an open lane has a path");
+        let (endpoint, route) =
+            path.endpoint.as_mut().zip(path.route.as_mut()).expect("an open lane can post");
+        let mut builder = ChainBuilder {
+            chain: Chain::default(),
+            nic: self.index,
+            slice_max_bytes: self.slice_max_bytes,
+            remote: &route.remote,
+            pool: &mut self.pool,
+            may_take_block: endpoint.chains.iter().filter(|(_, chain)| chain.block.is_some()).count()
+                < BLOCKS_PER_PATH,
+            wait: None,
+        };
+        let burst = self.flow.cut(now, turn, |job, slice| builder.offer(job, slice));
+        let ChainBuilder { mut chain, wait, .. } = builder;
+        match wait {
+            Some(Wait::Descriptor(after)) => {
+                route.want_refresh(after);
+                self.tend(lane);
+            }
+            Some(Wait::Block) if !self.awaiting_block.contains(&lane) => self.awaiting_block.push(lane),
+            _ => {}
+        }
+        match burst.map(|burst| (burst, chain.copy_out())) {
+            Some((burst, Ok(()))) => self.post_chain(lane, burst, chain),
+            Some((burst, Err(why))) => self.retire(now, burst, chain, |_| Outcome::Failed(why.clone())),
+            None => self.release(chain),
+        }
+    }
+
+    fn post_chain(&mut self, lane: LaneId, burst: Burst, mut chain: Chain) {
+        let endpoint =
+            self.paths.get_mut(&lane).and_then(|path| path.endpoint.as_mut()).expect("the lane can post");
+        for request in &mut chain.requests {
+            endpoint.sequence += 1;
+            request.id = request_id(endpoint.attempt, endpoint.sequence);
+        }
+        // SAFETY: each local range is leased by the chain or is its block, and the chain is kept until
+        // its last request succeeds or the pair is destroyed.
+        let result = unsafe { self.queues.post(endpoint.pairs[0], &chain.requests) };
+        endpoint.chains.push_back((burst, chain));
+        // What was accepted may have no signalled request behind it, so only closing can retire it.
+        if let Err(partial) = result {
+            self.mark_broken(lane, Failure::Other(partial.error));
+        }
+    }
+
+    /// Lets go of a chain's memory.
+    fn release(&mut self, chain: Chain) {
+        if let Some(block) = chain.block {
+            self.pool.give_back(block);
+            self.awaiting_block.drain(..).for_each(|lane| self.flow.release(lane));
+        }
+    }
+
+    pub(super) fn retire(
+        &mut self,
+        now: Instant,
+        burst: Burst,
+        chain: Chain,
+        outcome: impl Fn(usize) -> Outcome,
+    ) {
+        self.release(chain);
+        self.flow.retire(now, burst, outcome);
+    }
+
+    /// Takes some completions, and gives whether there were any.
+    pub(super) fn reap(&mut self, now: Instant) -> bool {
+        let mut completions = std::mem::take(&mut self.completions);
+        if let Err(why) = self.queues.poll(&mut completions) {
+            self.dead.get_or_insert(why);
+        }
+        let any = !completions.is_empty();
+        completions.drain(..).for_each(|completion| self.complete(now, completion));
+        self.completions = completions;
+        any
+    }
+
+    fn complete(&mut self, now: Instant, Completion { id, status }: Completion) {
+        let Some(&lane) = self.attempts.get(&attempt_of(id)) else { return };
+        if status != Status::Success {
+            self.mark_broken(lane, Failure::Completion { id, status });
+        }
+        let path = self.paths.get_mut(&lane).expect("a live endpoint has a path");
+        let Some((endpoint, route)) = path.endpoint.as_mut().zip(path.route.as_mut()) else { return };
+        endpoint.drained = id == request_id(endpoint.attempt, endpoint.sequence);
+        let ends_here =
+            |(_, chain): &mut (Burst, Chain)| chain.requests.last().is_some_and(|last| last.id == id);
+        if status == Status::Success
+            && let Some((burst, mut chain)) = endpoint.chains.pop_front_if(ends_here)
+        {
+            (route.failures, route.last_failure) = (0, None);
+            let outcome = chain.copy_in().map_or_else(Outcome::Failed, |()| Outcome::Done);
+            self.counters.add(LinkKind::Rdma.counter(self.flow.job(&burst).job.op), burst.bytes());
+            self.counters.add(Counter::RdmaBouncedBytes, chain.bounced_bytes.into());
+            self.retire(now, burst, chain, |_| outcome.clone());
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Closing queue pairs, and what follows from errors, events and deadlines.
+
+use std::time::{Duration, Instant};
+
+use super::Rail;
+use crate::base::counters::Counter;
+use crate::base::error::{Error, error};
+use crate::flow::{LaneId, Outcome};
+use crate::link::rdma::nic::{Event, Status};
+use crate::link::rdma::path::{Endpoint, Failure, Path};
+use crate::link::transfer::{LinkKind, Transfer, no_progress};
+
+/// A flush takes microseconds. Past this the pair is destroyed without it, to keep unregistering under 1 s.
+const FLUSH_LIMIT: Duration = Duration::from_millis(100);
+/// Keys that are rejected this often, with a fresh descriptor each time, will never work.
+const REJECTIONS_MAX: u32 = 3;
+
+impl Rail {
+    /// Stops posting on the lane. `mend_broken` closes its endpoint.
+    pub(super) fn mark_broken(&mut self, lane: LaneId, failure: Failure) {
+        if let Some(endpoint) = self.endpoint(lane).filter(|endpoint| endpoint.failure.is_none()) {
+            endpoint.failure = Some(failure);
+            self.broken.push(lane);
+            self.flow.set_open(lane, false);
+        }
+    }
+
+    /// Closes the lanes' endpoints. On return the NIC is done with their work, which waits to be sent again.
+    pub(super) fn close(&mut self, now: Instant, lanes: &[LaneId]) {
+        let is_flushing = |endpoint: &Endpoint| !endpoint.chains.is_empty() && !endpoint.drained;
+        let mut pairs = Vec::new();
+        for &lane in lanes {
+            self.flow.set_open(lane, false);
+            let Some(endpoint) = self.paths.get_mut(&lane).and_then(|path| path.endpoint.as_mut()) else {
+                continue;
+            };
+            // The flushes that follow are no fault of the path.
+            endpoint.failure.get_or_insert_with(|| Failure::Other(error!(Cancelled, "it was closed")));
+            endpoint.drained |= is_flushing(endpoint) && self.queues.fail_pair(endpoint.pairs[0]).is_err();
+            pairs.extend_from_slice(&endpoint.pairs);
+        }
+        let began = Instant::now();
+        while lanes.iter().any(|&lane| self.endpoint(lane).is_some_and(|endpoint| is_flushing(endpoint)))
+            && self.dead.is_none()
+            && began.elapsed() < FLUSH_LIMIT
+        {
+            if !self.reap(now) {
+                std::thread::yield_now();
+            }
+        }
+        for pair in pairs {
+            if let Err(why) = self.queues.destroy_pair(pair) {
+                log::error!("{why}");
+                self.dead.get_or_insert(why);
+            }
+        }
+        // Some providers leave a destroyed pair's completions in the queue, where they still take room.
+        while self.reap(now) {}
+        for lane in lanes {
+            let Some(endpoint) = self.paths.get_mut(lane).and_then(|path| path.endpoint.take()) else {
+                continue;
+            };
+            self.attempts.remove(&endpoint.attempt);
+            for (burst, chain) in endpoint.chains {
+                self.retire(now, burst, chain, |_| Outcome::Again);
+            }
+        }
+    }
+
+    /// Closes the endpoints that have failed, so that their work is replayed on new ones.
+    pub(super) fn mend_broken(&mut self, now: Instant) {
+        let mut lanes = std::mem::take(&mut self.broken);
+        lanes.retain(|&lane| self.diagnose(now, lane));
+        self.close(now, &lanes);
+        lanes.into_iter().for_each(|lane| self.tend(lane));
+    }
+
+    /// Records why the lane's endpoint failed. False if it has been replaced meanwhile.
+    fn diagnose(&mut self, now: Instant, lane: LaneId) -> bool {
+        let Some(Path { key, endpoint: Some(endpoint), route, .. }) = self.paths.get_mut(&lane) else {
+            return false;
+        };
+        let Some(failure) = &endpoint.failure else { return false };
+        self.counters.add(Counter::RdmaQueuePairErrors, 1);
+        let Some(route) = route else { return true };
+        let cause = match failure {
+            Failure::Completion { status: Status::Rejected(reason), .. } => reason,
+            Failure::Completion { status: Status::RetryExceeded, .. } => {
+                "no answer; check the GID index, the MTU and the link"
+            }
+            Failure::Completion { .. } => "its work was flushed",
+            Failure::Other(why) => why.message(),
+        };
+        let ours = self.nic.info();
+        let why = error!(
+            Device,
+            "the queue pair from {} (GID index {}) to {} failed: {cause}",
+            ours.name,
+            ours.gid_index,
+            key.nic_path
+        );
+        // One break is routine: it is how a peer's unregistering shows.
+        log::log!(if route.failures == 0 { log::Level::Info } else { log::Level::Warn }, "{why}");
+        route.stale = true;
+        route.want_refresh(now);
+        route.failures += 1;
+        route.last_failure = Some(why.clone());
+        let Failure::Completion { id, status: Status::Rejected(_) } = *failure else { return true };
+        let suspect = endpoint
+            .chains
+            .iter()
+            .find_map(|(burst, chain)| Some((burst, chain.requests[chain.place_of(id)?])));
+        if let Some((burst, request)) = suspect {
+            let keys = (request.local_key, request.remote_key);
+            route.rejected = (keys, if route.rejected.0 == keys { route.rejected.1 + 1 } else { 1 });
+            if let (REJECTIONS_MAX.., Some(region)) =
+                (route.rejected.1, route.remote.locate(request.remote_address, 1, 0))
+            {
+                let batch = self.flow.job(burst).job.batch;
+                let uses_region = |job: &Transfer, index| {
+                    job.batch == batch
+                        && region.overlaps(job.descriptor(index).remote, job.descriptor(index).length)
+                };
+                self.flow.visit(lane, |job| job.fail(&why, uses_region));
+            }
+        }
+        true
+    }
+
+    /// Fails all the lane's work.
+    pub(super) fn give_up(&mut self, now: Instant, lane: LaneId, why: &Error) {
+        self.flow.visit(lane, |job| job.fail(why, |_, _| true));
+        self.close(now, &[lane]);
+    }
+
+    pub(super) fn take_events(&mut self) {
+        let mut events = Vec::new();
+        self.queues.take_events(&mut events);
+        let name = self.nic.info().name.clone();
+        for event in events {
+            match event {
+                Event::QueueOverrun => {
+                    self.counters.add(Counter::RdmaCqErrors, 1);
+                    self.dead.get_or_insert(error!(
+                        Device,
+                        "the completion queue of {name} overran; please report it"
+                    ));
+                }
+                Event::DeviceFailed => {
+                    _ = self.dead.get_or_insert(error!(Device, "{name} has failed; see the kernel log"))
+                }
+                Event::PairFailed(pair) => {
+                    let owns = |path: &Path| {
+                        path.endpoint.as_ref().is_some_and(|endpoint| endpoint.pairs.contains(&pair))
+                    };
+                    if let Some((&lane, _)) = self.paths.iter().find(|(_, path)| owns(path)) {
+                        self.mark_broken(
+                            lane,
+                            Failure::Other(error!(Device, "the NIC moved it to the error state")),
+                        );
+                    }
+                }
+                Event::PortDown => log::warn!("the port of {name} is down"),
+                Event::PortUp => log::info!("the port of {name} is up"),
+                Event::Other(event) => log::info!("{name} reports: {event}"),
+            }
+        }
+    }
+
+    pub(super) fn expire(&mut self, now: Instant) {
+        for lane in self.flow.overdue(now) {
+            let mut why = no_progress(Some(LinkKind::Rdma), self.flow.patience());
+            if let Some(last) =
+                self.paths.get(&lane).and_then(|path| path.route.as_ref()?.last_failure.as_ref())
+            {
+                why = error!(Timeout, "{why} Last failure: {last}");
+            }
+            self.close(now, &[lane]);
+            self.flow.expire(now, lane, &why);
+            self.tend(lane);
+        }
+    }
+
+    /// A NIC that has failed may have lost completions, so its work ends from our own records.
+    pub(super) fn bury(&mut self, now: Instant, why: &Error) {
+        if !self.attempts.is_empty() {
+            log::error!("{why}");
+        }
+        let lanes: Vec<LaneId> = self.attempts.values().copied().chain(self.flow.busy_lanes()).collect();
+        lanes.into_iter().for_each(|lane| self.give_up(now, lane, why));
+    }
+}
