@@ -1,9 +1,11 @@
-//! The verbs binding on Soft-RoCE. With no device these tests fail. Run them in the guest:
+//! The verbs binding and the engine on Soft-RoCE. With no device these tests fail. Run them in the guest:
 //!
 //! ```sh
 //! cargo test --test soft_roce --config 'target."cfg(unix)".runner="tools/rdma-guest"'
 //! ```
 
+#[path = "soft_roce/engine.rs"]
+mod engine;
 #[path = "soft_roce/rig.rs"]
 mod rig;
 

@@ -1,0 +1,81 @@
+//! An engine with one registered buffer, for tests that need the Rust API.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use weir::base::error::Result;
+use weir::base::settings::Settings;
+use weir::engine::{Engine, Span};
+use weir::memory::RegionSpec;
+use weir::wire::Op;
+
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Node {
+    pub engine: Arc<Engine>,
+    pub address: u64,
+    memory: Vec<u8>,
+}
+
+pub fn pattern(seed: u8, length: usize) -> Vec<u8> {
+    (0..length).map(|at| (at % 251) as u8 ^ seed).collect()
+}
+
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+impl Node {
+    pub fn new(variables: &[(&str, &str)], mut memory: Vec<u8>) -> Self {
+        let lookup = |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
+        let engine =
+            Engine::create("P2PHANDSHAKE", "127.0.0.1", Settings::from_source(&lookup).unwrap()).unwrap();
+        let address = memory.as_mut_ptr() as u64;
+        // SAFETY: `drop` destroys the engine before the memory goes.
+        unsafe { engine.register(vec![RegionSpec::host(address, memory.len() as u64, "cpu:0", true)]) }
+            .unwrap();
+        Self { engine, address, memory }
+    }
+
+    /// Only while no transfer uses the buffer.
+    pub fn memory(&mut self) -> &mut [u8] {
+        std::hint::black_box(&mut self.memory)
+    }
+
+    pub fn counter(&self, name: &str) -> u64 {
+        self.engine.counters().by_name(name).unwrap()
+    }
+
+    /// The whole buffer in blocks, each to the same place in `other`'s.
+    pub fn blocks(&self, other: &Self, bytes: usize) -> Vec<Span> {
+        let span = |at| Span {
+            local: self.address + at as u64,
+            remote: other.address + at as u64,
+            length: bytes as u64,
+        };
+        (0..self.memory.len()).step_by(bytes).map(span).collect()
+    }
+
+    pub fn start(&self, peer: &str, op: Op, spans: &[Span]) -> u64 {
+        // SAFETY: tests keep each local range alive until its batch has ended.
+        unsafe { self.engine.transfer_async(peer, op, spans.iter().copied()) }.unwrap()
+    }
+
+    pub fn finish(&self, batch: u64) -> Result<()> {
+        self.engine.wait(batch, Some(PATIENCE))
+    }
+
+    pub fn transfer(&self, peer: &str, op: Op, spans: &[Span]) -> Result<()> {
+        self.finish(self.start(peer, op, spans))
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.engine.destroy();
+    }
+}
