@@ -1,0 +1,114 @@
+// main: PROGRAM LINK [FILTER] runs each case whose "program/case" contains FILTER, and prints a line
+// for it. Exits with 0 if all passed, else 1.
+#include <errno.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include "harness.h"
+
+#define CASE_LIMIT_MS BY_LINK(90000, 180000)
+
+static struct test_case {
+  const char *name;
+  void (*body)(void);
+} cases[64];
+static size_t case_count;
+
+const char *link_name;
+
+bool on_rdma(void) { return strcmp(link_name, "rdma") == 0; }
+
+void add_case(const char *name, void (*body)(void)) {
+  CHECK(case_count < COUNT(cases));
+  cases[case_count++] = (struct test_case){name, body};
+}
+
+static void set_environment(void) {
+  // The caller's settings would change what the cases mean.
+  for (char **entry = environ; *entry;) {
+    bool is_setting = !strncmp(*entry, "MC_", 3) || !strncmp(*entry, "WEIR_", 5);
+    if (is_setting && strncmp(*entry, "WEIR_LOG=", 9)) {
+      char name[256];
+      snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
+      CHECK_EQ(unsetenv(name), 0);
+    } else {
+      entry++;
+    }
+  }
+  if (!strcmp(link_name, "tcp")) setenv("WEIR_SAME_HOST", "off", 1);
+  // Away from the default range and the kernel's, so that no stranger takes a dead peer's port.
+  setenv("MC_MIN_RPC_PORT", "21000", 1);
+  setenv("MC_MAX_RPC_PORT", "29000", 1);
+}
+
+static _Noreturn void become_case(const struct test_case *test, int output) {
+  setpgid(0, 0);
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  dup2(output, STDOUT_FILENO);
+  dup2(output, STDERR_FILENO);
+  test->body();
+  stop_nodes();
+  _exit(0);
+}
+
+static void show(FILE *output) {
+  char line[1024];
+  rewind(output);
+  while (fgets(line, sizeof line, output)) printf("    %s", line);
+}
+
+static bool run_case(const struct test_case *test, const char *title) {
+  FILE *output = fdopen(memfd_create("output", MFD_CLOEXEC), "a+");
+  CHECK(output);
+  int64_t began = now_ms();
+  pid_t pid = fork();
+  CHECK(pid >= 0);
+  if (pid == 0) become_case(test, fileno(output));
+
+  struct pollfd ended = {.fd = (int)syscall(SYS_pidfd_open, pid, 0), .events = POLLIN};
+  CHECK(ended.fd >= 0);
+  bool in_time = poll(&ended, 1, CASE_LIMIT_MS) == 1;
+  close(ended.fd);
+  // The case is not yet reaped, so its group's id can be nobody else's.
+  kill(-pid, SIGKILL);
+  int status;
+  CHECK_EQ(waitpid(pid, &status, 0), pid);
+  while (wait(NULL) > 0) {}
+
+  printf("%s %-4s %s (%.1f s)\n", status ? "FAIL" : "ok  ", link_name, title, (now_ms() - began) / 1e3);
+  if (status) show(output);
+  if (!in_time) {
+    printf("    it ran out of time\n");
+  } else if (WIFSIGNALED(status)) {
+    printf("    it was ended by a signal: %s\n", strsignal(WTERMSIG(status)));
+  }
+  fflush(stdout);
+  fclose(output);
+  return status == 0;
+}
+
+int main(int argc, char **argv) {
+  link_name = argc > 1 ? argv[1] : "";
+  if (argc > 3 || (strcmp(link_name, "tcp") && strcmp(link_name, "shm") && !on_rdma())) {
+    fprintf(stderr, "usage: %s tcp|shm|rdma [FILTER]\n", argv[0]);
+    return 2;
+  }
+  const char *filter = argc > 2 ? argv[2] : "";
+  if (!strcmp(filter, "--peer")) {
+    serve_case(STDIN_FILENO);
+    return 0;
+  }
+  set_environment();
+  // So that a failed case's peers can be waited for.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  bool passed = true;
+  for (size_t i = 0; i < case_count; i++) {
+    char title[160];
+    snprintf(title, sizeof title, "%s/%s", program_invocation_short_name, cases[i].name);
+    if (strstr(title, filter)) passed &= run_case(&cases[i], title);
+  }
+  return !passed;
+}

@@ -1,0 +1,217 @@
+// What every test program shares. Each case runs in a process of its own, on the link that the
+// command line names, and starts its peers as further processes.
+#ifndef HARNESS_H
+#define HARNESS_H
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+#include "weir.h"
+
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+// ---- Cases (cases.c) ----
+
+#define TEST(name)                                                                                 \
+  static void test_##name(void);                                                                   \
+  __attribute__((constructor)) static void add_##name(void) { add_case(#name, test_##name); }      \
+  static void test_##name(void)
+
+// Two cases, whose body sees `op`.
+#define TEST_BOTH_WAYS(name)                                                                       \
+  static void both_##name(weir_op_t op);                                                           \
+  TEST(name##_read) { both_##name(WEIR_READ); }                                                    \
+  TEST(name##_write) { both_##name(WEIR_WRITE); }                                                  \
+  static void both_##name(weir_op_t op)
+
+void add_case(const char *name, void (*body)(void));
+
+// "tcp", "shm" or "rdma".
+extern const char *link_name;
+bool on_rdma(void);
+
+// The emulated guest is about a hundred times slower than a stream, so it gets other sizes and limits.
+#define BY_LINK(stream, rdma) (on_rdma() ? (rdma) : (stream))
+// For what must end but has no promised time. Below MC_TRANSFER_TIMEOUT, so that no timeout can stand in.
+#define PATIENCE_MS 25000
+// For bulk transfers.
+#define BULK_MS BY_LINK(45000, 120000)
+// For a call that never waits for a peer. The promise is 1 s.
+#define PROMPT_MS BY_LINK(1000, 3000)
+
+// ---- Checks (checks.c). A failed one ends its process, and so the case. ----
+
+#define HERE __FILE__, __LINE__
+#define FAIL(...) fail_at(HERE, __VA_ARGS__)
+#define CHECK(condition) ((condition) ? (void)0 : FAIL("%s", #condition))
+#define CHECK_EQ(got, want) check_range(HERE, #got, (int64_t)(got), (int64_t)(want), NULL)
+#define CHECK_WITHIN(got, least, most)                                                             \
+  check_range(HERE, #got, (int64_t)(got), (int64_t)(least), &(int64_t){(int64_t)(most)})
+// weir_last_error contains `words`.
+#define CHECK_SAYS(words) check_says(HERE, words)
+// The call gives `code`, and leaves a new sentence with `words` in it.
+#define CHECK_FAILS(call, code, words) (forget_last_error(), CHECK_EQ(call, code), CHECK_SAYS(words))
+#define CHECK_TAKES(least_ms, most_ms, statement)                                                  \
+  do {                                                                                             \
+    int64_t began_ms = now_ms();                                                                   \
+    statement;                                                                                     \
+    CHECK_WITHIN(now_ms() - began_ms, least_ms, most_ms);                                          \
+  } while (0)
+#define CHECK_PROMPT(statement) CHECK_TAKES(0, PROMPT_MS, statement)
+#define EVENTUALLY(condition)                                                                      \
+  for (int64_t deadline_ms = now_ms() + PATIENCE_MS; !(condition); sleep_ms(1))                    \
+  (now_ms() < deadline_ms ? (void)0 : FAIL("never came true: %s", #condition))
+
+__attribute__((format(printf, 3, 4))) _Noreturn void fail_at(const char *file, int line, const char *format, ...);
+void check_range(const char *file, int line, const char *what, int64_t got, int64_t least, const int64_t *most);
+void check_says(const char *file, int line, const char *words);
+void forget_last_error(void);
+int64_t now_ms(void);
+void sleep_ms(int ms);
+
+// ---- Processes and their engines (nodes.c) ----
+
+#define NAME_BYTES 64
+
+typedef struct {
+  pid_t pid;
+  int socket;
+  // What peers open. It outlives the process.
+  char name[NAME_BYTES];
+} node_t;
+
+// The case's own process. Whatever takes a node takes this one too.
+extern node_t *const self;
+// The engine of the process that the code runs in.
+extern transfer_engine_t engine;
+
+// Starts an engine here and one in a new process, both with the link installed, and gives the peer.
+node_t *start_pair(void);
+node_t *start_peer(void);
+// The steps of start_peer, for a case that needs something else between them.
+node_t *spawn_process(void);
+void create_engine(node_t *node, const char *name);
+void install_link(node_t *node);
+void start_engine(node_t *node, const char *name);
+void destroy_engine(node_t *node);
+
+// Runs `function(argument)` in a node. The argument is copied there and back.
+#define RUN_IN(node, function, argument) run_in(node, function, argument, sizeof *(argument))
+void run_in(node_t *node, void (*function)(void *), void *argument, size_t size);
+// The halves of run_in, for a peer that works while the case does.
+void begin_in(node_t *peer, void (*function)(void *), const void *argument, size_t size);
+void finish_in(node_t *peer, void *argument, size_t size);
+
+// Returns once every thread of the peer has stopped.
+void freeze(node_t *peer);
+void thaw(node_t *peer);
+// Destroys the peer's engine and lets it exit.
+void stop_peer(node_t *peer);
+// Gives the wait status.
+int end_peer_with(node_t *peer, int signal);
+void kill_peer(node_t *peer);
+
+uint64_t counter(node_t *node, const char *name);
+segment_id_t open_peer(const node_t *peer);
+
+// For cases.c.
+void serve_case(int socket);
+void stop_nodes(void);
+
+// ---- Memory (buffers.c) ----
+
+// Every buffer starts with its own stretch of one endless pattern, so a byte in the wrong place shows.
+typedef struct {
+  node_t *owner;
+  char *start;
+  size_t size;
+  // Where in the pattern its first byte is.
+  uint64_t origin;
+} buffer_t;
+
+// Not registered, and with an inaccessible page on each side.
+buffer_t new_buffer(node_t *owner, size_t size);
+// Registered and open to peers.
+buffer_t new_region(node_t *owner, size_t size);
+buffer_t part_of(buffer_t buffer, size_t offset, size_t size);
+void register_buffer(buffer_t buffer, bool remote_accessible);
+// Checks that it gives 0 in time.
+void unregister_buffer(buffer_t buffer);
+void unmap_buffer(buffer_t buffer);
+// Refills it with a stretch of the pattern that nothing else has.
+void repaint(buffer_t *buffer);
+
+// Every byte is what `source` was filled with.
+#define CHECK_HOLDS(buffer, source) check_holds(HERE, buffer, source)
+#define CHECK_UNTOUCHED(buffer) check_holds(HERE, buffer, buffer)
+// No word is what `source` was filled with.
+#define CHECK_HOLDS_NONE_OF(buffer, source) check_holds_none_of(HERE, buffer, source)
+void check_holds(const char *file, int line, buffer_t buffer, buffer_t source);
+void check_holds_none_of(const char *file, int line, buffer_t buffer, buffer_t source);
+
+// ---- Transfers (moves.c) ----
+
+// The owner of `local` reads or writes all of `remote`. Blocks are in order locally and scattered remotely.
+typedef struct {
+  weir_op_t op;
+  buffer_t local, remote;
+  size_t block;
+  char target[NAME_BYTES];
+} move_t;
+
+// Between two new regions.
+move_t new_move(node_t *initiator, node_t *target, weir_op_t op, size_t blocks, size_t block);
+// In one block.
+move_t move_between(weir_op_t op, buffer_t local, buffer_t remote);
+buffer_t *source_of(move_t *move);
+buffer_t *destination_of(move_t *move);
+size_t blocks_of(move_t move);
+weir_op_desc_t desc_of(move_t move, size_t block);
+// Writes one descriptor for each block, and gives their number.
+size_t describe(move_t move, weir_op_desc_t *descs);
+// For Mooncake's calls. Opens the target's segment.
+transfer_request_t request_of(move_t move, size_t block);
+
+// TransferSync's result.
+uint32_t move_sync(move_t move, int32_t timeout_ms);
+// weir_transfer_async's batch.
+batch_id_t move_async(move_t move);
+// weir_wait's result. Frees the batch.
+int finish_move(move_t move, batch_id_t batch);
+
+// A move of one large block, for start_endless.
+move_t new_large_move(node_t *initiator, node_t *target, weir_op_t op);
+// Repeats the move ENDLESS_TASKS times, which takes many seconds, and returns once bytes are arriving.
+batch_id_t start_endless(move_t move);
+#define ENDLESS_TASKS 512
+
+// Of a batch of this process.
+int status_of(batch_id_t batch, size_t task);
+size_t count_status(batch_id_t batch, size_t first, size_t tasks, int status);
+
+// The bytes that the node has read or written over the link under test.
+uint64_t carried(node_t *node, weir_op_t op);
+// No other link has carried or served a byte, and no completion queue has overrun.
+void check_other_links_idle(node_t *node);
+
+// Every byte is in place, and came over the right link.
+#define CHECK_ARRIVED(move) check_arrived(HERE, move)
+// TransferSync succeeds, and CHECK_ARRIVED.
+#define CHECK_MOVES(move) check_moves(HERE, move)
+// A read and a write between new regions arrive.
+#define CHECK_WORKS(initiator, target) check_works(HERE, initiator, target)
+void check_arrived(const char *file, int line, move_t move);
+void check_moves(const char *file, int line, move_t move);
+void check_works(const char *file, int line, node_t *initiator, node_t *target);
+
+// For moves.c: block `i` of `ordered` pairs with block scattered_place(i) of the other buffer.
+size_t scattered_place(size_t block, size_t blocks);
+void check_blocks(const char *file, int line, buffer_t buffer, buffer_t source, size_t block, bool is_ordered);
+
+#endif
