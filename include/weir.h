@@ -34,6 +34,9 @@
 
 #define WEIR_ERR_UNKNOWN_SEGMENT -200
 
+// The metadata store failed. Mooncake has one code for this and for an unknown segment.
+#define WEIR_ERR_METADATA -200
+
 // A NIC failed or refused.
 #define WEIR_ERR_DEVICE -202
 

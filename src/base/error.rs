@@ -19,6 +19,8 @@ pub enum ErrorKind {
     Busy,
     /// The segment id names no peer.
     UnknownSegment,
+    /// The metadata store could not be reached, refused, or answered nonsense.
+    Store,
     /// The target refused the remote range.
     Refused,
     /// No connection to the peer could be made.

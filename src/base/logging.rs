@@ -55,10 +55,14 @@ impl Logger {
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.level() <= log::max_level()
+        // The HTTP client dumps whole requests, with the password of the metadata store in them.
+        metadata.level() <= log::max_level() && !metadata.target().starts_with("ureq")
     }
 
     fn log(&self, record: &Record<'_>) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
         let suffix = match if record.level() == Level::Warn { self.count_warning() } else { 0 } {
             ..WARNINGS_PER_SECOND => "",
             WARNINGS_PER_SECOND => " (further warnings in this second are left out)",

@@ -2,6 +2,7 @@
 
 mod resolver;
 pub mod server;
+pub mod store;
 
 use std::io;
 use std::net::SocketAddr;

@@ -14,6 +14,7 @@ pub fn negative(kind: ErrorKind) -> c_int {
         Overlap => WEIR_ERR_OVERLAP,
         Unreachable | Protocol => WEIR_ERR_UNREACHABLE,
         UnknownSegment => WEIR_ERR_UNKNOWN_SEGMENT,
+        Store => WEIR_ERR_METADATA,
         Device => WEIR_ERR_DEVICE,
         Unsupported => WEIR_ERR_UNSUPPORTED,
         Refused => WEIR_ERR_REFUSED,
@@ -45,7 +46,7 @@ pub fn hixl(kind: ErrorKind) -> u32 {
     match kind {
         Invalid | Overlap | UnknownSegment | Refused => WEIR_SYNC_PARAM_INVALID,
         Timeout | StillRunning => WEIR_SYNC_TIMEOUT,
-        Unreachable => WEIR_SYNC_NOT_CONNECTED,
+        Unreachable | Store => WEIR_SYNC_NOT_CONNECTED,
         Unsupported => WEIR_SYNC_UNSUPPORTED,
         Limit | Busy => WEIR_SYNC_RESOURCE_EXHAUSTED,
         NotRegistered | PeerLost | Protocol | Cancelled | Device | Internal => WEIR_SYNC_FAILED,

@@ -13,6 +13,8 @@ pub const WEIR_ERR_OVERLAP: c_int = -7;
 /// No engine answers under that name.
 pub const WEIR_ERR_UNREACHABLE: c_int = -102;
 pub const WEIR_ERR_UNKNOWN_SEGMENT: c_int = -200;
+/// The metadata store failed. Mooncake has one code for this and for an unknown segment.
+pub const WEIR_ERR_METADATA: c_int = -200;
 /// A NIC failed or refused.
 pub const WEIR_ERR_DEVICE: c_int = -202;
 pub const WEIR_ERR_UNSUPPORTED: c_int = -303;

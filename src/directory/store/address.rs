@@ -1,0 +1,79 @@
+//! The parts of a connection string. Errors quote none of it, as any part may be a misplaced password.
+
+use std::fmt::Write;
+
+use crate::base::error::{Error, Result, error};
+use crate::base::name::Name;
+
+pub fn malformed(cause: &str, cure: &str) -> Error {
+    error!(Invalid, "the metadata connection string {cause}; {cure}")
+}
+
+/// The scheme in lower case, if there is one, and what follows it.
+pub fn split_scheme(text: &str) -> (Option<String>, &str) {
+    match text.split_once("://") {
+        Some((scheme, rest)) if scheme.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'+') => {
+            (Some(scheme.to_ascii_lowercase()), rest.trim_start())
+        }
+        _ => (None, text),
+    }
+}
+
+/// Decoded, and empty where the string gave nothing.
+#[derive(Default)]
+pub struct Login {
+    pub username: Vec<u8>,
+    pub password: Vec<u8>,
+}
+
+/// Splits at the last `@`, so that a password may hold any character unescaped.
+pub fn split_login(text: &str) -> (Option<Login>, &str) {
+    let Some((login, rest)) = text.rsplit_once('@') else { return (None, text) };
+    let (username, password) = login.split_once(':').unwrap_or((login, ""));
+    (Some(Login { username: unescape(username), password: unescape(password) }), rest)
+}
+
+/// The result always has a port.
+pub fn host_and_port(text: &str, default_port: Option<u16>) -> Result<Name> {
+    // URLs escape the sign before an IPv6 zone.
+    let name = Name::parse(&text.trim().replacen("%25", "%", 1)).ok();
+    name.map(|name| Name { port: name.port.or(default_port), ..name })
+        .filter(|name| name.port.is_some_and(|port| port != 0))
+        .ok_or_else(|| {
+            malformed(
+                "has no valid host and port",
+                "write host:port or [IPv6 address]:port, with a port from 1 to 65535",
+            )
+        })
+}
+
+/// A `%` without two hexadecimal digits after it stands for itself.
+fn unescape(text: &str) -> Vec<u8> {
+    let digit = |byte: &u8| char::from(*byte).to_digit(16);
+    let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
+    while let [first, tail @ ..] = rest {
+        if let [b'%', high, low, after @ ..] = rest
+            && let (Some(high), Some(low)) = (digit(high), digit(low))
+        {
+            bytes.push((high * 16 + low) as u8);
+            rest = after;
+        } else {
+            bytes.push(*first);
+            rest = tail;
+        }
+    }
+    bytes
+}
+
+/// Percent-encodes all but letters, digits, `-._~` and the bytes in `keep`.
+pub fn escape(text: &str, keep: &[u8]) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for byte in text.bytes() {
+        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) || keep.contains(&byte) {
+            escaped.push(byte.into());
+        } else {
+            let _ = write!(escaped, "%{byte:02X}");
+        }
+    }
+    escaped
+}

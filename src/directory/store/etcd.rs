@@ -1,0 +1,130 @@
+//! etcd v3, through the JSON gateway that it serves beside gRPC on its client port.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use ureq::http::Method;
+
+use super::Store;
+use super::address::{host_and_port, malformed, split_scheme};
+use super::web::{Reply, Server};
+use crate::base::error::{Result, error};
+
+pub const DEFAULT_PORT: u16 = 2379;
+
+pub struct Etcd {
+    members: Vec<Server>,
+    /// Where calls start: the member that last took over.
+    preferred: AtomicUsize,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    /// Tells etcd from any other server of JSON, whose reply would read as an absent key.
+    #[serde(rename = "header")]
+    _header: Map<String, Value>,
+    #[serde(default)]
+    kvs: Vec<Pair>,
+}
+
+#[derive(Deserialize)]
+struct Pair {
+    /// Left out when empty.
+    #[serde(default)]
+    value: String,
+}
+
+#[derive(Deserialize)]
+struct Refusal {
+    message: String,
+}
+
+impl Etcd {
+    pub fn parse(text: &str, default_port: Option<u16>) -> Result<Self> {
+        if text.contains('@') {
+            return Err(malformed("has a login for etcd, which is not supported", "give only host:port"));
+        }
+        let member = |text: &str| {
+            let (scheme, rest) = split_scheme(text);
+            if !matches!(scheme.as_deref(), None | Some("etcd" | "http" | "https")) {
+                return Err(malformed(
+                    "lists another kind of store among etcd's endpoints",
+                    "give only host:port",
+                ));
+            }
+            let name = host_and_port(rest.trim_end_matches('/'), default_port)?;
+            Server::new(name, scheme.as_deref() == Some("https"), None)
+        };
+        let listed = text.split([',', ';']).map(str::trim).filter(|text| !text.is_empty());
+        let members = listed.map(member).collect::<Result<Vec<_>>>()?;
+        if members.is_empty() {
+            return Err(malformed("lists no endpoint", "write etcd://host:port"));
+        }
+        Ok(Self { members, preferred: AtomicUsize::new(0) })
+    }
+
+    fn call(&self, verb: &str, key: &str, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+        let mut request = json!({ "key": BASE64_STANDARD.encode(key) });
+        if let Some(value) = value {
+            request["value"] = BASE64_STANDARD.encode(value).into();
+        }
+        let (target, request) = (format!("/v3/kv/{verb}"), request.to_string());
+        let first = self.preferred.load(Relaxed);
+        let mut failures = Vec::new();
+        for index in (first..self.members.len()).chain(0..first) {
+            let member = &self.members[index];
+            match member.call(Method::POST, &target, Some(request.as_bytes())).and_then(decode) {
+                Ok(value) => {
+                    // A slow call must not undo the choice of a later one.
+                    let _ = self.preferred.compare_exchange(first, index, Relaxed, Relaxed);
+                    return Ok(value);
+                }
+                Err(why) => failures.push(format!("At {}, {why}", member.origin)),
+            }
+        }
+        Err(error!(Store, "the metadata store etcd failed a {verb} of {key:?}. {}", failures.join(". ")))
+    }
+}
+
+fn decode(Reply { status, body }: Reply) -> std::result::Result<Option<Vec<u8>>, String> {
+    let foreign =
+        || format!("the reply (status {status}) is not etcd's; check that this is etcd's client port");
+    match status {
+        200 => {
+            let answer: Answer = serde_json::from_slice(&body).map_err(|_| foreign())?;
+            answer
+                .kvs
+                .first()
+                .map(|pair| BASE64_STANDARD.decode(&pair.value).map_err(|_| foreign()))
+                .transpose()
+        }
+        404 => Err("there is no JSON gateway (status 404); set `enable-grpc-gateway: true` in etcd's \
+                    configuration file, and name a member of etcd 3.4 or later, not a gRPC proxy"
+            .into()),
+        _ => {
+            let Refusal { message } = serde_json::from_slice(&body).map_err(|_| foreign())?;
+            let cure = if message.contains("too large") || message.contains("larger than max") {
+                "register fewer regions, or raise etcd's --max-request-bytes"
+            } else {
+                "check etcd's health and its log"
+            };
+            Err(format!("it answered \"{message:.200}\"; {cure}"))
+        }
+    }
+}
+
+impl Store for Etcd {
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.call("range", key, None)
+    }
+
+    fn put(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.call("put", key, Some(value)).map(drop)
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        self.call("deleterange", key, None).map(drop)
+    }
+}

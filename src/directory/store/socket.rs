@@ -1,0 +1,150 @@
+//! A blocking TCP connection whose every step ends by one deadline, however slowly the server works.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use super::CALL_TIME_MAX;
+use crate::base::name::Name;
+use crate::base::sync::lock;
+use crate::base::sys;
+
+#[derive(Debug)]
+pub struct Endpoint {
+    name: Name,
+    /// Shared by all callers, so that a stuck name server costs one thread.
+    lookup: Mutex<Weak<Lookup>>,
+}
+
+#[derive(Debug, Default)]
+struct Lookup {
+    answer: Mutex<Option<Result<Vec<SocketAddr>, String>>>,
+    answered: Condvar,
+}
+
+fn time_left(deadline: Instant) -> io::Result<Duration> {
+    let left = deadline.saturating_duration_since(Instant::now());
+    if left.is_zero() { Err(ErrorKind::TimedOut.into()) } else { Ok(left) }
+}
+
+impl Endpoint {
+    pub fn new(name: Name) -> Self {
+        Self { name, lookup: Mutex::default() }
+    }
+
+    pub fn connect(&self, deadline: Instant) -> io::Result<Connection> {
+        let addresses = self.resolve(deadline)?;
+        let mut failure = io::Error::other("its host has no address; check the name");
+        for (tried, address) in addresses.iter().enumerate() {
+            // A silent address must leave time for the others.
+            let share = time_left(deadline)? / (addresses.len() - tried).min(2) as u32;
+            match TcpStream::connect_timeout(address, share) {
+                Ok(stream) => return stream.set_nodelay(true).map(|()| Connection { stream, deadline }),
+                Err(why) => failure = why,
+            }
+        }
+        Err(failure)
+    }
+
+    fn resolve(&self, deadline: Instant) -> io::Result<Vec<SocketAddr>> {
+        let port = self.name.port.unwrap_or_default();
+        if let Some(address) = self.name.literal() {
+            return Ok(vec![SocketAddr::new(address, port)]);
+        }
+        let lookup = self.start_lookup(port)?;
+        let (answer, _) = lookup
+            .answered
+            .wait_timeout_while(lock(&lookup.answer), time_left(deadline)?, |answer| answer.is_none())
+            .unwrap_or_else(PoisonError::into_inner);
+        answer.clone().unwrap_or_else(|| Err("the name server is silent".into())).map_err(|why| {
+            io::Error::other(format!("its host could not be looked up ({why}); check the name and DNS"))
+        })
+    }
+
+    /// On a thread, because `getaddrinfo` takes no timeout.
+    fn start_lookup(&self, port: u16) -> io::Result<Arc<Lookup>> {
+        let mut current = lock(&self.lookup);
+        if let Some(lookup) = current.upgrade().filter(|lookup| lock(&lookup.answer).is_none()) {
+            return Ok(lookup);
+        }
+        let lookup = Arc::<Lookup>::default();
+        let (host, shared) = (self.name.host.clone(), lookup.clone());
+        sys::spawn_thread("weir-store-dns", move || {
+            let answer = (host, port).to_socket_addrs().map(Vec::from_iter).map_err(|why| why.to_string());
+            *lock(&shared.answer) = Some(answer);
+            shared.answered.notify_all();
+        })?;
+        *current = Arc::downgrade(&lookup);
+        Ok(lookup)
+    }
+}
+
+#[derive(Debug)]
+pub struct Connection {
+    stream: TcpStream,
+    pub deadline: Instant,
+}
+
+impl Connection {
+    /// False if the server has closed the connection or sent something unasked.
+    pub fn is_quiet(&self) -> bool {
+        sys::receive(self.stream.as_raw_fd(), &mut [0]).is_err_and(|why| why.kind() == ErrorKind::WouldBlock)
+    }
+
+    fn by_deadline(&self, mut step: impl FnMut(Duration) -> io::Result<usize>) -> io::Result<usize> {
+        loop {
+            match step(time_left(self.deadline)?) {
+                Err(why) if matches!(why.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+impl Read for Connection {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.by_deadline(|left| {
+            self.stream.set_read_timeout(Some(left))?;
+            (&self.stream).read(bytes)
+        })
+    }
+}
+
+impl Write for Connection {
+    /// The standard library passes `MSG_NOSIGNAL` here, but not in `write_vectored`: do not forward that.
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.by_deadline(|left| {
+            self.stream.set_write_timeout(Some(left))?;
+            (&self.stream).write(bytes)
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Whether a kept connection could fail this way just because the store has restarted.
+pub fn is_hang_up(failure: &io::Error) -> bool {
+    use ErrorKind::*;
+    matches!(failure.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe)
+}
+
+/// The cause and the cure.
+pub fn explain(failure: &io::Error) -> String {
+    match failure.kind() {
+        ErrorKind::ConnectionRefused => {
+            "nothing listens there; check the address and that the store runs".into()
+        }
+        ErrorKind::TimedOut => {
+            format!("it did not answer within {CALL_TIME_MAX:?}; check the network and that it is not frozen")
+        }
+        _ if is_hang_up(failure) => "it closed the connection; check the scheme, the port and its log".into(),
+        _ if failure.raw_os_error() == Some(libc::EMFILE) => format!("{failure}; raise `ulimit -n`"),
+        _ if failure.raw_os_error().is_some() => format!("{failure}; check the address and the network"),
+        // Made in these modules, with a cure.
+        _ => failure.to_string(),
+    }
+}
