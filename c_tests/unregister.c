@@ -22,18 +22,6 @@ static scene_t new_scene(enum side side, weir_op_t op) {
 
 static buffer_t *our_buffer(move_t *move) { return move->local.owner == self ? &move->local : &move->remote; }
 
-static void freeze_until_stuck(node_t *peer) {
-  freeze(peer);
-  // No check depends on this. It lets the stream fill up or run dry, which is the harder case.
-  sleep_ms(50);
-}
-
-// Our buffer was repainted after the fence.
-static void check_canary(move_t *move) {
-  CHECK_UNTOUCHED(*our_buffer(move));
-  if (our_buffer(move) == source_of(move)) CHECK_HOLDS_NONE_OF(*destination_of(move), *source_of(move));
-}
-
 static void check_cut_short(scene_t *scene) {
   int result = finish_move(scene->move, scene->batch);
   // An initiator cannot always tell a region that has gone from one that never was.
@@ -46,7 +34,7 @@ static void unregister_in_mid_transfer(enum side side, weir_op_t op, enum other_
   buffer_t *ours = our_buffer(&scene.move);
   scene.batch = start_endless(scene.move);
   batch_id_t innocent_batch = move_async(innocent);
-  if (other == FROZEN) freeze_until_stuck(scene.peer);
+  if (other == FROZEN) freeze_and_settle(scene.peer);
 
   unregister_buffer(*ours);
   afterwards == UNMAP ? unmap_buffer(*ours) : repaint(ours);
@@ -56,9 +44,8 @@ static void unregister_in_mid_transfer(enum side side, weir_op_t op, enum other_
   CHECK_EQ(finish_move(innocent, innocent_batch), 0);
   CHECK_ARRIVED(innocent);
   CHECK_WORKS(scene.initiator, scene.target);
-  if (afterwards == CANARY) check_canary(&scene.move);
-  // A stream survives the cut. This also shows a socket call on unmapped memory, which does not crash.
-  if (!on_rdma()) CHECK_EQ(counter(scene.initiator, "slices.replayed"), 0);
+  if (afterwards == CANARY) CHECK_CANARY(scene.move, *our_buffer(&scene.move));
+  CHECK_STREAM_SURVIVED(scene.initiator);
 }
 
 TEST_BOTH_WAYS(initiator_unmaps) { unregister_in_mid_transfer(INITIATOR, op, RUNNING, UNMAP); }
@@ -82,7 +69,7 @@ static void register_again_in_mid_transfer(enum side side, weir_op_t op) {
   thaw(scene.peer);
 
   check_cut_short(&scene);
-  check_canary(&scene.move);
+  CHECK_CANARY(scene.move, *our_buffer(&scene.move));
   CHECK_MOVES(scene.move);
 }
 
@@ -104,7 +91,7 @@ TEST_BOTH_WAYS(new_transfer_reaches_a_region_registered_again) {
 static void destroy_in_mid_transfer(enum side side, weir_op_t op) {
   scene_t scene = new_scene(side, op);
   scene.batch = start_endless(scene.move);
-  freeze_until_stuck(scene.peer);
+  freeze_and_settle(scene.peer);
   destroy_engine(self);
   repaint(our_buffer(&scene.move));
   thaw(scene.peer);
@@ -112,7 +99,7 @@ static void destroy_in_mid_transfer(enum side side, weir_op_t op) {
   if (side == TARGET) CHECK_EQ(finish_move(scene.move, scene.batch), WEIR_ERR_PEER_LOST);
   // The peer has taken in all that was on its way.
   EVENTUALLY(counter(scene.peer, "stream.connections") + counter(scene.peer, "rdma.endpoints") == 0);
-  check_canary(&scene.move);
+  CHECK_CANARY(scene.move, *our_buffer(&scene.move));
 }
 
 TEST_BOTH_WAYS(destroying_the_initiator_is_a_fence) { destroy_in_mid_transfer(INITIATOR, op); }

@@ -49,6 +49,11 @@ static _Noreturn void become_case(const struct test_case *test, int output) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   dup2(output, STDOUT_FILENO);
   dup2(output, STDERR_FILENO);
+  // The caller may have ignored or blocked some, and SIGPIPE must be fatal here.
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, NULL);
+  for (int number = 1; number < NSIG; number++) signal(number, SIG_DFL);
   test->body();
   stop_nodes();
   _exit(0);

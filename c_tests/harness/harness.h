@@ -110,12 +110,17 @@ void finish_in(node_t *peer, void *argument, size_t size);
 
 // Returns once every thread of the peer has stopped.
 void freeze(node_t *peer);
+// And then lets its streams fill up or run dry, which is the harder case. No check depends on that.
+void freeze_and_settle(node_t *peer);
 void thaw(node_t *peer);
 // Destroys the peer's engine and lets it exit.
 void stop_peer(node_t *peer);
 // Gives the wait status.
 int end_peer_with(node_t *peer, int signal);
 void kill_peer(node_t *peer);
+
+// Fits a notice, whose strings Mooncake declares without const.
+#define NOTICE(text) ((notify_msg_t){"sender", (char *)(text)})
 
 uint64_t counter(node_t *node, const char *name);
 segment_id_t open_peer(const node_t *peer);
@@ -150,9 +155,11 @@ void repaint(buffer_t *buffer);
 // Every byte is what `source` was filled with.
 #define CHECK_HOLDS(buffer, source) check_holds(HERE, buffer, source)
 #define CHECK_UNTOUCHED(buffer) check_holds(HERE, buffer, buffer)
-// No word is what `source` was filled with.
-#define CHECK_HOLDS_NONE_OF(buffer, source) check_holds_none_of(HERE, buffer, source)
 void check_holds(const char *file, int line, buffer_t buffer, buffer_t source);
+
+// For moves.c. A block of an ordered buffer pairs with its scattered place in the other one.
+size_t scattered_place(size_t block, size_t blocks);
+void check_blocks(const char *file, int line, buffer_t buffer, buffer_t source, size_t block, bool is_ordered);
 void check_holds_none_of(const char *file, int line, buffer_t buffer, buffer_t source);
 
 // ---- Transfers (moves.c) ----
@@ -182,6 +189,8 @@ transfer_request_t request_of(move_t move, size_t block);
 uint32_t move_sync(move_t move, int32_t timeout_ms);
 // weir_transfer_async's batch.
 batch_id_t move_async(move_t move);
+// The batch of a submitTransfer from this process, or of a submitTransferWithNotify if there is a `notice`.
+batch_id_t submit_move(move_t move, const char *notice);
 // weir_wait's result. Frees the batch.
 int finish_move(move_t move, batch_id_t batch);
 
@@ -191,9 +200,22 @@ move_t new_large_move(node_t *initiator, node_t *target, weir_op_t op);
 batch_id_t start_endless(move_t move);
 #define ENDLESS_TASKS 512
 
+// Connects to the peer and freezes it. The move can make no progress until the thaw: a NIC would
+// serve it, but the key of a new region must be asked for.
+move_t new_stuck_move(node_t *peer, weir_op_t op);
+
 // Of a batch of this process.
 int status_of(batch_id_t batch, size_t task);
-size_t count_status(batch_id_t batch, size_t first, size_t tasks, int status);
+size_t count_status(batch_id_t batch, size_t tasks, int status);
+
+// `ours`, one of the move's buffers, was repainted when Weir had let go of it. It has not changed
+// since, and has not reached the other side.
+#define CHECK_CANARY(move, ours) check_canary(HERE, move, ours)
+void check_canary(const char *file, int line, move_t move, buffer_t ours);
+
+// Nothing was sent twice. This also shows a socket call on unmapped memory, which fails without a
+// crash. RDMA can stop posted work only by replacing the queue pair, so it does send again.
+#define CHECK_STREAM_SURVIVED(initiator) CHECK(on_rdma() || counter(initiator, "slices.replayed") == 0)
 
 // The bytes that the node has read or written over the link under test.
 uint64_t carried(node_t *node, weir_op_t op);
@@ -209,9 +231,5 @@ void check_other_links_idle(node_t *node);
 void check_arrived(const char *file, int line, move_t move);
 void check_moves(const char *file, int line, move_t move);
 void check_works(const char *file, int line, node_t *initiator, node_t *target);
-
-// For moves.c: block `i` of `ordered` pairs with block scattered_place(i) of the other buffer.
-size_t scattered_place(size_t block, size_t blocks);
-void check_blocks(const char *file, int line, buffer_t buffer, buffer_t source, size_t block, bool is_ordered);
 
 #endif

@@ -74,6 +74,23 @@ uint32_t move_sync(move_t move, int32_t timeout_ms) { return transfer(move, 1, t
 
 batch_id_t move_async(move_t move) { return transfer(move, 1, 0).batch; }
 
+batch_id_t submit_move(move_t move, const char *notice) {
+  size_t count = blocks_of(move);
+  transfer_request_t *requests = calloc(count, sizeof *requests);
+  CHECK(requests);
+  for (size_t i = 0; i < count; i++) requests[i] = request_of(move, i);
+  batch_id_t batch = allocateBatchID(engine, count);
+  if (notice) {
+    CHECK_EQ(submitTransferWithNotify(engine, batch, requests, count, NOTICE(notice)), 0);
+  } else {
+    CHECK_EQ(submitTransfer(engine, batch, requests, count), 0);
+  }
+  // The engine must have copied them.
+  explicit_bzero(requests, count * sizeof *requests);
+  free(requests);
+  return batch;
+}
+
 static void finish_here(void *argument) {
   struct call *call = argument;
   call->result = weir_wait(engine, call->batch, PATIENCE_MS);
@@ -109,15 +126,23 @@ batch_id_t start_endless(move_t move) {
   return batch;
 }
 
+move_t new_stuck_move(node_t *peer, weir_op_t op) {
+  CHECK_WORKS(self, peer);
+  open_peer(peer);
+  move_t move = new_move(self, peer, op, 8, 64 * KIB);
+  freeze(peer);
+  return move;
+}
+
 int status_of(batch_id_t batch, size_t task) {
   transfer_status_t status;
   CHECK_EQ(getTransferStatus(engine, batch, task, &status), 0);
   return status.status;
 }
 
-size_t count_status(batch_id_t batch, size_t first, size_t tasks, int status) {
+size_t count_status(batch_id_t batch, size_t tasks, int status) {
   size_t count = 0;
-  for (size_t i = 0; i < tasks; i++) count += status_of(batch, first + i) == status;
+  for (size_t i = 0; i < tasks; i++) count += status_of(batch, i) == status;
   return count;
 }
 
@@ -139,6 +164,11 @@ void check_arrived(const char *file, int line, move_t move) {
   check_blocks(file, line, *destination_of(&move), *source_of(&move), move.block, move.op == WEIR_READ);
   if (carried_for(move) < move.local.size) fail_at(file, line, "the link did not carry the bytes");
   check_other_links_idle(move.local.owner);
+}
+
+void check_canary(const char *file, int line, move_t move, buffer_t ours) {
+  check_holds(file, line, ours, ours);
+  if (ours.owner == source_of(&move)->owner) check_holds_none_of(file, line, *destination_of(&move), ours);
 }
 
 void check_moves(const char *file, int line, move_t move) {

@@ -20,7 +20,7 @@ struct order {
 
 static int reap(node_t *peer) {
   int status;
-  CHECK_EQ(waitpid(peer->pid, &status, 0), peer->pid);
+  CHECK_EQ(TEMP_FAILURE_RETRY(waitpid(peer->pid, &status, 0)), peer->pid);
   close(peer->socket);
   peer->pid = 0;
   return status;
@@ -135,7 +135,12 @@ void destroy_engine(node_t *node) { run_in(node, destroy_here, NULL, 0); }
 void freeze(node_t *peer) {
   int status;
   CHECK(peer->pid && kill(peer->pid, SIGSTOP) == 0);
-  CHECK(waitpid(peer->pid, &status, WUNTRACED) == peer->pid && WIFSTOPPED(status));
+  CHECK(TEMP_FAILURE_RETRY(waitpid(peer->pid, &status, WUNTRACED)) == peer->pid && WIFSTOPPED(status));
+}
+
+void freeze_and_settle(node_t *peer) {
+  freeze(peer);
+  sleep_ms(50);
 }
 
 void thaw(node_t *peer) { CHECK(peer->pid && kill(peer->pid, SIGCONT) == 0); }
