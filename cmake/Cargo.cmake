@@ -32,11 +32,17 @@ endfunction()
 # only when its bytes do, so nothing is linked again without need.
 function(weir_build_archive target archive)
   get_filename_component(target_dir "${WEIR_CARGO_TARGET_DIR}" ABSOLUTE BASE_DIR "${CMAKE_BINARY_DIR}")
+  # The other default feature is the command-line tool, which the libraries do not use.
+  set(features "")
+  if(WEIR_HTTPS)
+    set(features --features https)
+  endif()
   add_custom_target(${target}
     # Make closes its job server to this command but still names it, which cargo warns about.
     # CARGO_BUILD_TARGET would move the archive.
     COMMAND "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS --unset=MFLAGS --unset=CARGO_BUILD_TARGET
-      "${WEIR_CARGO}" build --release --lib --locked --no-default-features --target-dir "${target_dir}"
+      "${WEIR_CARGO}" build --release --lib --locked --no-default-features ${features}
+      --target-dir "${target_dir}"
     COMMAND "${CMAKE_COMMAND}" -E copy_if_different
       "${target_dir}/release/libweir.a" "${PROJECT_BINARY_DIR}/${archive}"
     BYPRODUCTS "${PROJECT_BINARY_DIR}/${archive}"
