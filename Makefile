@@ -1,0 +1,40 @@
+# `make help` lists the targets. To build and install the libraries, use CMake: see docs/install.md.
+
+# Cargo cannot reach make's job server, and would warn about it.
+unexport MAKEFLAGS MFLAGS
+
+.DEFAULT_GOAL := help
+# One step at a time, because some tests measure time.
+.NOTPARALLEL:
+.PHONY: help test setup lint test-rust test-rdma test-c test-package headers
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+
+test: lint test-rust test-rdma test-c test-package ## Install what is missing and run every step below
+	@echo "Every step passed."
+
+setup: ## Install the Debian packages and Rust components that the tests need
+	tools/install-test-tools
+
+lint: setup ## Check the Rust, shell and Python sources
+	cargo fmt --check
+	cargo clippy --locked --all-targets --test soft_roce -- -D warnings
+	cargo check --locked
+	cargo check --locked --no-default-features
+	tools/lint-scripts
+
+test-rust: setup ## Run the Rust tests
+	cargo test --locked
+
+test-rdma: setup ## Run the verbs tests on Soft-RoCE, in a QEMU guest
+	cargo test --locked --test soft_roce --config 'target."cfg(unix)".runner="tools/rdma-guest"'
+
+test-c: setup ## Run the C suite over TCP, shared memory and RDMA
+	c_tests/run
+
+test-package: setup ## Install Weir, and build and run the examples against it
+	tests/package/run
+
+headers: ## Write include/*.h again from src/ffi
+	WEIR_WRITE_HEADERS=1 cargo test --test headers
