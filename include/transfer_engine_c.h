@@ -121,8 +121,9 @@ typedef struct segment_desc segment_desc_t;
 extern "C" {
 #endif // __cplusplus
 
-// Starts an engine, or gives NULL. `metadata_conn_string` is "P2PHANDSHAKE". `local_server_name` is
-// "host", "host:port" or "[IPv6]:port"; if the port is 0, absent or taken, the engine picks one.
+// Starts an engine, or gives NULL. `metadata_conn_string` is "P2PHANDSHAKE", or an http://, https://,
+// etcd:// or redis:// store. Without a store `local_server_name` is "host", "host:port" or
+// "[IPv6]:port"; if the port is 0, absent or taken, the engine picks one. With a store it is any text.
 // `auto_discover` installs RDMA if there is a device, else TCP. The other two arguments are ignored.
 transfer_engine_t createTransferEngine(const char *metadata_conn_string,
                                        const char *local_server_name,
@@ -136,7 +137,7 @@ void destroyTransferEngine(transfer_engine_t engine);
 // Gives 0. Devices are discovered when "rdma" is installed.
 int discoverTopology(transfer_engine_t engine);
 
-// Writes the name that peers open, cut to fit.
+// Writes the advertised "host:port", cut to fit. With P2PHANDSHAKE this is the name that peers open.
 int getLocalIpAndPort(transfer_engine_t engine, char *buf_out, size_t buf_len);
 
 // Installs "tcp", which includes shared memory, or "rdma"; gives NULL on failure. `args` or `args[0]`

@@ -184,7 +184,7 @@ notify_msg_t *weir_get_notifs_from_engine(transfer_engine_t engine, int *size);
 int weir_free_notifs_msg_buf(notify_msg_t *msg, int size);
 
 // Mooncake Store's call, with the engine for `this`. As registerLocalMemory; unregisterLocalMemory
-// undoes it. Peers fetch regions on demand, so they see this one whatever `update_metadata` is.
+// undoes it. Without `update_metadata` it does not wait for a metadata store, but still publishes.
 int RegisterLocalMemory(transfer_engine_t engine,
                         void *addr,
                         size_t length,

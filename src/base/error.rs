@@ -33,6 +33,8 @@ pub enum ErrorKind {
     Timeout,
     /// A wait ran out of time, and the work goes on.
     StillRunning,
+    /// What is known of a peer may be out of date. Never shown to a caller.
+    Stale,
     Cancelled,
     Unsupported,
     /// A NIC or an accelerator failed or refused.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::error::printable;
+use super::settings;
 use super::sync::{lock, read, write};
 
 pub type Sink = Box<dyn Fn(Level, &str) + Send + Sync>;
@@ -21,7 +22,9 @@ struct Logger {
 }
 
 static LOGGER: LazyLock<Logger> = LazyLock::new(|| Logger {
-    standard_error: env_logger::Builder::from_env(env_logger::Env::new().filter_or("WEIR_LOG", "warn"))
+    // A bad level fails the creation of an engine, which says so.
+    standard_error: env_logger::Builder::new()
+        .filter_level(settings::log_level().unwrap_or(LevelFilter::Warn))
         .build(),
     sink: RwLock::new(None),
     warnings: Mutex::new((Instant::now(), 0)),
@@ -55,8 +58,8 @@ impl Logger {
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        // The HTTP client dumps whole requests, with the password of the metadata store in them.
-        metadata.level() <= log::max_level() && !metadata.target().starts_with("ureq")
+        // A library's lines may quote a request with its credentials.
+        metadata.level() <= log::max_level() && metadata.target().starts_with("weir")
     }
 
     fn log(&self, record: &Record<'_>) {

@@ -47,6 +47,13 @@ impl Name {
         Ok(Self { host: host.to_owned(), port })
     }
 
+    /// A host with no port, with or without brackets.
+    pub fn parse_host(text: &str) -> Result<Self> {
+        Self::parse(text).and_then(|name| {
+            name.port.map_or(Ok(name), |_| Err(error!(Invalid, "the host {text:?} has a port")))
+        })
+    }
+
     /// The address, if the host is one and has no zone.
     pub fn literal(&self) -> Option<IpAddr> {
         self.host.parse().ok()

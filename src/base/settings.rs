@@ -4,7 +4,10 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use log::LevelFilter;
+
 use super::error::{Result, error};
+use super::name::Name;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -18,7 +21,35 @@ pub struct Settings {
     pub bind: Option<IpAddr>,
     pub same_host: bool,
     pub force_tcp: bool,
+    pub force_rdma: bool,
+    /// Speak only version 1 of Mooncake's TCP protocol to stock targets.
+    pub stock_v1: bool,
+    /// At once to a stock target that takes one request on each.
+    pub stock_connections: usize,
+    pub store: StoreSettings,
     pub rdma: RdmaSettings,
+}
+
+/// These matter only with a metadata store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoreSettings {
+    pub cluster: Option<String>,
+    pub advertised_host: Option<Name>,
+    /// Advertise the host and port in the engine's name.
+    pub legacy_binding: bool,
+    pub ipv6: bool,
+    pub redis_username: Option<String>,
+    pub redis_password: Option<Secret>,
+    pub redis_database: Option<u32>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("***")
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +61,8 @@ pub struct RdmaSettings {
     pub stock_pairs: usize,
     /// Empty allows every device.
     pub device_filter: Vec<String>,
+    /// A file with the topology to use when `installTransport` is given none.
+    pub topology_file: Option<String>,
     pub port: u8,
     pub gid_index: Option<u8>,
     pub mtu_bytes: u32,
@@ -42,14 +75,24 @@ pub struct RdmaSettings {
 /// Looks a variable up.
 struct Source<'a>(&'a dyn Fn(&str) -> Option<String>);
 
+fn environment(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+/// `WEIR_LOG`, else Mooncake's variable, else warnings.
+pub fn log_level() -> Result<LevelFilter> {
+    Source(&environment).log_level()
+}
+
 impl Settings {
     pub fn from_environment() -> Result<Self> {
-        Self::from_source(&|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+        Self::from_source(&environment)
     }
 
     pub fn from_source(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         const DAY_SECONDS: u64 = 86_400;
         let source = Source(lookup);
+        source.log_level()?;
         let seconds = |name, default| {
             source
                 .number(name, 1..=365 * DAY_SECONDS)
@@ -60,6 +103,7 @@ impl Settings {
         };
         let lowest = port("MC_MIN_RPC_PORT", "MC_MIN_PRC_PORT")?.unwrap_or(15000);
         let highest = port("MC_MAX_RPC_PORT", "MC_MAX_PRC_PORT")?.unwrap_or(17000);
+        let connections = |name| source.number(name, 1..=1024);
         if lowest > highest {
             return Err(error!(
                 Invalid,
@@ -76,9 +120,35 @@ impl Settings {
                 text.trim_start_matches('[').trim_end_matches(']').parse().ok()
             })?,
             same_host: source.switch("WEIR_SAME_HOST")?.unwrap_or(true),
-            // As in Mooncake, any value turns it on.
-            force_tcp: lookup("MC_FORCE_TCP").is_some(),
+            force_tcp: source.is_set("MC_FORCE_TCP"),
+            force_rdma: source.is_set("MC_FORCE_HCA"),
+            stock_v1: source.number("MC_TCP_PROTO", 1..=2)? == Some(1),
+            stock_connections: connections("MC_TCP_LANES_PER_PEER")?
+                .or(connections("MC_TCP_MAX_CONNECTIONS_PER_PEER")?)
+                .unwrap_or(16),
+            store: StoreSettings::from_source(&source)?,
             rdma: RdmaSettings::from_source(&source)?,
+        })
+    }
+}
+
+impl StoreSettings {
+    fn from_source(source: &Source<'_>) -> Result<Self> {
+        // Spaces may be a part of a password, but the end of a line from an editor is not.
+        let password =
+            source.0("MC_REDIS_PASSWORD").map(|text| text.trim_end_matches(['\r', '\n']).to_owned());
+        Ok(Self {
+            cluster: source.text("MC_METADATA_CLUSTER_ID"),
+            advertised_host: source.parsed(
+                "MC_TCP_BIND_ADDRESS",
+                "an address or a host name, with no port",
+                |text| Name::parse_host(text).ok(),
+            )?,
+            legacy_binding: source.is_set("MC_LEGACY_RPC_PORT_BINDING"),
+            ipv6: source.is_set("MC_USE_IPV6"),
+            redis_username: source.text("MC_REDIS_USERNAME"),
+            redis_password: password.filter(|password| !password.is_empty()).map(Secret),
+            redis_database: source.number("MC_REDIS_DB_INDEX", 0..=u32::MAX)?,
         })
     }
 }
@@ -86,8 +156,8 @@ impl Settings {
 impl RdmaSettings {
     fn from_source(source: &Source<'_>) -> Result<Self> {
         let cq_depth = |name| source.number(name, 1..=1 << 22);
-        let gid_index = match source.number("MC_GID_INDEX", 0..=u8::MAX)? {
-            // NCCL's variable is not ours to judge: -1 is its way to say "automatic".
+        let gid_index = match source.number_or_auto("MC_GID_INDEX", u8::MAX)? {
+            // NCCL's variable is not ours to judge.
             None => source.number("NCCL_IB_GID_INDEX", 0..=u8::MAX).unwrap_or(None),
             chosen => chosen,
         };
@@ -106,12 +176,13 @@ impl RdmaSettings {
                 .filter(|name| !name.is_empty())
                 .map(Into::into)
                 .collect(),
+            topology_file: source.text("MC_CUSTOM_TOPO_JSON"),
             port: source.number("MC_IB_PORT", 1..=u8::MAX)?.unwrap_or(1),
             gid_index,
             mtu_bytes: mtu_bytes.unwrap_or(4096),
             pkey_index: source.number("MC_PKEY_INDEX", 0..=u16::MAX)?.unwrap_or(0),
-            traffic_class: source.number("MC_IB_TC", 0..=u8::MAX)?.unwrap_or(0),
-            service_level: source.number("MC_IB_SL", 0..=15)?.unwrap_or(0),
+            traffic_class: source.number_or_auto("MC_IB_TC", u8::MAX)?.unwrap_or(0),
+            service_level: source.number_or_auto("MC_IB_SL", 15)?.unwrap_or(0),
             // Mooncake's 2 means "where the device has it", which is what on means here.
             relaxed_ordering: source
                 .number("MC_IB_PCI_RELAXED_ORDERING", 0..=2)?
@@ -121,9 +192,26 @@ impl RdmaSettings {
 }
 
 impl Source<'_> {
-    /// An empty value counts as unset.
+    /// As in Mooncake, any value turns such a variable on.
+    fn is_set(&self, name: &str) -> bool {
+        self.0(name).is_some()
+    }
+
+    /// An empty value counts as unset. An env file often leaves a byte-order mark, quotes or a line end on one.
     fn text(&self, name: &str) -> Option<String> {
-        self.0(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+        let value = self.0(name)?;
+        let value = value.trim_start_matches('\u{feff}').trim();
+        let unquoted = ['"', '\''].iter().find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote));
+        Some(unquoted.unwrap_or(value).trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    /// -1 leaves the choice to Weir.
+    fn number_or_auto(&self, name: &str, highest: u8) -> Result<Option<u8>> {
+        if self.text(name).is_some_and(|text| text == "-1") {
+            Ok(None)
+        } else {
+            self.number(name, 0..=highest)
+        }
     }
 
     fn parsed<T>(&self, name: &str, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
@@ -139,6 +227,14 @@ impl Source<'_> {
     {
         let wanted = format!("a whole number from {} to {}", range.start(), range.end());
         self.parsed(name, &wanted, |text| text.parse().ok().filter(|value| range.contains(value)))
+    }
+
+    fn log_level(&self) -> Result<LevelFilter> {
+        let level = |name| {
+            let parse = |text: &str| text.to_ascii_lowercase().replace("warning", "warn").parse().ok();
+            self.parsed(name, "off, error, warning, info, debug or trace", parse)
+        };
+        Ok(level("WEIR_LOG")?.or(level("MC_LOG_LEVEL")?).unwrap_or(LevelFilter::Warn))
     }
 
     fn switch(&self, name: &str) -> Result<Option<bool>> {
@@ -169,6 +265,31 @@ mod tests {
     }
 
     #[test]
+    fn what_an_env_file_leaves_on_a_value_is_dropped() {
+        assert_eq!(with("MC_GID_INDEX", "\u{feff}\"3\"\r").unwrap().rdma.gid_index, Some(3));
+        assert_eq!(with("MC_IB_TC", "-1").unwrap().rdma.traffic_class, 0);
+        assert_eq!(with("MC_METADATA_CLUSTER_ID", "'East' ").unwrap().store.cluster.unwrap(), "East");
+        assert_eq!(
+            with("MC_TCP_BIND_ADDRESS", "[::1]\n").unwrap().store.advertised_host.unwrap().host,
+            "::1"
+        );
+        assert!(with("MC_FORCE_TCP", "0").unwrap().force_tcp);
+        let settings = with("MC_REDIS_PASSWORD", " hunter2 \r\n").unwrap();
+        assert!(!format!("{settings:?}").contains("hunter2"));
+        assert_eq!(settings.store.redis_password.unwrap().0, " hunter2 ");
+    }
+
+    #[test]
+    fn every_variable_that_is_read_is_in_the_manual() {
+        let manual = include_str!("../../docs/settings.md");
+        let check = |name: &str| {
+            assert!(manual.contains(&format!("`{name}`")), "{name}");
+            None
+        };
+        Settings::from_source(&check).unwrap();
+    }
+
+    #[test]
     fn a_bad_value_names_its_variable() {
         for (name, value) in [
             ("WEIR_CQ_DEPTH", "0"),
@@ -176,6 +297,10 @@ mod tests {
             ("WEIR_BIND", "eth0"),
             ("MC_TRANSFER_TIMEOUT", "1.5"),
             ("MC_MTU", "1500"),
+            ("MC_LOG_LEVEL", "loud"),
+            ("MC_TCP_BIND_ADDRESS", "a:80"),
+            ("MC_REDIS_DB_INDEX", "one"),
+            ("MC_TCP_PROTO", "3"),
             ("MC_MIN_RPC_PORT", "18000"),
         ] {
             assert!(with(name, value).unwrap_err().message().contains(name), "{name}");

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::mem::{size_of, zeroed};
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
@@ -154,17 +155,52 @@ pub fn set_socket_option(
     check(unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), length) }).map(drop)
 }
 
+pub fn finish_sending(socket: RawFd) {
+    // SAFETY: the call takes no memory.
+    unsafe { libc::shutdown(socket, libc::SHUT_WR) };
+}
+
+/// What a TCP socket has sent, or holds, that the peer has not acknowledged. A FIN counts as one.
+pub fn unacknowledged_bytes(socket: RawFd) -> io::Result<libc::c_int> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one int.
+    check(unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut bytes) }).map(|_| bytes)
+}
+
+/// The first address, of one family, on a running interface that is not loopback. Not a link-local one.
+pub fn first_lan_address(ipv6: bool) -> Option<IpAddr> {
+    let mut list = std::ptr::null_mut();
+    // SAFETY: the list is the C library's until it is freed, and each address has the type that its family says.
+    unsafe {
+        check(libc::getifaddrs(&mut list)).ok()?;
+        let flags = |entry: &&libc::ifaddrs| {
+            entry.ifa_flags as libc::c_int & (libc::IFF_RUNNING | libc::IFF_LOOPBACK)
+        };
+        let entries = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref());
+        let found = entries.filter(|entry| flags(entry) == libc::IFF_RUNNING).find_map(|entry| {
+            match (libc::c_int::from(entry.ifa_addr.as_ref()?.sa_family), ipv6) {
+                (libc::AF_INET, false) => {
+                    Some((*entry.ifa_addr.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into())
+                }
+                (libc::AF_INET6, true) => {
+                    let address =
+                        Ipv6Addr::from((*entry.ifa_addr.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr);
+                    (!address.is_unicast_link_local()).then_some(address.into())
+                }
+                _ => None,
+            }
+        });
+        libc::freeifaddrs(list);
+        found
+    }
+}
+
 /// A socket that ends when it is dropped, even if a forked child holds a copy of the descriptor.
 pub struct Socket(OwnedFd);
 
 impl Socket {
     pub fn new(socket: impl Into<OwnedFd>) -> Self {
         Self(socket.into())
-    }
-
-    pub fn finish_sending(&self) {
-        // SAFETY: the descriptor is ours, and the call takes no memory.
-        unsafe { libc::shutdown(self.as_raw_fd(), libc::SHUT_WR) };
     }
 
     pub fn accept(&self) -> io::Result<Self> {

@@ -1,39 +1,55 @@
-//! Finding peers and talking to their RPC ports. With `P2PHANDSHAKE`, a peer's name is its address.
+//! Finding peers and talking to their RPC ports.
+//!
+//! With `P2PHANDSHAKE` a peer's name is its address. With a metadata store the name is any text, and
+//! the store has the address.
 
-mod resolver;
+mod blocking;
+pub mod owner;
+pub mod publisher;
+pub mod registry;
 pub mod server;
 pub mod store;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::base::name::Name;
-use crate::base::runtime::{receive, send_all, when_ready, within};
+use crate::base::name::{NAME_MAX_BYTES, Name};
+use crate::base::runtime::{receive, send_all, sleep, when_ready, within};
 use crate::base::settings::Settings;
 use crate::base::sys::Socket;
 use crate::wire::descriptor::Descriptor;
 use crate::wire::rpc::{self, Kind};
-use resolver::Resolver;
+use blocking::Blocking;
+use registry::{Record, Registry};
 
 /// Room for the descriptor of an engine with as many regions as it may have.
 const REPLY_MAX_BYTES: usize = 128 << 20;
+/// How long a peer that is already known waits for the store, before its last record is tried.
+const STORE_GRACE: Duration = Duration::from_millis(300);
 
 pub struct Directory {
     settings: Settings,
-    resolver: Arc<Resolver>,
+    pub registry: Option<Arc<Registry>>,
+    /// Apart, so that a silent store holds up no host name.
+    resolving: Blocking,
+    fetching: Blocking,
 }
 
 /// A peer as it was at some moment after `asked_at`.
 pub struct Found {
+    /// As it was looked up.
+    pub name: String,
     pub address: SocketAddr,
     pub descriptor: Descriptor,
     pub asked_at: Instant,
+    /// The store gave no answer, so this is the best there is.
+    pub remembered: bool,
 }
 
 /// Sorts a socket error by whether trying again can help: `Unreachable` says that it cannot.
@@ -51,33 +67,121 @@ pub fn socket_error(failure: io::Error) -> Error {
 
 impl Directory {
     pub fn new(metadata: &str, settings: &Settings) -> Result<Self> {
-        if !metadata.trim().is_empty() && !metadata.trim().eq_ignore_ascii_case("P2PHANDSHAKE") {
-            // The string is not quoted, because a store's address may hold a password.
-            return Err(error!(Unsupported, "metadata stores are not supported; pass \"P2PHANDSHAKE\""));
+        let metadata = metadata.trim_start_matches('\u{feff}').trim();
+        let has_store = !metadata.is_empty() && !metadata.eq_ignore_ascii_case("P2PHANDSHAKE");
+        let registry =
+            has_store.then(|| Registry::open(metadata, &settings.store).map(Arc::new)).transpose()?;
+        Ok(Self {
+            settings: settings.clone(),
+            registry,
+            resolving: Blocking::default(),
+            fetching: Blocking::default(),
+        })
+    }
+
+    pub fn check_name(&self, name: &str) -> Result<()> {
+        match (&self.registry, name.len()) {
+            (None, _) => Name::parse(name).map(drop),
+            (Some(_), 1..=NAME_MAX_BYTES) => Ok(()),
+            (Some(_), bytes) => {
+                Err(error!(Invalid, "the name has {bytes} bytes; give it 1 to {NAME_MAX_BYTES}"))
+            }
         }
-        Ok(Self { settings: settings.clone(), resolver: Arc::default() })
+    }
+
+    /// Gives at least one address.
+    pub async fn resolve(&self, name: &Name) -> Result<Vec<SocketAddr>> {
+        let (host, port) = (name.host.clone(), name.port.unwrap_or(self.settings.default_port));
+        let look_up = move || match (&*host, port).to_socket_addrs() {
+            Ok(addresses) if addresses.len() > 0 => Ok(addresses.collect()),
+            Ok(_) => Err(error!(Unreachable, "the host {host:?} has no address")),
+            Err(why) => Err(error!(Unreachable, "cannot resolve {host:?}: {why}")),
+        };
+        if name.is_numeric() { look_up() } else { self.resolving.run(look_up)?.get().await }
     }
 
     /// Fetches the descriptor of `name`. `caller` tells the peer who asks.
     pub async fn find(&self, name: &str, caller: &Descriptor) -> Result<Found> {
-        let name = Name::parse(name)?;
-        let mut failure = error!(Unreachable, "the host {:?} has no address", name.host);
-        for address in self.resolver.resolve(&name, self.settings.default_port).await? {
-            match self.find_at(address, caller).await {
+        let Some(registry) = &self.registry else {
+            return self.ask_host(name, &Name::parse(name)?, caller).await;
+        };
+        let (began, last) = (Instant::now(), registry.recall(name));
+        let (registry, wanted) = (registry.clone(), name.to_owned());
+        let fresh = self.fetching.run(move || registry.fetch(&wanted))?;
+        if let Some(last) = last
+            && !matches!(within(STORE_GRACE, fresh.get()).await, Some(Ok(_)))
+        {
+            if last.descriptor.is_some() {
+                // An old descriptor may be no help, and whoever then asks again must not spin.
+                sleep(STORE_GRACE.saturating_sub(began.elapsed())).await;
+            }
+            match self.follow(name, &last, caller).await {
+                Ok(found) => return Ok(Found { remembered: true, ..found }),
+                Err(why) if fresh.get().await.is_err() => return Err(why),
+                Err(_) => {}
+            }
+        }
+        self.follow(name, &*fresh.get().await?, caller).await
+    }
+
+    /// As `find`, for a peer that was at `address`. Only a stock peer's descriptor needs the store.
+    pub async fn find_again(
+        &self,
+        name: &str,
+        address: SocketAddr,
+        is_stock: bool,
+        caller: &Descriptor,
+    ) -> Result<Found> {
+        if is_stock && self.registry.is_some() {
+            self.find(name, caller).await
+        } else {
+            self.ask(name, address, caller).await
+        }
+    }
+
+    async fn follow(&self, name: &str, record: &Record, caller: &Descriptor) -> Result<Found> {
+        let Some(descriptor) = record.descriptor.clone() else {
+            let found = self.ask_host(name, &record.address, caller).await?;
+            let is_named = found.descriptor.name == name;
+            return if is_named {
+                Ok(found)
+            } else {
+                Err(error!(Unreachable, "another engine has taken its port {}", record.address))
+            };
+        };
+        // Stock listens in one family only, which is IPv4 unless MC_USE_IPV6 is set.
+        let addresses = self.resolve(&record.address).await?;
+        let address = *addresses
+            .iter()
+            .find(|address| address.is_ipv6() == self.settings.store.ipv6)
+            .unwrap_or(&addresses[0]);
+        Ok(Found { name: name.to_owned(), address, descriptor, asked_at: record.asked_at, remembered: false })
+    }
+
+    async fn ask_host(&self, name: &str, host: &Name, caller: &Descriptor) -> Result<Found> {
+        let mut failure: Option<Error> = None;
+        for address in self.resolve(host).await? {
+            match self.ask(name, address, caller).await {
                 // An address that refuses says less than one that did something else.
-                Err(why)
-                    if why.kind() == ErrorKind::Unreachable && failure.kind() != ErrorKind::Unreachable => {}
-                Err(why) => failure = why,
+                Err(why) => {
+                    failure = failure.filter(|earlier| earlier.kind() != ErrorKind::Unreachable).or(Some(why))
+                }
                 found => return found,
             }
         }
-        Err(failure)
+        Err(failure.expect("there was an address"))
     }
 
-    pub async fn find_at(&self, address: SocketAddr, caller: &Descriptor) -> Result<Found> {
+    async fn ask(&self, name: &str, address: SocketAddr, caller: &Descriptor) -> Result<Found> {
         let asked_at = Instant::now();
-        let descriptor = self.call(address, Kind::Descriptor, caller).await?;
-        Ok(Found { address, descriptor, asked_at })
+        let descriptor: Option<Descriptor> = self.call(address, Kind::Descriptor, caller).await?;
+        let descriptor = descriptor.ok_or_else(|| {
+            error!(
+                Unreachable,
+                "the engine at {address} uses a metadata store; find it by its name in that store"
+            )
+        })?;
+        Ok(Found { name: name.to_owned(), address, descriptor, asked_at, remembered: false })
     }
 
     pub async fn connect(&self, address: SocketAddr) -> Result<Socket> {
@@ -102,19 +206,9 @@ impl Directory {
         &self,
         address: SocketAddr,
         kind: Kind,
-        request: &impl Serialize,
+        request: &(impl Serialize + Sync),
     ) -> Result<T> {
-        let request = rpc::encode(kind, request);
-        let reply = self.patiently(async {
-            let socket = self.connect(address).await?;
-            send_all(&socket, &request).await.map_err(socket_error)?;
-            let prefix = receive(&socket, rpc::LENGTH_BYTES).await.map_err(socket_error)?;
-            receive(&socket, rpc::decode_length(&prefix, REPLY_MAX_BYTES)?).await.map_err(socket_error)
-        });
-        match rpc::decode_kind(&reply.await?)? {
-            (replied, json) if replied == kind => rpc::decode_json(json),
-            (replied, _) => Err(error!(Protocol, "it answered a {kind:?} request with a {replied:?} reply")),
-        }
+        self.patiently(async { converse(&self.connect(address).await?, kind, request).await }).await
     }
 
     /// Gives a conversation with a peer `MC_TRANSFER_TIMEOUT` to end.
@@ -124,5 +218,19 @@ impl Directory {
             Err(error!(Timeout, "it did not answer within {limit:?} (MC_TRANSFER_TIMEOUT); is it frozen?"))
         };
         within(limit, conversation).await.unwrap_or_else(silent)
+    }
+}
+
+async fn converse<T: DeserializeOwned>(
+    socket: &Socket,
+    kind: Kind,
+    request: &(impl Serialize + Sync),
+) -> Result<T> {
+    send_all(socket, &rpc::encode(kind, request)).await.map_err(socket_error)?;
+    let prefix = receive(socket, rpc::LENGTH_BYTES).await.map_err(socket_error)?;
+    let reply = receive(socket, rpc::decode_length(&prefix, REPLY_MAX_BYTES)?).await.map_err(socket_error)?;
+    match rpc::decode_kind(&reply)? {
+        (replied, json) if replied == kind => rpc::decode_json(json),
+        (replied, _) => Err(error!(Protocol, "it answered a {kind:?} request with a {replied:?} reply")),
     }
 }

@@ -10,7 +10,7 @@ use crate::base::error::{Result, error};
 use crate::base::name::Name;
 use crate::base::runtime::{Runtime, receive, send_all, sleep, when_ready, within};
 use crate::base::settings::Settings;
-use crate::base::sys::{self, Socket};
+use crate::base::sys::Socket;
 use crate::wire::descriptor::Descriptor;
 use crate::wire::handshake::Handshake;
 use crate::wire::rpc::{self, Kind, Notify};
@@ -21,24 +21,25 @@ const CONVERSATIONS_MAX: usize = 4096;
 const CONVERSATION_LIMIT: Duration = Duration::from_secs(30);
 
 pub trait Handlers: Send + Sync + 'static {
-    fn describe(&self) -> Descriptor;
-    fn handshake(&self, request: &Handshake) -> Handshake;
+    /// `caller` is the descriptor that came with the request, which may be empty.
+    fn describe(&self, caller: &Descriptor) -> Descriptor;
+    fn handshake(&self, request: Handshake) -> impl Future<Output = Handshake> + Send;
     /// False if there is no room for it.
     fn notice(&self, notice: Notice) -> bool;
     /// Takes a connection whose first eight bytes, already read, were the stream's magic.
     fn stream(&self, socket: Socket) -> impl Future<Output = Result<()>> + Send;
 }
 
-/// Binds the port in `name` if it is free, else one from the configured range.
-pub fn listen(name: &Name, settings: &Settings) -> Result<(Socket, u16)> {
+/// Binds the first free port of `wanted`, else of the configured range from `place` on.
+pub fn listen(name: &Name, wanted: &[u16], place: u64, settings: &Settings) -> Result<(Socket, u16)> {
     let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
     let hosts: Vec<IpAddr> = match settings.bind {
         Some(host) => vec![host],
         None => name.literal().into_iter().chain(everywhere).collect(),
     };
     let (lowest, highest) = (*settings.rpc_ports.start(), *settings.rpc_ports.end());
-    let first = lowest + (sys::random() % u64::from(highest - lowest + 1)) as u16;
-    let ports = name.port.filter(|&port| port != 0).into_iter().chain(first..=highest).chain(lowest..first);
+    let first = lowest + (place % u64::from(highest - lowest + 1)) as u16;
+    let ports = wanted.iter().copied().filter(|&port| port != 0).chain(first..=highest).chain(lowest..first);
     let mut failure = error!(Internal, "there is no address to listen on");
     'hosts: for host in hosts {
         for port in ports.clone() {
@@ -61,7 +62,7 @@ pub fn listen(name: &Name, settings: &Settings) -> Result<(Socket, u16)> {
         }
         return Err(error!(
             Limit,
-            "no port from {lowest} to {highest} is free; widen MC_MIN_RPC_PORT..MC_MAX_RPC_PORT"
+            "no port from {lowest} to {highest} is free, and an engine needs two; widen MC_MIN_RPC_PORT..MC_MAX_RPC_PORT"
         ));
     }
     Err(failure)
@@ -114,16 +115,18 @@ pub fn serve(runtime: &Runtime, listener: Socket, request_max_bytes: usize, hand
             }
             let length = rpc::decode_length(&prefix, request_max_bytes)?;
             let request = receive(&socket, length).await.map_err(socket_error)?;
-            send_all(&socket, &answer(&request, &*handlers)?).await.map_err(socket_error)
+            send_all(&socket, &answer(&request, &*handlers).await?).await.map_err(socket_error)
         }
     });
 }
 
-fn answer(request: &[u8], handlers: &impl Handlers) -> Result<Vec<u8>> {
+async fn answer(request: &[u8], handlers: &impl Handlers) -> Result<Vec<u8>> {
     let (kind, json) = rpc::decode_kind(request)?;
     Ok(match kind {
-        Kind::Handshake => rpc::encode(kind, &handlers.handshake(&rpc::decode_json(json)?)),
-        Kind::Descriptor => rpc::encode(kind, &handlers.describe()),
+        Kind::Handshake => rpc::encode(kind, &handlers.handshake(rpc::decode_json(json)?).await),
+        Kind::Descriptor => {
+            rpc::encode(kind, &handlers.describe(&rpc::decode_json(json).unwrap_or_default()))
+        }
         Kind::Notify => {
             let Notify { name, notify_msg } = rpc::decode_json(json)?;
             let taken = handlers.notice(Notice { name: name.into(), text: notify_msg.into() });

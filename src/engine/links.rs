@@ -8,60 +8,89 @@ use crate::base::runtime::destroyed;
 use crate::base::settings::Settings;
 use crate::base::sync::read;
 use crate::link::local::Local;
+use crate::link::mooncake_tcp;
 use crate::link::rdma::Rdma;
 use crate::link::stream::initiator::Initiator;
 use crate::link::stream::target::{Served, Target};
 use crate::link::transfer::Selection;
-use crate::link::worker::{Driven, Worker};
+use crate::link::worker::{Driven, Machine, Worker};
 
-/// Stream workers in each direction: one for this many cores, up to the limit.
+/// Workers of each kind over pipes: one for this many cores, up to the limit.
 const CORES_PER_WORKER: usize = 8;
 const WORKERS_MAX: usize = 4;
 
 pub struct Links {
-    pub local: Arc<Worker<Local>>,
-    initiators: Vec<Arc<Worker<Initiator>>>,
-    pub targets: Vec<Arc<Worker<Target>>>,
+    pub local: Pool<Local>,
+    pub initiators: Pool<Initiator>,
+    pub targets: Pool<Target>,
+    pub stock_initiators: Pool<mooncake_tcp::initiator::Initiator>,
+    pub stock_targets: Pool<mooncake_tcp::target::Target>,
     pub rdma: OnceLock<Rdma>,
     /// Written while jobs move from one worker to another, where `withdraw` would miss them.
     pub moving: RwLock<()>,
 }
 
+/// Workers of one kind. They stop when it is dropped.
+pub struct Pool<M: Machine>(Vec<Arc<Worker<M>>>);
+
+impl<M: Machine> Pool<M> {
+    fn start(name: &str, count: usize, make: impl Fn() -> io::Result<M>) -> io::Result<Self> {
+        let mut pool = Self(Vec::new());
+        for _ in 0..count {
+            pool.0.push(Worker::start(name, make()?)?);
+        }
+        Ok(pool)
+    }
+
+    /// The same key always gives the same worker.
+    pub fn of(&self, key: u64) -> &Arc<Worker<M>> {
+        &self.0[key as usize % self.0.len()]
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = &Worker<M>> {
+        self.0.iter().map(|worker| &**worker)
+    }
+
+    fn driven(&self) -> impl Iterator<Item = &dyn Driven> {
+        self.each().map(|worker| worker as &dyn Driven)
+    }
+}
+
+impl<M: Machine> Drop for Pool<M> {
+    fn drop(&mut self) {
+        self.each().for_each(|worker| worker.stop(&destroyed()));
+    }
+}
+
 impl Links {
     pub fn start(served: &Served, settings: &Settings) -> io::Result<Self> {
-        let local = Worker::start("weir-local", Local::new(served.regions.clone(), served.counters.clone()))?;
-        let mut links = Self {
-            local,
-            initiators: Vec::new(),
-            targets: Vec::new(),
+        let count = (std::thread::available_parallelism().map_or(1, usize::from) / CORES_PER_WORKER)
+            .clamp(1, WORKERS_MAX);
+        let (regions, counters) = (|| served.regions.clone(), || served.counters.clone());
+        Ok(Self {
+            local: Pool::start("weir-local", 1, || Ok(Local::new(regions(), counters())))?,
+            initiators: Pool::start("weir-initiator", count, || {
+                Initiator::new(settings.patience, counters())
+            })?,
+            targets: Pool::start("weir-target", count, || Target::new(served.clone()))?,
+            stock_initiators: Pool::start("weir-to-stock", count, || {
+                mooncake_tcp::initiator::Initiator::new(settings, counters())
+            })?,
+            stock_targets: Pool::start("weir-from-stock", count, || {
+                mooncake_tcp::target::Target::new(regions(), counters())
+            })?,
             rdma: OnceLock::new(),
             moving: RwLock::new(()),
-        };
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        for _ in 0..(cores / CORES_PER_WORKER).clamp(1, WORKERS_MAX) {
-            links.initiators.push(Worker::start(
-                "weir-initiator",
-                Initiator::new(settings.patience, served.counters.clone())?,
-            )?);
-            links.targets.push(Worker::start("weir-target", Target::new(served.clone())?)?);
-        }
-        Ok(links)
-    }
-
-    pub fn initiator(&self, peer: u64) -> &Arc<Worker<Initiator>> {
-        &self.initiators[peer as usize % self.initiators.len()]
-    }
-
-    /// All connections from one engine meet in one worker, so that a new one can close the old.
-    pub fn target(&self, identity: crate::wire::Identity) -> &Worker<Target> {
-        &self.targets[identity.0 as usize % self.targets.len()]
+        })
     }
 
     fn workers(&self) -> impl Iterator<Item = &dyn Driven> {
-        let initiators = self.initiators.iter().map(|worker| &**worker as &dyn Driven);
-        let targets = self.targets.iter().map(|worker| &**worker as &dyn Driven);
-        let rails = self.rdma.get().into_iter().flat_map(Rdma::workers);
-        initiators.chain(targets).chain(rails).chain([&*self.local as &dyn Driven])
+        let streams = self.initiators.driven().chain(self.targets.driven());
+        let stock = self.stock_initiators.driven().chain(self.stock_targets.driven());
+        streams
+            .chain(stock)
+            .chain(self.rdma.get().into_iter().flat_map(Rdma::workers))
+            .chain(self.local.driven())
     }
 
     /// On return the selected work has ended, and no link touches its memory.
@@ -72,11 +101,5 @@ impl Links {
 
     pub fn stop(&self, why: &Error) {
         self.workers().for_each(|worker| worker.stop(why));
-    }
-}
-
-impl Drop for Links {
-    fn drop(&mut self) {
-        self.stop(&destroyed());
     }
 }

@@ -3,10 +3,12 @@
 //! Lock order: a peer, then `Links::moving`, then one worker, then a batch or the region table.
 
 mod batch;
+mod describing;
 mod inbox;
 mod links;
 mod notices;
 mod peer;
+mod ports;
 mod registration;
 mod report;
 mod segments;
@@ -15,32 +17,39 @@ mod session;
 mod transfers;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 pub use batch::{BATCH_TASKS_MAX, TaskState};
 pub use segments::LOCAL_SEGMENT;
 pub use transfers::{Request, Span, Spans};
 
 use crate::base::counters::Counters;
-use crate::base::error::{Result, error};
+use crate::base::error::{Error, Result, error};
 use crate::base::name::Name;
 use crate::base::runtime::{Runtime, destroyed};
 use crate::base::settings::Settings;
 use crate::base::sync::write;
 use crate::base::{logging, sys};
-use crate::directory::{Directory, server};
+use crate::directory::Directory;
+use crate::directory::owner::{Claim, Owner};
+use crate::directory::publisher::Publisher;
 use crate::link::own::Own;
 use crate::link::stream::target::Served;
 use crate::memory::RegionTable;
 use batch::BatchTable;
 use inbox::Inbox;
 use links::Links;
+use ports::Ports;
 use segments::PeerTable;
 use serving::Presences;
 
 /// Its threads hold it too, so it lives until [`Engine::destroy`].
 pub struct Engine {
     own: Arc<Own>,
+    /// Where the RPC port is, as advertised.
+    address: Name,
+    data_port: u16,
+    publisher: OnceLock<Publisher>,
     /// The host's id, if shared-memory connections are taken.
     host: Option<String>,
     settings: Settings,
@@ -59,15 +68,41 @@ pub struct Engine {
     last_attempt: AtomicU64,
 }
 
+fn cannot_start(why: std::io::Error) -> Error {
+    error!(Internal, "cannot start the engine: {why}; check `ulimit -n` and `ulimit -u`")
+}
+
 impl Engine {
     /// Starts an engine with no transport installed, unless `MC_FORCE_TCP` is set. It serves Weir peers at once.
     pub fn create(metadata: &str, name: &str, settings: Settings) -> Result<Arc<Self>> {
         logging::start();
         let directory = Arc::new(Directory::new(metadata, &settings)?);
-        let mut name = Name::parse(name.trim())?;
-        let (listener, port) = server::listen(&name, &settings)?;
-        name.port = Some(port);
-        let own = Arc::new(Own::new(name.to_string()));
+        directory.check_name(name.trim())?;
+        let runtime = Runtime::start().map_err(cannot_start)?;
+        Self::assemble(name.trim(), directory, runtime.clone(), settings).inspect_err(|_| runtime.stop())
+    }
+
+    fn assemble(
+        name: &str,
+        directory: Arc<Directory>,
+        runtime: Runtime,
+        settings: Settings,
+    ) -> Result<Arc<Self>> {
+        let identity = Own::new_identity();
+        let claim = directory.registry.clone().map(|registry| Claim {
+            directory: directory.clone(),
+            registry,
+            runtime: runtime.clone(),
+            name: name.to_owned(),
+            identity,
+        });
+        let Ports { address, rpc, data, data_port } = match claim.as_ref().map(Claim::owner).transpose()? {
+            Some(Owner::Dead(earlier)) => Ports::with_store(name, earlier, &settings)?,
+            Some(Owner::Nobody | Owner::This) => Ports::with_store(name, None, &settings)?,
+            None => Ports::without_store(name, &settings)?,
+        };
+        let own =
+            Arc::new(Own::new(if claim.is_some() { name.to_owned() } else { address.to_string() }, identity));
         let same_host =
             settings.same_host.then(|| crate::link::shm::listen(own.identity)).and_then(|listener| {
                 listener
@@ -85,14 +120,15 @@ impl Engine {
             inbox: inbox.clone(),
             counters: counters.clone(),
         };
-        let cannot_start =
-            |why| error!(Internal, "cannot start the engine: {why}; check `ulimit -n` and `ulimit -u`");
         let links = Links::start(&served, &settings).map_err(cannot_start)?;
         let engine = Arc::new(Self {
             peers: RwLock::new(PeerTable::new(&own.name, &links)),
             own,
             host: same_host.is_some().then(sys::host_id),
-            runtime: Runtime::start().map_err(cannot_start)?,
+            address,
+            data_port,
+            publisher: OnceLock::new(),
+            runtime,
             directory,
             regions,
             registration: RwLock::new(false),
@@ -105,7 +141,8 @@ impl Engine {
             settings,
             counters,
         });
-        engine.serve(listener, same_host);
+        engine.serve(rpc, data, same_host);
+        claim.map(|claim| engine.publish(claim)).transpose().inspect_err(|_| engine.destroy())?;
         Ok(engine)
     }
 
@@ -120,11 +157,17 @@ impl Engine {
             self.release(&region);
         }
         self.batches.clear();
+        self.publisher.get().into_iter().for_each(Publisher::stop);
     }
 
     /// The name that peers open.
     pub fn name(&self) -> &str {
         &self.own.name
+    }
+
+    /// The advertised host and the RPC port. With `P2PHANDSHAKE` this is the name.
+    pub fn address(&self) -> String {
+        self.address.to_string()
     }
 
     pub fn counters(&self) -> &Counters {

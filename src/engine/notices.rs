@@ -56,7 +56,7 @@ impl Engine {
                     taken = !reply.notify_msg.is_empty();
                 }
                 Reach::Stream => {
-                    let initiator = self.links.initiator(peer.key);
+                    let initiator = self.links.initiators.of(peer.key);
                     if let Some(delivery) =
                         initiator.with(|initiator| initiator.notify(Instant::now(), peer.key, &notice))?
                     {

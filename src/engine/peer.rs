@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::Engine;
 use super::serving::Presence;
-use super::session::{self, Connected};
+use super::session::{self, Connected, Way};
 use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
 use crate::base::sync::{lock, write};
@@ -43,10 +43,26 @@ struct State {
 }
 
 struct Bound {
-    /// `None` for a stock peer.
-    identity: Option<Identity>,
+    start: Start,
     epoch: u64,
     _presence: Option<Arc<Presence>>,
+}
+
+/// What tells one start of a peer from the next.
+#[derive(PartialEq, Eq)]
+enum Start {
+    Weir(Identity),
+    /// Stock has no identity, but draws its two ports at random.
+    Stock(SocketAddr, u16),
+}
+
+impl Start {
+    fn of(found: &Found) -> Self {
+        found
+            .descriptor
+            .identity()
+            .map_or(Self::Stock(found.address, found.descriptor.tcp_data_port), Self::Weir)
+    }
 }
 
 /// A task that connects, and reconnects for as long as there is work.
@@ -75,7 +91,7 @@ impl Peer {
     }
 
     fn route(&self, engine: &Engine, state: &State) -> (Arc<dyn Link>, LaneId) {
-        state.route.clone().unwrap_or_else(|| (engine.links.initiator(self.key).clone(), self.key))
+        state.route.clone().unwrap_or_else(|| (engine.links.initiators.of(self.key).clone(), self.key))
     }
 
     fn ensure_session(self: &Arc<Self>, engine: &Arc<Engine>, state: &mut State) {
@@ -116,15 +132,27 @@ impl Peer {
     fn disconnect(&self, engine: &Engine, why: &Error) {
         let _ = engine
             .links
-            .initiator(self.key)
+            .initiators
+            .of(self.key)
             .with(|initiator| initiator.disconnect(Instant::now(), self.key, why));
+    }
+
+    fn unbind(&self, engine: &Engine, state: &mut State, why: &Error) {
+        self.route(engine, state).0.withdraw(Selection::Peer(self.key), why);
+        state.route = None;
+        if let Some(Bound { start: Start::Stock(..), .. }) = state.bound.take() {
+            let _ = engine
+                .links
+                .stock_initiators
+                .of(self.key)
+                .with(|link| link.detach(Instant::now(), self.key, why));
+        }
     }
 
     /// Fails all the peer's work and forgets who it was. Its next use starts afresh.
     fn reset(&self, engine: &Engine, state: &mut State, why: &Error) {
         self.disconnect(engine, why);
-        self.route(engine, state).0.withdraw(Selection::Peer(self.key), why);
-        (state.route, state.bound) = (None, None);
+        self.unbind(engine, state, why);
         if let Some((_, alarm)) = state.session.take().and_then(|session| session.up) {
             alarm.set(why.clone());
         }
@@ -146,8 +174,14 @@ impl Peer {
     /// Takes note of a fresh descriptor.
     pub fn refresh(&self, engine: &Engine, found: &Found) {
         let mut state = lock(&self.state);
-        if state.bound.as_ref().is_some_and(|bound| bound.identity != found.descriptor.identity()) {
+        if state.bound.as_ref().is_some_and(|bound| bound.start != Start::of(found)) {
             self.reset(engine, &mut state, &restarted());
+        } else if found.descriptor.weir.is_none() && !found.descriptor.offers_rdma() {
+            // Its session brings the link a new descriptor.
+            let alarm = state.session.as_ref().and_then(|session| session.up.as_ref());
+            alarm
+                .into_iter()
+                .for_each(|(_, alarm)| alarm.set(error!(Stale, "its descriptor was asked for again")));
         } else if let Some(rdma) = engine.links.rdma.get().filter(|_| found.descriptor.offers_rdma()) {
             drop(state);
             rdma.refresh(found);
@@ -166,42 +200,46 @@ impl Peer {
         if state.session.as_ref().is_none_or(|current| current.id != session) {
             return Ok(None);
         }
-        let Connected { found, stream, over_rdma } = connected;
+        let Connected { found, stream, way } = connected;
         let (identity, epoch) =
             (found.descriptor.identity(), stream.as_ref().map_or(0, |stream| stream.epoch));
         match &state.bound {
-            Some(bound) if bound.identity != identity => {
-                self.route(engine, state).0.withdraw(Selection::Peer(self.key), &restarted());
-                state.route = None;
-            }
+            Some(bound) if bound.start != Start::of(&found) => self.unbind(engine, state, &restarted()),
             Some(bound) if bound.epoch != epoch => {
                 self.route(engine, state).0.withdraw(Selection::WritesTo(self.key), &fenced())
             }
             _ => {}
         }
-        state.bound =
-            Some(Bound { identity, epoch, _presence: identity.map(|identity| engine.presence_of(identity)) });
+        state.bound = Some(Bound {
+            start: Start::of(&found),
+            epoch,
+            _presence: identity.map(|identity| engine.presence_of(identity)),
+        });
 
-        let (alarm, initiator) = (Promise::default(), engine.links.initiator(self.key));
-        let is_own = identity == Some(engine.own.identity);
-        if is_own {
-            self.reroute(engine, state, (engine.links.local.clone(), 0))?;
-        } else if let Some(rdma) = engine.links.rdma.get().filter(|_| over_rdma) {
-            self.reroute(engine, state, rdma.attach(&found, epoch, &alarm)?)?;
+        let (alarm, initiator) = (Promise::default(), engine.links.initiators.of(self.key));
+        match &way {
+            Way::Local => self.reroute(engine, state, (engine.links.local.of(0).clone(), 0))?,
+            Way::Rdma => {
+                let rdma = engine.links.rdma.get().expect("a transport is never uninstalled");
+                self.reroute(engine, state, rdma.attach(&found, epoch, &alarm)?)?;
+            }
+            &Way::MooncakeTcp(address, dialect) => {
+                let link = engine.links.stock_initiators.of(self.key);
+                link.with(|link| link.attach(self.key, address, dialect, &found, &alarm))?;
+                self.reroute(engine, state, (link.clone(), self.key))?;
+            }
+            Way::Stream | Way::None(_) => {}
         }
         let reach = match stream {
             Some(stream) => initiator
                 .with(|initiator| initiator.connect(self.key, stream.pipe, alarm.clone()))
                 .map(|()| Reach::Stream)?,
-            None if is_own => Reach::Own,
+            None if matches!(way, Way::Local) => Reach::Own,
             None => Reach::Stock(found.address),
         };
         state.waiters.drain(..).for_each(|waiter| waiter.set(Ok(reach)));
-        if matches!(reach, Reach::Stock(_)) && !over_rdma {
-            return Err(error!(
-                Unsupported,
-                "it is a stock Mooncake engine, which Weir reaches only with \"rdma\" on both sides"
-            ));
+        if let Way::None(why) = way {
+            return Err(why);
         }
         state.session = Some(Session { id: session, up: Some((reach, alarm.clone())) });
         Ok(Some(alarm))
@@ -215,7 +253,9 @@ impl Peer {
         (link, lane): (Arc<dyn Link>, LaneId),
     ) -> Result<()> {
         let _moving = write(&engine.links.moving);
-        for job in engine.links.initiator(self.key).with(|initiator| initiator.flow().take_jobs(self.key))? {
+        for job in
+            engine.links.initiators.of(self.key).with(|initiator| initiator.flow().take_jobs(self.key))?
+        {
             link.submit(lane, job);
         }
         state.route = Some((link, lane));

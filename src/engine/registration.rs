@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::Engine;
 use crate::base::counters::Counter;
-use crate::base::error::{Result, error};
+use crate::base::error::{ErrorKind, Result, error};
 use crate::base::runtime::destroyed;
 use crate::base::sync::{read, write};
 use crate::base::sys;
@@ -46,7 +46,9 @@ impl Engine {
         let rdma = self.links.rdma.get();
         rdma.map_or(Ok(()), |rdma| pin_all(rdma, &new))?;
         self.counters.add(Counter::Regions, new.len() as u64);
-        self.regions.insert(&new).inspect_err(|_| new.iter().for_each(|region| self.release(region)))
+        self.regions.insert(&new).inspect_err(|_| new.iter().for_each(|region| self.release(region)))?;
+        self.note_regions(&new);
+        Ok(())
     }
 
     /// The fence: on return nothing touches these regions again. Unknown addresses are reported last.
@@ -59,6 +61,7 @@ impl Engine {
                 None => unknown = unknown.or(Some(start)),
             }
         }
+        self.note_regions(&closed);
         if !closed.is_empty() {
             self.links.withdraw(Selection::ClosedRegions, &locally_unregistered());
         }
@@ -81,6 +84,7 @@ impl Engine {
 
     pub fn install_tcp(&self) {
         self.tcp_installed.store(true, Ordering::Relaxed);
+        self.republish();
     }
 
     /// `topology` chooses the NICs; one that names none takes them all. A second call changes nothing.
@@ -88,15 +92,20 @@ impl Engine {
         if self.links.rdma.get().is_some() {
             return Ok(());
         }
-        self.install_nics(discover(topology, &self.settings.rdma)?)
+        self.install_nics(discover(topology, &self.settings.rdma)?).map(|()| self.republish())
     }
 
-    /// RDMA if there is a device and `MC_FORCE_TCP` is not set, else TCP.
-    pub fn install_best(&self) {
+    /// RDMA if there is a device, else TCP. `MC_FORCE_TCP` and `MC_FORCE_HCA` leave no choice.
+    pub fn install_best(&self) -> Result<()> {
         if self.settings.force_tcp {
-            return;
+            return Ok(());
         }
         if let Err(why) = self.install_rdma(Topology::default()) {
+            if self.settings.force_rdma {
+                return Err(why.context("MC_FORCE_HCA is set"));
+            } else if why.kind() == ErrorKind::Invalid {
+                return Err(why);
+            }
             let has_device = crate::link::rdma::verbs::device_names().is_ok_and(|names| !names.is_empty());
             log::log!(
                 if has_device { log::Level::Warn } else { log::Level::Info },
@@ -104,6 +113,7 @@ impl Engine {
             );
             self.install_tcp();
         }
+        Ok(())
     }
 
     /// Starts the RDMA link on NICs that are already open. Regions from before are pinned too.

@@ -7,7 +7,6 @@ use super::Engine;
 use super::links::Links;
 use super::peer::Peer;
 use crate::base::error::{Result, error};
-use crate::base::name::Name;
 use crate::base::promise::Promise;
 use crate::base::sync::{read, write};
 use crate::link::transfer::Selection;
@@ -29,7 +28,7 @@ pub struct PeerTable {
 
 impl PeerTable {
     pub fn new(own_name: &str, links: &Links) -> Self {
-        let own = Arc::new(Peer::own(0, own_name, links.local.clone()));
+        let own = Arc::new(Peer::own(0, own_name, links.local.of(0).clone()));
         let by_name = [(own.name.clone(), (own.clone(), Some(LOCAL_SEGMENT)))].into();
         Self {
             by_name,
@@ -99,7 +98,10 @@ impl Engine {
     pub(super) fn peer_named(&self, name: &str) -> Result<Arc<Peer>> {
         match self.known(name) {
             Some((peer, _)) => Ok(peer),
-            None => Name::parse(trimmed(name)).and_then(|_| write(&self.peers).get_or_add(trimmed(name))),
+            None => self
+                .directory
+                .check_name(trimmed(name))
+                .and_then(|()| write(&self.peers).get_or_add(trimmed(name))),
         }
     }
 
@@ -165,6 +167,7 @@ impl Engine {
         {
             id.and_then(|id| peers.by_id.remove(&id));
             drop(peers);
+            self.directory.registry.iter().for_each(|registry| registry.forget(&peer.name));
             peer.abandon(self, &error!(Cancelled, "its segment was removed"));
         }
         Ok(())
@@ -172,7 +175,7 @@ impl Engine {
 
     /// Ends all work that was submitted to this peer. On return none of it touches local memory.
     pub fn cancel_peer(&self, name: &str) -> Result<()> {
-        Name::parse(trimmed(name))?;
+        self.directory.check_name(trimmed(name))?;
         if let Some((peer, _)) = self.known(name) {
             self.links.withdraw(
                 Selection::Peer(peer.key),

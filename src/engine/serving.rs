@@ -1,6 +1,8 @@
 //! What the engine does for peers that call it: descriptors, handshakes, notices and streams.
 
 use std::collections::HashMap;
+use std::future::ready;
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Weak};
 
 use super::Engine;
@@ -10,9 +12,8 @@ use crate::base::sys::Socket;
 use crate::directory::server::{self, Handlers};
 use crate::link::stream::greeting::{self, Caller};
 use crate::link::stream::target::Inbox;
-use crate::memory::Region;
-use crate::wire::descriptor::{Buffer, Descriptor, Extension};
-use crate::wire::handshake::Handshake;
+use crate::wire::descriptor::Descriptor;
+use crate::wire::handshake::{Handshake, split_nic_path};
 use crate::wire::{Identity, Notice};
 
 pub type Presences = HashMap<Identity, Weak<Presence>>;
@@ -35,8 +36,19 @@ impl Drop for Presence {
 struct Server(Arc<Engine>);
 
 impl Engine {
-    pub(super) fn serve(self: &Arc<Self>, port: Socket, same_host: Option<Socket>) {
+    pub(super) fn serve(self: &Arc<Self>, port: Socket, data: Socket, same_host: Option<Socket>) {
         server::serve(&self.runtime, port, self.settings.rpc_max_bytes, Arc::new(Server(self.clone())));
+        let engine = self.clone();
+        server::accept_all(&self.runtime, data, move |socket| {
+            ready(
+                engine
+                    .links
+                    .stock_targets
+                    .of(socket.as_raw_fd() as u64)
+                    .with(|target| target.accept(socket))
+                    .flatten(),
+            )
+        });
         if let Some(listener) = same_host {
             let engine = self.clone();
             server::accept_all(&self.runtime, listener, move |socket| {
@@ -48,7 +60,11 @@ impl Engine {
 
     fn accept(self: &Arc<Self>, caller: Caller) -> Result<()> {
         let presence = Box::new(self.presence_of(caller.hello.identity));
-        self.links.target(caller.hello.identity).with(|target| target.accept(caller, presence))?
+        // All connections from one engine meet in one worker, so that a new one can close the old.
+        self.links
+            .targets
+            .of(caller.hello.identity.0 as u64)
+            .with(|target| target.accept(caller, presence))?
     }
 
     /// Only on the control thread, so that it cannot cross with `forget_if_absent`.
@@ -71,63 +87,49 @@ impl Engine {
         }
     }
 
-    /// The descriptor without its buffers, which is all that a peer needs to know of a caller.
-    pub(super) fn introduction(&self) -> Descriptor {
-        let rdma = self.links.rdma.get();
-        Descriptor {
-            name: self.own.name.clone(),
-            protocol: if rdma.is_some() { "rdma" } else { "tcp" }.into(),
-            devices: rdma.map(|rdma| rdma.devices()).unwrap_or_default(),
-            priority_matrix: rdma.map(|rdma| rdma.topology().clone()).unwrap_or_default(),
-            weir: Some(Extension { identity: self.own.identity, host: self.host.clone() }),
-            ..Descriptor::default()
-        }
-    }
-
     /// Closes every path from the engine named `peer` and raises its epoch, with no help from it.
     /// No write that a Weir peer submitted before it learns of this lands afterwards.
     pub fn fence(&self, peer: &str) {
         self.own.raise_epoch(peer);
-        for target in &self.links.targets {
+        for target in self.links.targets.each() {
             let _ = target.with(|target| target.close_where(|hello| hello.name == peer));
         }
         self.links.rdma.get().into_iter().for_each(|rdma| rdma.cut_off(peer));
     }
 }
 
-fn buffer_of(region: &Region) -> Buffer {
-    let rkey: Vec<u32> = region.keys.get().into_iter().flatten().map(|keys| keys.remote).collect();
-    Buffer {
-        // Stock voids a descriptor with an unnamed buffer.
-        name: if region.spec.location.is_empty() { "*" } else { &region.spec.location }.into(),
-        addr: region.start(),
-        length: region.spec.length,
-        lkey: vec![0; rkey.len()],
-        rkey,
-        weir_generation: Some(region.generation),
+impl Server {
+    /// Before 0.3.11, stock gives its NIC's address only in its descriptor.
+    async fn fill_in_address(&self, request: &mut Handshake) -> Result<()> {
+        let (name, device) = split_nic_path(&request.local_nic_path).unwrap_or_default();
+        self.0.directory.check_name(name)?;
+        let found = self.0.directory.find(name, &self.0.introduction()).await?;
+        let listed = found.descriptor.devices.into_iter().find(|listed| listed.name == device);
+        let listed =
+            listed.ok_or_else(|| error!(Invalid, "the descriptor of {name} has no device {device:?}"))?;
+        (request.local_gid, request.local_lid) = (listed.gid, listed.lid);
+        Ok(())
     }
 }
 
 impl Handlers for Server {
-    fn describe(&self) -> Descriptor {
-        // The protocol is read before the keys, so that an RDMA descriptor never lacks them.
-        let mut descriptor = self.0.introduction();
-        let regions = self.0.regions.snapshot();
-        descriptor.buffers = regions
-            .iter()
-            .filter(|region| region.spec.remote_accessible)
-            .map(|region| buffer_of(region))
-            .collect();
-        descriptor
+    fn describe(&self, caller: &Descriptor) -> Descriptor {
+        // A stock engine has one transport, and cannot use the other's descriptor.
+        self.0.descriptor(caller.weir.is_some() || caller.protocol != "tcp")
     }
 
-    fn handshake(&self, request: &Handshake) -> Handshake {
+    async fn handshake(&self, mut request: Handshake) -> Handshake {
+        let Some(rdma) = self.0.links.rdma.get() else {
+            return Handshake::refusal(error!(Unsupported, "{} has not installed \"rdma\"", self.0.own.name));
+        };
+        if request.local_gid.is_empty()
+            && let Err(why) = self.fill_in_address(&mut request).await
+        {
+            return Handshake::refusal(why);
+        }
         // If the caller has no stream, dropping this takes its queue pairs away again.
         let _presence = request.identity().map(|identity| self.0.presence_of(identity));
-        match self.0.links.rdma.get() {
-            Some(rdma) => rdma.handshake(request),
-            None => Handshake::refusal(error!(Unsupported, "{} has not installed \"rdma\"", self.0.own.name)),
-        }
+        rdma.handshake(&request)
     }
 
     fn notice(&self, notice: Notice) -> bool {

@@ -1,16 +1,24 @@
 //! The task that connects to one peer, chooses the link, and reconnects while there is work.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use serde_json::{Value, json};
+
 use super::Engine;
 use super::peer::Peer;
 use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::name::Name;
 use crate::base::runtime::{back_off, sleep};
 use crate::directory::Found;
+use crate::link::mooncake_tcp::Dialect;
 use crate::link::stream::greeting::{Welcomed, dial_shm, dial_tcp};
+use crate::link::transfer::LinkKind;
+use crate::wire::descriptor::Descriptor;
+use crate::wire::rpc::Kind;
 use crate::wire::stream::{Hello, VERSION};
 
 /// A connection that lasted this long was no part of a storm.
@@ -22,7 +30,17 @@ pub struct Connected {
     pub found: Found,
     /// `None` for a stock peer, and for this engine under another name.
     pub stream: Option<Welcomed>,
-    pub over_rdma: bool,
+    pub way: Way,
+}
+
+/// What carries the peer's transfers.
+pub enum Way {
+    Local,
+    Rdma,
+    Stream,
+    MooncakeTcp(SocketAddr, Dialect),
+    /// Nothing can, though notices still reach it.
+    None(Error),
 }
 
 pub async fn run(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
@@ -43,17 +61,19 @@ pub async fn run(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
                 why
             }
         };
-        let may_pass =
-            matches!(why.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) && hang_ups < HANG_UPS_MAX;
+        let may_pass = matches!(why.kind(), ErrorKind::Timeout | ErrorKind::PeerLost | ErrorKind::Stale)
+            && hang_ups < HANG_UPS_MAX;
         if was_up && why.kind() == ErrorKind::Unreachable {
             why = why.context("the peer has gone").with_kind(ErrorKind::PeerLost);
         }
         if !peer.lose(&engine, session, &why, may_pass) {
             return;
         }
-        log::info!("reconnecting to {}: {why}", peer.name);
-        sleep(back_off(failures)).await;
-        failures += 1;
+        if why.kind() != ErrorKind::Stale {
+            log::info!("reconnecting to {}: {why}", peer.name);
+            sleep(back_off(failures)).await;
+            failures += 1;
+        }
     }
 }
 
@@ -61,9 +81,13 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     let attempt = engine.last_attempt.fetch_add(1, Relaxed) + 1;
     let found = engine.directory.find(&peer.name, &engine.introduction()).await?;
     let over_rdma = engine.links.rdma.get().is_some() && found.descriptor.offers_rdma();
-    let Some(weir) = found.descriptor.weir.clone().filter(|weir| weir.identity != engine.own.identity) else {
-        return Ok(Connected { found, stream: None, over_rdma });
+    let Some(weir) = found.descriptor.weir.clone() else {
+        let way = if over_rdma { Way::Rdma } else { way_to_stock(engine, &found).await? };
+        return Ok(Connected { found, stream: None, way });
     };
+    if weir.identity == engine.own.identity {
+        return Ok(Connected { found, stream: None, way: Way::Local });
+    }
     // By name, so that a peer that was forgotten and opened again still closes its old connection.
     let mut channel = DefaultHasher::new();
     peer.name.hash(&mut channel);
@@ -89,11 +113,43 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     if stream.identity != weir.identity {
         return Err(error!(PeerLost, "it restarted while it was being opened"));
     }
-    let link = if over_rdma { "rdma" } else { stream.pipe.kind().name() };
-    if !over_rdma && engine.links.rdma.get().is_some() {
-        log::warn!("using {link} to {}, because it has not installed \"rdma\"", peer.name);
-    } else {
-        log::info!("using {link} to {}", peer.name);
+    log_choice(engine, &found, if over_rdma { LinkKind::Rdma } else { stream.pipe.kind() });
+    Ok(Connected { found, stream: Some(stream), way: if over_rdma { Way::Rdma } else { Way::Stream } })
+}
+
+async fn way_to_stock(engine: &Engine, found: &Found) -> Result<Way> {
+    let Descriptor { protocol, tcp_data_host, tcp_data_port, tcp_proto_version, .. } = &found.descriptor;
+    if protocol != "tcp" || *tcp_data_port == 0 {
+        let cure = "install that transport here, or start the peer with MC_FORCE_TCP=1";
+        return Ok(Way::None(error!(
+            Unsupported,
+            "it is a stock Mooncake engine that speaks only {protocol:?}; {cure}"
+        )));
     }
-    Ok(Connected { found, stream: Some(stream), over_rdma })
+    let mut address = found.address;
+    if !tcp_data_host.is_empty() {
+        let hosts = engine.directory.resolve(&Name::parse_host(tcp_data_host)?).await?;
+        address = if hosts.iter().any(|host| host.ip() == address.ip()) { address } else { hosts[0] };
+    }
+    address.set_port(*tcp_data_port);
+    let dialect = match *tcp_proto_version {
+        2.. if !engine.settings.stock_v1 => Dialect::V2,
+        2.. => Dialect::V1,
+        // Their descriptors look alike, but a release that answers a probe also keeps connections.
+        _ => match engine.directory.call::<Value>(found.address, Kind::Probe, &json!({})).await {
+            Ok(answer) if answer["status"] == "success" => Dialect::V1,
+            Err(why) if !matches!(why.kind(), ErrorKind::PeerLost | ErrorKind::Protocol) => return Err(why),
+            _ => Dialect::V1Once,
+        },
+    };
+    log_choice(engine, found, LinkKind::MooncakeTcp);
+    Ok(Way::MooncakeTcp(address, dialect))
+}
+
+fn log_choice(engine: &Engine, found: &Found, link: LinkKind) {
+    if link != LinkKind::Rdma && engine.links.rdma.get().is_some() {
+        log::warn!("using {} to {}, because it has not installed \"rdma\"", link.name(), found.name);
+    } else {
+        log::info!("using {} to {}", link.name(), found.name);
+    }
 }

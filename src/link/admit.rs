@@ -1,9 +1,28 @@
 //! The target's check of a remote range, made before any memory is touched.
 
-use crate::memory::{Binder, Bindings, Chunk};
+use crate::memory::{Binder, Binding, Bindings, Chunk};
 use crate::wire::stream::{Entry, Verdict};
 
-/// Adds the entry's slice to `chunk`, if its whole range is open to peers and no newer than `horizon`.
+/// Binds a range if all of it is open to peers and no newer than `horizon`.
+pub fn bind_remote(
+    binder: &Binder<'_>,
+    bindings: &mut Bindings,
+    address: u64,
+    length: u64,
+    horizon: u64,
+) -> Result<Binding, Verdict> {
+    let binding = binder.bind(bindings, address, length).map_err(|_| Verdict::NotRegistered)?;
+    for region in bindings.under(binding, address, length) {
+        if !region.spec.remote_accessible {
+            return Err(Verdict::NotAccessible);
+        } else if region.generation > horizon {
+            return Err(Verdict::Unregistered);
+        }
+    }
+    Ok(binding)
+}
+
+/// Adds the entry's slice to `chunk`, if its whole range passes `bind_remote`.
 pub fn admit(
     binder: &Binder<'_>,
     bindings: &mut Bindings,
@@ -12,16 +31,11 @@ pub fn admit(
     entry: Entry,
     horizon: u64,
 ) -> Verdict {
-    let Ok(binding) = binder.bind(bindings, entry.address, entry.length) else {
-        return Verdict::NotRegistered;
-    };
-    for region in bindings.under(binding, entry.address, entry.length) {
-        if !region.spec.remote_accessible {
-            return Verdict::NotAccessible;
-        } else if region.generation > horizon {
-            return Verdict::Unregistered;
+    match bind_remote(binder, bindings, entry.address, entry.length, horizon) {
+        Ok(binding) if chunk.add(place, bindings, binding, entry.address + entry.offset, entry.bytes) => {
+            Verdict::Done
         }
+        Ok(_) => Verdict::Unregistered,
+        Err(verdict) => verdict,
     }
-    let added = chunk.add(place, bindings, binding, entry.address + entry.offset, entry.bytes);
-    if added { Verdict::Done } else { Verdict::Unregistered }
 }

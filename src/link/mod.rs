@@ -1,12 +1,15 @@
 //! The only code that moves bytes.
 //!
 //! Each link is a [`worker::Machine`] that a [`worker::Worker`] drives, and each sends through a
-//! `flow::Flow`. `stream` is one protocol that runs over `tcp` and `shm`.
+//! `flow::Flow`. `tcp` and `shm` are pipes. Weir's `stream` runs over both, and `mooncake_tcp` over the first.
 
 mod admit;
 pub mod local;
+pub mod mooncake_tcp;
 pub mod own;
+pub mod pipe;
 pub mod rdma;
+mod remote;
 pub mod shm;
 pub mod stream;
 pub mod tcp;

@@ -15,8 +15,11 @@ pub struct Own {
 }
 
 impl Own {
-    pub fn new(name: String) -> Self {
-        let identity = Identity(u128::from(random()) << 64 | u128::from(random()));
+    pub fn new_identity() -> Identity {
+        Identity(u128::from(random()) << 64 | u128::from(random()))
+    }
+
+    pub fn new(name: String, identity: Identity) -> Self {
         Self { name, identity, epochs: Mutex::default() }
     }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::base::counters::Counter;
+use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, error};
-use crate::flow::{Job, Slice, Tracked};
+use crate::flow::{Burst, Flow, Job, Outcome, Slice, Tracked};
 use crate::memory::{Binding, Bindings, Chunk};
 use crate::wire::Op;
 use crate::wire::stream::{Entry, Verdict};
@@ -16,6 +16,7 @@ pub enum LinkKind {
     Tcp,
     Shm,
     Local,
+    MooncakeTcp,
 }
 
 /// Takes the final states of a batch's tasks. Called under a link's lock, so it calls no link.
@@ -58,13 +59,29 @@ pub enum Selection {
 
 impl LinkKind {
     pub fn name(self) -> &'static str {
-        ["rdma", "tcp", "shm", "local"][self as usize]
+        ["rdma", "tcp", "shm", "local", "mooncake_tcp"][self as usize]
+    }
+
+    /// Counts the bytes that moved, and then retires the burst.
+    pub fn retire(
+        self,
+        now: Instant,
+        flow: &mut Flow<Transfer>,
+        counters: &Counters,
+        burst: Burst,
+        outcomes: &[Outcome],
+    ) {
+        let done =
+            burst.slices().iter().zip(outcomes).filter(|(_, outcome)| matches!(outcome, Outcome::Done));
+        counters
+            .add(self.counter(flow.job(&burst).job.op), done.map(|(slice, _)| u64::from(slice.bytes)).sum());
+        flow.retire(now, burst, |place| outcomes[place].clone());
     }
 
     pub fn counter(self, op: Op) -> Counter {
         use Counter::*;
-        let reads = [RdmaReadBytes, TcpReadBytes, ShmReadBytes, LocalReadBytes];
-        let writes = [RdmaWriteBytes, TcpWriteBytes, ShmWriteBytes, LocalWriteBytes];
+        let reads = [RdmaReadBytes, TcpReadBytes, ShmReadBytes, LocalReadBytes, MooncakeTcpReadBytes];
+        let writes = [RdmaWriteBytes, TcpWriteBytes, ShmWriteBytes, LocalWriteBytes, MooncakeTcpWriteBytes];
         (if op == Op::Read { reads } else { writes })[self as usize]
     }
 }

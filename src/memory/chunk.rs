@@ -16,6 +16,8 @@ pub struct Chunk {
     leases: Vec<Option<Lease>>,
     /// Empty until a part needs it; then as long as the whole chunk.
     staging: Vec<u8>,
+    /// Protocol bytes that lie between the slices.
+    framing: Vec<u8>,
     bytes: usize,
     moved: usize,
     /// The first part that is not wholly moved.
@@ -39,6 +41,8 @@ enum Place {
     Device,
     /// No longer tied to user memory.
     Detached,
+    /// At this offset in `framing`.
+    Framing(usize),
 }
 
 impl Chunk {
@@ -56,12 +60,10 @@ impl Chunk {
             self.push(slice, address, bytes as usize, None, Place::Host);
             return true;
         }
-        let before = (self.parts.len(), self.leases.len(), self.bytes);
+        let before = self.mark();
         for region in bindings.under(binding, address, bytes.into()) {
             let Some(lease) = self.lease(region) else {
-                self.parts.truncate(before.0);
-                self.leases.truncate(before.1);
-                self.bytes = before.2;
+                self.undo(before);
                 return false;
             };
             let (start, end) = (address.max(region.start()), (address + u64::from(bytes)).min(region.end()));
@@ -76,6 +78,40 @@ impl Chunk {
         self.push(usize::MAX, 0, bytes as usize, None, Place::Detached);
     }
 
+    /// Appends protocol bytes: those to send, or room for as many to come in.
+    pub fn add_framing(&mut self, bytes: &[u8]) {
+        self.push(usize::MAX, 0, bytes.len(), None, Place::Framing(self.framing.len()));
+        self.framing.extend_from_slice(bytes);
+    }
+
+    /// Appends `header` and what `add` adds, or nothing if `add` gives `false`.
+    #[must_use]
+    pub fn add_framed(&mut self, header: &[u8], add: impl FnOnce(&mut Self) -> bool) -> bool {
+        let before = self.mark();
+        self.add_framing(header);
+        let added = add(self);
+        if !added {
+            self.undo(before);
+        }
+        added
+    }
+
+    fn mark(&self) -> [usize; 4] {
+        [self.parts.len(), self.leases.len(), self.framing.len(), self.bytes]
+    }
+
+    fn undo(&mut self, [parts, leases, framing, bytes]: [usize; 4]) {
+        self.parts.truncate(parts);
+        self.leases.truncate(leases);
+        self.framing.truncate(framing);
+        self.bytes = bytes;
+    }
+
+    /// All the protocol bytes, joined.
+    pub fn framing(&self) -> &[u8] {
+        &self.framing
+    }
+
     fn lease(&mut self, region: &Arc<Region>) -> Option<usize> {
         if !matches!(self.leases.last(), Some(Some(last)) if Arc::ptr_eq(last.region(), region)) {
             self.leases.push(Some(region.lease()?));
@@ -86,7 +122,7 @@ impl Chunk {
     fn push(&mut self, slice: usize, address: u64, bytes: usize, lease: Option<usize>, place: Place) {
         self.parts.push(Part { address, offset: self.bytes, bytes, slice, lease, place });
         self.bytes += bytes;
-        if place != Place::Host || !self.staging.is_empty() {
+        if matches!(place, Place::Device | Place::Detached) || !self.staging.is_empty() {
             self.staging.resize(self.bytes, 0);
         }
     }
@@ -95,6 +131,7 @@ impl Chunk {
     pub fn clear(&mut self) {
         self.parts.clear();
         self.leases.clear();
+        self.framing.clear();
         self.staging = Vec::new();
         (self.bytes, self.moved, self.next) = (0, 0, 0);
     }
@@ -140,6 +177,7 @@ impl Chunk {
         let skip = self.moved.saturating_sub(part.offset);
         let start = match part.place {
             Place::Host => part.address as *mut u8,
+            Place::Framing(offset) => self.framing.as_mut_ptr().wrapping_add(offset),
             Place::Device | Place::Detached => self.staging.as_mut_ptr().wrapping_add(part.offset),
         };
         (start.wrapping_add(skip), part.bytes - skip)
@@ -209,7 +247,8 @@ impl Chunk {
         self.staging.resize(self.bytes, 0);
         for index in self.next..self.parts.len() {
             let (from, bytes) = self.piece(index);
-            if std::mem::replace(&mut self.parts[index].place, Place::Detached) == Place::Host {
+            if self.parts[index].place == Place::Host {
+                self.parts[index].place = Place::Detached;
                 // SAFETY: `from` is as in `fill`, and the piece now names as many bytes of staging.
                 unsafe { self.piece(index).0.copy_from(from, bytes) };
             }
@@ -226,7 +265,8 @@ impl Chunk {
         }
         let mut cut = Vec::new();
         for (index, part) in self.parts.iter_mut().enumerate() {
-            let in_place = part.place == Place::Detached || (part.place == Place::Host && index < self.next);
+            let in_place = matches!(part.place, Place::Detached | Place::Framing(_))
+                || (part.place == Place::Host && index < self.next);
             if !in_place
                 && (part.lease.is_some_and(|lease| self.leases[lease].is_none()) || unwanted(part.slice))
             {

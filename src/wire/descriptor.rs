@@ -15,6 +15,11 @@ pub struct Descriptor {
     #[serde(deserialize_with = "or_default")]
     pub buffers: Vec<Buffer>,
     pub tcp_data_port: u16,
+    /// Empty means the host of the RPC port.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub tcp_data_host: String,
+    /// Absent from stock before 0.3.12, which reads as 0 and means 1.
+    pub tcp_proto_version: u32,
     #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<Device>,
     #[serde(deserialize_with = "or_default", skip_serializing_if = "Topology::is_empty")]

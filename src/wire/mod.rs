@@ -2,6 +2,8 @@
 
 pub mod descriptor;
 pub mod handshake;
+pub mod mooncake_tcp;
+pub mod record;
 pub mod rpc;
 pub mod stream;
 pub mod topology;

@@ -39,6 +39,18 @@ impl Topology {
         Ok(topology)
     }
 
+    /// As `parse`, for a file that may have been saved as UTF-16, as Windows tools do.
+    pub fn parse_file(bytes: &[u8]) -> Result<Self> {
+        let wide = |unit: fn([u8; 2]) -> u16| {
+            String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+        };
+        Self::parse(&match bytes {
+            [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
+            [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
+            _ => String::from_utf8_lossy(bytes).into_owned(),
+        })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -76,6 +88,15 @@ mod tests {
         let topology = Topology::parse(text).unwrap();
         assert_eq!(topology.devices(), ["b", "a", "c"]);
         assert!(topology.prefers("a") && !topology.prefers("c"));
+    }
+
+    #[test]
+    fn a_file_may_be_utf_16() {
+        let text = "\u{feff}{\"cpu:0\": [[\"a\"], []]}\r\n";
+        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes: Vec<u8> = text.encode_utf16().flat_map(unit).collect();
+            assert_eq!(Topology::parse_file(&bytes).unwrap().devices(), ["a"]);
+        }
     }
 
     #[test]

@@ -9,8 +9,9 @@ pub use types::*;
 
 use super::weir::*;
 
-/// Starts an engine, or gives NULL. `metadata_conn_string` is "P2PHANDSHAKE". `local_server_name` is
-/// "host", "host:port" or "[IPv6]:port"; if the port is 0, absent or taken, the engine picks one.
+/// Starts an engine, or gives NULL. `metadata_conn_string` is "P2PHANDSHAKE", or an http://, https://,
+/// etcd:// or redis:// store. Without a store `local_server_name` is "host", "host:port" or
+/// "[IPv6]:port"; if the port is 0, absent or taken, the engine picks one. With a store it is any text.
 /// `auto_discover` installs RDMA if there is a device, else TCP. The other two arguments are ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn createTransferEngine(
@@ -41,7 +42,7 @@ pub extern "C" fn discoverTopology(engine: transfer_engine_t) -> c_int {
     weir_discover_topology(engine)
 }
 
-/// Writes the name that peers open, cut to fit.
+/// Writes the advertised "host:port", cut to fit. With P2PHANDSHAKE this is the name that peers open.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn getLocalIpAndPort(
     engine: transfer_engine_t,

@@ -33,7 +33,7 @@ pub extern "C" fn weir_create_transfer_engine(
                 (text(&metadata_conn_string, "the metadata string")?, text(&local_server_name, "the name")?);
             let engine = Engine::create(metadata, name, Settings::from_environment()?)?;
             if auto_discover != 0 {
-                engine.install_best();
+                engine.install_best().inspect_err(|_| engine.destroy())?;
             }
             Ok(handles::insert(engine))
         },
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn weir_get_local_ip_and_port(
 ) -> c_int {
     // SAFETY: the contract in `ffi`.
     status("getLocalIpAndPort", engine, negative, |engine| unsafe {
-        copy_text(engine.name(), buf_out, buf_len)
+        copy_text(&engine.address(), buf_out, buf_len)
     })
 }
 

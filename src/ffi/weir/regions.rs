@@ -17,17 +17,22 @@ unsafe fn register(
     buffers: &[buffer_entry_t],
     location: &FfiStr<'_>,
     remote_accessible: bool,
+    publish: bool,
 ) -> Result<()> {
     let location = text(location, "the location")?;
     let spec = |buffer: &buffer_entry_t| {
         RegionSpec::host(buffer.addr as u64, buffer.length as u64, location, remote_accessible)
     };
     // SAFETY: the C caller lends the memory until it unregisters it.
-    unsafe { engine.register(buffers.iter().map(spec).collect()) }
+    unsafe { engine.register(buffers.iter().map(spec).collect()) }?;
+    if publish && remote_accessible {
+        engine.await_publication();
+    }
+    Ok(())
 }
 
 /// Mooncake Store's call, with the engine for `this`. As registerLocalMemory; unregisterLocalMemory
-/// undoes it. Peers fetch regions on demand, so they see this one whatever `update_metadata` is.
+/// undoes it. Without `update_metadata` it does not wait for a metadata store, but still publishes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn RegisterLocalMemory(
     engine: transfer_engine_t,
@@ -51,10 +56,9 @@ pub unsafe extern "C" fn weir_register_memory(
     remote_accessible: bool,
     update_metadata: bool,
 ) -> c_int {
-    let _ = update_metadata;
     // SAFETY: the contract in `ffi`.
     status("RegisterLocalMemory", engine, negative, |engine| unsafe {
-        register(engine, &[buffer_entry_t { addr, length }], &location, remote_accessible)
+        register(engine, &[buffer_entry_t { addr, length }], &location, remote_accessible, update_metadata)
     })
 }
 
@@ -69,7 +73,7 @@ pub unsafe extern "C" fn weir_register_local_memory(
 ) -> c_int {
     // SAFETY: the contract in `ffi`.
     status("registerLocalMemory", engine, negative, |engine| unsafe {
-        register(engine, &[buffer_entry_t { addr, length }], &location, remote_accessible != 0)
+        register(engine, &[buffer_entry_t { addr, length }], &location, remote_accessible != 0, true)
     })
 }
 
@@ -89,7 +93,7 @@ pub unsafe extern "C" fn weir_register_local_memory_batch(
 ) -> c_int {
     // SAFETY: the contract in `ffi`.
     status("registerLocalMemoryBatch", engine, negative, |engine| unsafe {
-        register(engine, array(buffer_list, buffer_len, "buffer_list")?, &location, true)
+        register(engine, array(buffer_list, buffer_len, "buffer_list")?, &location, true, true)
     })
 }
 

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use super::bounce::{BLOCK_BYTES, Block, BouncePool};
 use super::nic::WorkRequest;
-use super::remote::RemoteMap;
-use crate::base::error::{Result, error};
+use crate::base::error::Result;
 use crate::flow::{Cut, Slice};
+use crate::link::remote::RemoteMap;
 use crate::link::transfer::{Transfer, locally_unregistered};
 use crate::memory::{Chunk, Lease};
 use crate::wire::Op;
@@ -83,21 +83,16 @@ impl Chain {
 
 impl ChainBuilder<'_> {
     pub fn offer(&mut self, job: &Transfer, slice: Slice) -> Cut {
-        let descriptor = job.descriptor(slice.descriptor);
-        let Some(remote) = self.remote.locate(descriptor.remote, descriptor.length, slice.offset) else {
-            if self.remote.asked_at < job.submitted {
-                self.wait = Some(Wait::Descriptor(job.submitted));
-                return Cut::Hold;
-            }
-            return Cut::Refuse(error!(
-                Refused,
-                "the remote range is not, or no longer, inside memory that the peer has registered as \
-                 remote_accessible; check its address and length"
-            ));
-        };
-        let remote_address = descriptor.remote + slice.offset;
         // A key covers one region, so a request ends where a region does on either side.
-        let bytes = (remote.end - remote_address).min(slice.bytes.min(self.slice_max_bytes).into()) as u32;
+        let (remote, slice) = match self.remote.place(job, slice) {
+            Ok(placed) => placed,
+            Err(cut) => {
+                self.wait = matches!(cut, Cut::Hold).then_some(Wait::Descriptor(job.submitted));
+                return cut;
+            }
+        };
+        let remote_address = job.descriptor(slice.descriptor).remote + slice.offset;
+        let bytes = slice.bytes.min(self.slice_max_bytes);
         let (local_address, local_key, length) = match self.local_side(job, Slice { bytes, ..slice }) {
             Ok(local) => local,
             Err(cut) => return cut,

@@ -1,5 +1,7 @@
 //! Which NICs the RDMA link uses.
 
+use std::fs::File;
+use std::io::Read;
 use std::sync::Arc;
 
 use super::nic::{Nic, NicOptions};
@@ -14,9 +16,14 @@ pub struct Discovered {
     pub topology: Topology,
 }
 
-/// Opens the devices that `wanted` names or, if it names none, all that `MC_TE_FILTERS` allows.
+/// Opens the devices that `wanted` names or, if it names none, those in `MC_CUSTOM_TOPO_JSON`, or
+/// else all that `MC_TE_FILTERS` allows.
 /// A device that cannot be opened is left out with a warning, as long as another can.
 pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discovered> {
+    if let Some(path) = settings.topology_file.as_ref().filter(|_| wanted.devices().is_empty()) {
+        wanted = read_topology(path)
+            .map_err(|why| why.context(format_args!("MC_CUSTOM_TOPO_JSON is {path:?}")))?;
+    }
     if wanted.devices().is_empty() {
         let mut names = verbs::device_names()?;
         names.retain(|name| settings.device_filter.is_empty() || settings.device_filter.contains(name));
@@ -60,4 +67,12 @@ pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discove
     }
     wanted.retain(|name| nics.iter().any(|nic| nic.info().name == name));
     Ok(Discovered { nics, topology: wanted })
+}
+
+fn read_topology(path: &str) -> Result<Topology> {
+    const FILE_MAX_BYTES: u64 = 1 << 20;
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(FILE_MAX_BYTES).read_to_end(&mut bytes));
+    read.map_err(|why| error!(Invalid, "cannot read it: {why}"))?;
+    Topology::parse_file(&bytes)
 }

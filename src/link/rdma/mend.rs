@@ -48,13 +48,16 @@ impl Mender {
     }
 
     async fn take(&self, address: SocketAddr, step: Step) -> Result<()> {
-        let Step::Handshake { attempt, request } = step else {
-            let found = self.directory.find_at(address, &self.caller).await?;
-            return self.rail.with(|rail| rail.handle_descriptor(self.lane, &found))?;
+        let (attempt, request) = match step {
+            Step::Handshake { attempt, request } => (attempt, request),
+            Step::Refresh { name, is_stock } => {
+                let found = self.directory.find_again(&name, address, is_stock, &self.caller).await?;
+                return self.rail.with(|rail| rail.handle_descriptor(self.lane, &found))?;
+            }
         };
         // Stock 0.3.9 refuses with `null`.
         let reply: Option<Handshake> = self.directory.call(address, Kind::Handshake, &request).await?;
-        let reply = reply.ok_or_else(|| error!(Device, "it refused the RDMA handshake; see its log"))?;
+        let reply = reply.ok_or_else(|| error!(Device, "it refused the RDMA handshake; check its log, and that MC_NUM_QP_PER_EP is the same on both sides"))?;
         if let Some(ready) = self.rail.with(|rail| rail.handle_reply(self.lane, attempt, &reply))?? {
             // Only the peer's own transfers wait for this, and it dials by itself if it never comes.
             let _ = self.directory.call::<Option<Handshake>>(address, Kind::Handshake, &ready).await;

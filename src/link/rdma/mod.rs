@@ -10,7 +10,6 @@ mod mend;
 pub mod nic;
 mod path;
 mod rail;
-mod remote;
 pub mod verbs;
 
 use std::collections::HashMap;

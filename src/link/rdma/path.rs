@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use super::chain::Chain;
 use super::nic::Status;
-use super::remote::RemoteMap;
 use crate::base::counters::Held;
 use crate::base::error::Error;
 use crate::base::promise::Promise;
 use crate::flow::Burst;
+use crate::link::remote::RemoteMap;
 use crate::wire::Identity;
 use crate::wire::descriptor::{Descriptor, Device};
 use crate::wire::handshake::{nic_path, split_nic_path};
@@ -69,7 +69,13 @@ pub enum Failure {
 
 /// What this side needs to send over a path.
 pub struct Route {
+    /// To look the peer up by.
+    pub name: String,
     pub address: SocketAddr,
+    /// How many queue pairs to offer.
+    pub pairs: usize,
+    /// A stock peer cannot tell that this side has closed its pairs, so it is given new ones unasked.
+    pub owes_handshake: bool,
     pub device: Device,
     pub remote: RemoteMap,
     /// The epoch that the queued writes were submitted in.

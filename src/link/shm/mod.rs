@@ -12,7 +12,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 
-use super::stream::{Needs, Pipe};
+use super::pipe::{Needs, Pipe};
 use super::transfer::LinkKind;
 use crate::base::sys::{self, Socket};
 use crate::wire::Identity;

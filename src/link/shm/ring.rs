@@ -11,7 +11,7 @@ use std::sync::atomic::fence;
 
 use super::copy;
 use super::mapping::Mapping;
-use crate::link::stream::Needs;
+use crate::link::pipe::Needs;
 
 const CONTROL_BYTES: usize = 4096;
 const RING_BYTES: usize = 1 << 20;

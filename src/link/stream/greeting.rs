@@ -5,12 +5,12 @@ use std::os::fd::AsRawFd;
 
 use serde::de::DeserializeOwned;
 
-use super::Pipe;
 use crate::base::error::{Result, error};
 use crate::base::name::NAME_MAX_BYTES;
 use crate::base::runtime::{receive, send_all, when_ready};
 use crate::base::sys::{self, Socket};
 use crate::directory::{Directory, socket_error};
+use crate::link::pipe::Pipe;
 use crate::link::shm::{self, ShmPipe};
 use crate::link::tcp::TcpPipe;
 use crate::wire::stream::{Answer, GREETING_MAX_BYTES, Hello, MAGIC, VERSION, encode_greeting};

@@ -5,31 +5,22 @@ use std::io;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use super::Pipe;
-use super::switchboard::{Line, Switchboard};
+use super::next_frame;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
-use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Limits, Outcome, Turn};
+use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Outcome, Turn};
+use crate::link::pipe::switchboard::{Line, Switchboard};
+use crate::link::pipe::{self, LIMITS, Pipe, TURN_BURSTS};
 use crate::link::transfer::{Selection, Transfer, locally_unregistered, no_progress, refusal};
 use crate::link::worker::{Carrier, Machine, Pace};
-use crate::memory::Chunk;
 use crate::wire::stream::{self as wire, ENTRIES_MAX, Kind, Verdict};
 use crate::wire::{Notice, Op};
 
-const LIMITS: Limits = Limits {
-    // Streams share no queue, so the pool only has to hold every lane's share.
-    pool_slices: u32::MAX,
-    lane_slices: 4096,
-    // Fills 4 GB/s at a round trip of 2 ms, and holds a small transfer up for about as long.
-    lane_bytes: 8 << 20,
-    burst_slices: ENTRIES_MAX as u32,
-    burst_bytes: 512 << 10,
-};
-const _: () = assert!(LIMITS.burst_bytes as u64 <= wire::PAYLOAD_MAX_BYTES);
+const _: () = assert!(
+    LIMITS.burst_bytes as u64 <= wire::PAYLOAD_MAX_BYTES && LIMITS.burst_slices as usize <= ENTRIES_MAX
+);
 
-/// Over all lanes, in one turn.
-const TURN_BURSTS: usize = 32;
 /// Waiting to be sent to one peer.
 const NOTICES_MAX: usize = 65_536;
 
@@ -81,7 +72,7 @@ impl Initiator {
 
     /// Closes the lane's connection. Its work waits for the next one.
     pub fn disconnect(&mut self, now: Instant, lane: LaneId, why: &Error) {
-        let Some(connection) = self.board.remove(lane) else { return };
+        let Some(connection) = self.board.remove(lane).map(|line| line.state) else { return };
         self.flow.set_open(lane, false);
         for awaited in connection.awaited {
             match awaited {
@@ -175,7 +166,7 @@ impl Line<Connection> {
 
     /// Gives whether there was a reply.
     fn begin_reply(&mut self, flow: &mut Flow<Transfer>) -> Result<bool> {
-        let Some((header, body)) = self.channel.next_frame()? else { return Ok(false) };
+        let Some((header, body)) = next_frame(&mut self.channel)? else { return Ok(false) };
         let verdicts: Vec<Verdict> = body.iter().map(|&code| Verdict::decode(code)).collect();
         // The last request cannot have been served while a part of it is still here.
         let premature = self.state.awaited.len() == 1 && self.channel.outgoing.remaining() > 0;
@@ -219,26 +210,14 @@ impl Line<Connection> {
             outcomes.fill(Outcome::Failed(why));
         }
         self.channel.incoming.clear();
-        let done =
-            burst.slices().iter().zip(&outcomes).filter(|(_, outcome)| matches!(outcome, Outcome::Done));
-        let counter = self.channel.pipe.kind().counter(flow.job(&burst).job.op);
-        counters.add(counter, done.map(|(slice, _)| u64::from(slice.bytes)).sum());
-        flow.retire(now, burst, |place| outcomes[place].clone());
+        self.channel.pipe.kind().retire(now, flow, counters, burst, &outcomes);
     }
 
-    /// Turns the payload under way from descriptors that have ended, and from closed regions.
     fn discard_unwanted(&mut self, flow: &Flow<Transfer>) {
         if let (Some(Awaited::Burst(burst)), Some(outcomes)) =
             (self.state.awaited.front(), &mut self.state.receiving)
         {
-            let job = flow.job(burst);
-            for place in self
-                .channel
-                .incoming
-                .discard(|place| job.descriptor_has_ended(burst.slices()[place].descriptor))
-            {
-                outcomes[place] = Outcome::Failed(locally_unregistered());
-            }
+            self.channel.discard_unwanted(flow, burst, outcomes);
         }
     }
 }
@@ -276,15 +255,7 @@ impl Machine for Initiator {
     fn withdraw(&mut self, _: Instant, selection: Selection, why: &Error) {
         for lane in self.flow.busy_lanes() {
             let mut line = self.board.lines.get_mut(&lane);
-            let mut outgoing =
-                line.as_mut().map(|line| &mut line.channel.outgoing).filter(|chunk| chunk.remaining() > 0);
-            self.flow.visit(lane, |job| {
-                if selection.touches(&job.job) {
-                    // A task's memory may be freed the moment it is reported, so copy out of it first.
-                    outgoing.take().into_iter().for_each(Chunk::set_aside);
-                    job.abandon(why, |job, descriptor| selection.takes(job, descriptor));
-                }
-            });
+            pipe::abandon(&mut self.flow, lane, selection, why, line.as_mut().map(|line| &mut line.channel));
             if let Some(line) = line {
                 line.discard_unwanted(&self.flow);
             }

@@ -8,19 +8,19 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::greeting::Caller;
-use super::switchboard::{Line, Switchboard};
+use super::next_frame;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::link::admit::admit;
 use crate::link::own::Own;
+use crate::link::pipe::CONNECTIONS_MAX;
+use crate::link::pipe::switchboard::{Line, Switchboard};
 use crate::link::transfer::{LinkKind, Selection};
 use crate::link::worker::{Machine, Pace};
 use crate::memory::{Bindings, Chunk, RegionTable};
 use crate::wire::Notice;
 use crate::wire::stream::{self as wire, Answer, Entry, Hello, Kind, VERSION, Verdict};
 
-/// For one worker.
-const CONNECTIONS_MAX: usize = 65_536;
 /// Entries of one connection that await their reply. Past it the target stops reading.
 const BACKLOG_MAX: usize = 8192;
 
@@ -163,7 +163,7 @@ impl Line<Connection> {
                 self.channel.incoming.clear();
                 self.state.queue(reply);
             }
-            let Some((header, body)) = self.channel.next_frame()? else { break };
+            let Some((header, body)) = next_frame(&mut self.channel)? else { break };
             let horizon = header.horizon.min(served.regions.last_generation());
             let request = |body| {
                 wire::decode_entries(body).map(|entries| Reply { horizon, entries, verdicts: Vec::new() })

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
-use super::stream::{Needs, Pipe};
+use super::pipe::{Needs, Pipe};
 use super::transfer::LinkKind;
 use crate::base::sys::{self, Socket};
 

@@ -16,7 +16,7 @@ use crate::directory::Found;
 use crate::flow::{Job, LaneId, Tracked};
 use crate::link::rdma::nic::FarEnd;
 use crate::link::rdma::path::{Endpoint, Far, Path, PathKey, Route};
-use crate::link::rdma::remote::{RemoteMap, RemoteRegion};
+use crate::link::remote::{RemoteMap, RemoteRegion};
 use crate::link::transfer::{Transfer, fenced, refusal, restarted};
 use crate::wire::descriptor::{decode_gid, encode_gid};
 use crate::wire::handshake::{Extension, Handshake, nic_path};
@@ -30,7 +30,7 @@ const PAIRS_MAX: usize = 256;
 
 /// The RPC that a path needs next.
 pub enum Step {
-    Refresh,
+    Refresh { name: String, is_stock: bool },
     Handshake { attempt: u64, request: Handshake },
 }
 
@@ -60,7 +60,12 @@ impl Rail {
         self.flow.set_open(lane, path.can_post());
         let ready = path.endpoint.as_ref().is_some_and(|endpoint| endpoint.ready);
         let needs_rpc = |route: &&mut Route| !route.mending && (!ready || route.refresh_after.is_some());
-        if let Some(route) = path.route.as_mut().filter(needs_rpc).filter(|_| self.flow.has_work(lane)) {
+        if let Some(route) = path
+            .route
+            .as_mut()
+            .filter(needs_rpc)
+            .filter(|route| route.owes_handshake || self.flow.has_work(lane))
+        {
             route.mending = true;
             (self.call_mender)(lane);
         }
@@ -78,9 +83,12 @@ impl Rail {
         let device = found.descriptor.devices.iter().find(|device| device.name == key.split().1);
         let device = device.ok_or_else(|| error!(Protocol, "it gave a NIC a name with an @ in it"))?;
         let route = path.route.get_or_insert_with(|| Route {
+            name: found.name.clone(),
             address: found.address,
+            pairs: if key.identity.is_some() { 1 } else { self.stock_pairs },
+            owes_handshake: false,
             device: device.clone(),
-            remote: RemoteMap::new(found, &device.name),
+            remote: RemoteMap::new(found, Some(&device.name)),
             epoch,
             alarms: Vec::new(),
             refresh_after: None,
@@ -130,12 +138,12 @@ impl Rail {
     pub fn next_step(&mut self, lane: LaneId) -> Option<(SocketAddr, Step)> {
         let ready = self.endpoint(lane).is_some_and(|endpoint| endpoint.ready);
         let has_work = self.flow.has_work(lane);
+        let is_stock = self.paths.get(&lane)?.key.identity.is_none();
         let route = self.route(lane)?;
-        let address = route.address;
+        let (address, count) = (route.address, route.pairs);
         if has_work && route.refresh_after.is_some() {
-            return Some((address, Step::Refresh));
-        } else if has_work && !ready {
-            let count = if self.paths[&lane].key.identity.is_some() { 1 } else { self.stock_pairs };
+            return Some((address, Step::Refresh { name: route.name.clone(), is_stock }));
+        } else if (std::mem::take(&mut route.owes_handshake) || has_work) && !ready {
             match self.ensure_endpoint(lane, count) {
                 Ok(attempt) => {
                     return Some((
@@ -169,16 +177,17 @@ impl Rail {
 
     pub fn handle_descriptor(&mut self, lane: LaneId, found: &Found) -> Result<()> {
         let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return Ok(()) };
-        if found.descriptor.identity() != key.identity {
+        if found.descriptor.identity() != key.identity || found.address != route.address {
             return Err(restarted().with_kind(ErrorKind::Unreachable));
         } else if found.asked_at > route.remote.asked_at {
-            let newer = RemoteMap::new(found, &route.device.name);
+            let newer = RemoteMap::new(found, Some(&route.device.name));
             let missing = std::mem::replace(&mut route.remote, newer).missing_from(&route.remote);
             if !missing.is_empty() {
                 self.flow.visit(lane, |job| fail_in_revoked_regions(job, &missing));
             }
         }
-        if route.refresh_after.take_if(|after| *after <= route.remote.asked_at).is_some() {
+        if route.refresh_after.take_if(|after| *after <= route.remote.asked_at || found.remembered).is_some()
+        {
             route.stale = false;
         }
         self.flow.release(lane);
@@ -262,6 +271,9 @@ impl Rail {
         }
         let far = endpoint.far.insert(far_of(message));
         path.peer_attempt = path.peer_attempt.max(far.attempt);
+        path.route
+            .iter_mut()
+            .for_each(|route| (route.pairs, route.owes_handshake) = (far.pairs.len(), false));
         if let Some(route) = path.route.as_mut().filter(|route| far.epoch > route.epoch) {
             route.sound_alarms(&fenced());
         }
@@ -280,12 +292,21 @@ impl Rail {
         let Some(endpoint) = self.endpoint(lane).filter(|endpoint| endpoint.attempt == attempt) else {
             return Ok(None);
         };
-        if !reply.reply_msg.is_empty() {
+        let (ours, theirs) = (endpoint.pairs.len(), reply.qp_num.len());
+        if !reply.reply_msg.is_empty()
+            && identity.is_none()
+            && (1..=PAIRS_MAX).contains(&theirs)
+            && theirs != ours
+        {
+            // Stock takes only its own count, which its refusal shows.
+            self.close(Instant::now(), &[lane]);
+            self.route(lane).into_iter().for_each(|route| route.pairs = theirs);
+            return Err(error!(PeerLost, "it wants {theirs} queue pairs, not {ours}"));
+        } else if !reply.reply_msg.is_empty() {
             return Err(error!(Device, "it refused the RDMA handshake: {}", reply.reply_msg));
         } else if reply.identity() != identity {
             return Err(restarted().with_kind(ErrorKind::Unreachable));
-        } else if reply.qp_num.len() != endpoint.pairs.len() {
-            let (ours, theirs) = (endpoint.pairs.len(), reply.qp_num.len());
+        } else if theirs != ours {
             return Err(error!(
                 Device,
                 "it answered {ours} queue pairs with {theirs}; set MC_NUM_QP_PER_EP alike on both sides"

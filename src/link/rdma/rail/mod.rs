@@ -178,7 +178,12 @@ impl Machine for Rail {
                 .is_some_and(|endpoint| endpoint.chains.iter().any(must_stop))
         });
         self.close(now, &lanes);
-        lanes.into_iter().for_each(|lane| self.tend(lane));
+        for lane in lanes {
+            if let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) {
+                route.owes_handshake = key.identity.is_none();
+            }
+            self.tend(lane);
+        }
     }
 }
 

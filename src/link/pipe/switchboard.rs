@@ -53,13 +53,13 @@ impl<S> Switchboard<S> {
         Ok(())
     }
 
-    /// Closes the connection and lets go of the user memory in it.
-    pub fn remove(&mut self, id: u64) -> Option<S> {
+    /// Dropping the line closes its connection and lets go of the user memory in it.
+    pub fn remove(&mut self, id: u64) -> Option<Line<S>> {
         let line = self.lines.remove(&id)?;
         // Closing is not enough while a forked child holds a copy.
         let _ = self.poll.registry().deregister(&mut SourceFd(&line.channel.pipe.fd()));
         self.awake.retain(|&awake| awake != id);
-        Some(line.state)
+        Some(line)
     }
 
     pub fn wake(&mut self, now: Instant, id: u64) -> Option<&mut Line<S>> {

@@ -5,8 +5,9 @@ use std::io;
 use super::{Needs, Pipe, TURN_BYTES};
 use crate::base::error::{Error, Result, error};
 use crate::base::sys::vector;
+use crate::flow::{Burst, Flow, Outcome};
+use crate::link::transfer::{Transfer, locally_unregistered};
 use crate::memory::Chunk;
-use crate::wire::stream::{HEADER_BYTES, Header};
 
 /// Read past what is needed, so that a small frame and its payload take one call.
 const READ_AHEAD_BYTES: usize = 8 << 10;
@@ -30,6 +31,9 @@ pub struct Channel {
 fn broken(failure: io::Error) -> Error {
     match failure.kind() {
         io::ErrorKind::InvalidData => error!(Protocol, "{failure}"),
+        io::ErrorKind::TimedOut | io::ErrorKind::HostUnreachable | io::ErrorKind::NetworkUnreachable => {
+            error!(Timeout, "the connection is cut off: {failure}")
+        }
         _ => error!(PeerLost, "the connection broke: {failure}"),
     }
 }
@@ -61,7 +65,7 @@ impl Channel {
         self.outgoing.remaining() == 0 && self.heads.len() < HEADS_MAX_BYTES && self.sent_bytes < TURN_BYTES
     }
 
-    fn is_flushed(&self) -> bool {
+    pub fn is_flushed(&self) -> bool {
         self.heads.is_empty() && self.outgoing.remaining() == 0
     }
 
@@ -93,28 +97,43 @@ impl Channel {
         self.received_bytes < TURN_BYTES && self.pipe.has_data()
     }
 
-    /// The next frame's header and body, once both are here. Its payload must then go to `incoming`.
-    pub fn next_frame(&mut self) -> Result<Option<(Header, &[u8])>> {
-        loop {
-            let header = self.ahead[self.unread.clone()].first_chunk().map(Header::decode).transpose()?;
-            let needed = HEADER_BYTES + header.map_or(0, |header| header.body_bytes);
-            if let Some(header) = header.filter(|_| needed <= self.unread.len()) {
-                let start = self.unread.start;
-                self.unread.start += needed;
-                return Ok(Some((header, &self.ahead[start + HEADER_BYTES..start + needed])));
-            } else if !self.may_receive() {
-                return Ok(None);
-            }
+    /// Gives whether `bytes` bytes have been read ahead.
+    fn read_ahead(&mut self, bytes: usize) -> io::Result<bool> {
+        while self.unread.len() < bytes && self.may_receive() {
             self.ahead.copy_within(self.unread.clone(), 0);
             self.unread = 0..self.unread.len();
-            self.ahead.resize(needed.max(READ_AHEAD_BYTES), 0);
+            self.ahead.resize(bytes.max(READ_AHEAD_BYTES), 0);
             self.ahead.shrink_to(READ_AHEAD_BYTES);
             let room = &mut self.ahead[self.unread.end..];
             // SAFETY: the one vector is `room`.
-            let received =
-                unsafe { self.pipe.receive(&[vector(room.as_mut_ptr(), room.len())]) }.map_err(broken)?;
+            let received = unsafe { self.pipe.receive(&[vector(room.as_mut_ptr(), room.len())]) }?;
             self.unread.end += received;
             self.received_bytes += received;
+        }
+        Ok(self.unread.len() >= bytes)
+    }
+
+    /// The next `bytes` bytes, once they are all here.
+    pub fn peek(&mut self, bytes: usize) -> Result<Option<&[u8]>> {
+        Ok(self.read_ahead(bytes).map_err(broken)?.then(|| &self.ahead[self.unread.start..][..bytes]))
+    }
+
+    /// As `peek`, but moves past them.
+    pub fn take(&mut self, bytes: usize) -> Result<Option<&[u8]>> {
+        if !self.read_ahead(bytes).map_err(broken)? {
+            return Ok(None);
+        }
+        self.unread.start += bytes;
+        Ok(Some(&self.ahead[self.unread.start - bytes..self.unread.start]))
+    }
+
+    /// Where no byte is due: whether the peer has closed its end in good order.
+    pub fn has_ended(&mut self) -> Result<bool> {
+        match self.read_ahead(1) {
+            Ok(true) => Err(error!(Protocol, "it sent bytes that answer no request")),
+            Ok(false) => Ok(false),
+            Err(failure) if failure.kind() == io::ErrorKind::UnexpectedEof => Ok(true),
+            Err(failure) => Err(broken(failure)),
         }
     }
 
@@ -134,6 +153,15 @@ impl Channel {
             self.received_bytes += received;
         }
         Ok(self.incoming.remaining() == 0)
+    }
+
+    /// Turns the payload of `burst` away from descriptors that have ended, and from closed regions.
+    pub fn discard_unwanted(&mut self, flow: &Flow<Transfer>, burst: &Burst, outcomes: &mut [Outcome]) {
+        let job = flow.job(burst);
+        for place in self.incoming.discard(|place| job.descriptor_has_ended(burst.slices()[place].descriptor))
+        {
+            outcomes[place] = Outcome::Failed(locally_unregistered());
+        }
     }
 
     /// Arms the wake-ups, and gives whether there is indeed nothing to do until one comes.

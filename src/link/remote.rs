@@ -1,9 +1,12 @@
-//! A peer's regions and their keys on one of its NICs, as its descriptor listed them.
+//! A peer's regions as its descriptor listed them, to check ranges before they are sent.
 
 use std::cell::Cell;
 use std::time::Instant;
 
+use super::transfer::Transfer;
+use crate::base::error::error;
 use crate::directory::Found;
+use crate::flow::{Cut, Slice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteRegion {
@@ -28,14 +31,16 @@ impl RemoteRegion {
 }
 
 impl RemoteMap {
-    pub fn new(found: &Found, device: &str) -> Self {
-        let column = found.descriptor.devices.iter().position(|other| other.name == device);
+    /// With a `device`, only the regions that have a key on that NIC of the peer.
+    pub fn new(found: &Found, device: Option<&str>) -> Self {
+        let column =
+            device.map(|device| found.descriptor.devices.iter().position(|other| other.name == device));
         let usable = found.descriptor.buffers.iter().filter_map(|buffer| {
             let end = buffer.addr.checked_add(buffer.length).filter(|&end| end > buffer.addr)?;
             Some(RemoteRegion {
                 start: buffer.addr,
                 end,
-                key: *buffer.rkey.get(column?)?,
+                key: column.map_or(Some(0), |column| buffer.rkey.get(column?).copied())?,
                 generation: buffer.weir_generation,
             })
         });
@@ -64,6 +69,24 @@ impl RemoteMap {
             covered = region.end;
         }
         holder.filter(|_| covered >= end)
+    }
+
+    /// The region where the slice starts, and the slice cut to end within it. Holds the job if a
+    /// descriptor fetched since its submit might know more.
+    pub fn place(&self, job: &Transfer, slice: Slice) -> Result<(RemoteRegion, Slice), Cut> {
+        let descriptor = job.descriptor(slice.descriptor);
+        match self.locate(descriptor.remote, descriptor.length, slice.offset) {
+            Some(region) => {
+                let room = region.end - (descriptor.remote + slice.offset);
+                Ok((region, Slice { bytes: room.min(slice.bytes.into()) as u32, ..slice }))
+            }
+            None if self.asked_at < job.submitted => Err(Cut::Hold),
+            None => Err(Cut::Refuse(error!(
+                Refused,
+                "the remote range is not, or no longer, inside memory that the peer has registered as \
+                 remote_accessible; check its address and length"
+            ))),
+        }
     }
 
     /// The regions that `newer` no longer has, or has only as a later registration.
@@ -99,8 +122,14 @@ mod tests {
         let descriptor =
             Descriptor { buffers: buffers.iter().map(buffer).collect(), devices, ..Descriptor::default() };
         RemoteMap::new(
-            &Found { address: ([127, 0, 0, 1], 1).into(), descriptor, asked_at: Instant::now() },
-            "b",
+            &Found {
+                name: String::new(),
+                address: ([127, 0, 0, 1], 1).into(),
+                descriptor,
+                asked_at: Instant::now(),
+                remembered: false,
+            },
+            Some("b"),
         )
     }
 

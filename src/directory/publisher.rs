@@ -1,0 +1,170 @@
+//! Keeps this engine's two keys in a metadata store, from a thread of its own.
+
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::owner::{Claim, Owner};
+use crate::base::error::{Result, error};
+use crate::base::sync::{lock, wait_while};
+use crate::base::sys;
+use crate::wire::descriptor::Descriptor;
+use crate::wire::record::RpcMeta;
+
+/// How soon a store that has come back empty is noticed.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// So many changes in a row are each published before their call returns. Later ones are gathered,
+/// and one more earns the right again in each `PROMPT_REFILL`.
+const PROMPT_CHANGES: u32 = 16;
+const PROMPT_REFILL: Duration = Duration::from_millis(500);
+/// The longest that a call waits for the store.
+const PROMPT_LIMIT: Duration = Duration::from_secs(1);
+/// The shortest pause between two publications of gathered changes.
+const GATHER: Duration = Duration::from_millis(50);
+
+/// The descriptor to publish; `None` while no transport is installed, as with stock.
+pub type Describe = Box<dyn Fn() -> Option<Descriptor> + Send>;
+
+pub struct Publisher {
+    shared: Arc<(Mutex<State>, Condvar)>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+struct State {
+    changes: u64,
+    /// The changes that the store has, and those that a caller waits for.
+    published: u64,
+    awaited: u64,
+    /// When the allowance of prompt changes is full again.
+    refilled_at: Instant,
+    failing: bool,
+    stopping: bool,
+}
+
+struct Entries {
+    claim: Claim,
+    meta: RpcMeta,
+    describe: Describe,
+}
+
+impl Entries {
+    /// Makes the store right, unless another engine has the name by now.
+    fn publish(&self, changed: bool) -> Result<()> {
+        let (Claim { registry, name, .. }, owner) = (&self.claim, self.claim.owner()?);
+        let (store, meta_key, descriptor_key) =
+            (&registry.store, registry.keys.rpc_meta(name), registry.keys.descriptor(name));
+        if matches!(owner, Owner::Dead(_)) {
+            // Mooncake's HTTP servers refuse to overwrite this record.
+            store.delete(&descriptor_key)?;
+            store.delete(&meta_key)?;
+        }
+        let is_new = !matches!(owner, Owner::This);
+        if is_new {
+            store.put(
+                &meta_key,
+                &serde_json::to_vec(&self.meta).expect("wire structs have only string keys"),
+            )?;
+        }
+        match (changed || is_new).then(&self.describe).flatten() {
+            Some(descriptor) => store.put(
+                &descriptor_key,
+                &serde_json::to_vec(&descriptor).expect("wire structs have only string keys"),
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn withdraw(&self) -> Result<()> {
+        let Claim { registry, name, .. } = &self.claim;
+        if self.claim.is_held()? {
+            registry.store.delete(&registry.keys.descriptor(name))?;
+            registry.store.delete(&registry.keys.rpc_meta(name))?;
+        }
+        Ok(())
+    }
+
+    fn keep(&self, (state, changed): &(Mutex<State>, Condvar)) {
+        let mut gather_until = Instant::now();
+        loop {
+            let idle =
+                |state: &mut State| !state.stopping && (state.failing || state.changes == state.published);
+            let guard = wait_while(changed, lock(state), Some(Instant::now() + HEARTBEAT), idle);
+            let guard = wait_while(changed, guard, Some(gather_until), |state| {
+                !state.stopping && state.awaited <= state.published
+            });
+            let State { changes, published, failing, stopping, .. } = *guard;
+            drop(guard);
+            if stopping {
+                return self
+                    .withdraw()
+                    .unwrap_or_else(|why| log::warn!("cannot remove this engine's keys: {why}"));
+            }
+            let began = Instant::now();
+            let result = self.publish(changes != published || failing);
+            // A large descriptor or a slow store gets a fifth of the time at most.
+            gather_until = Instant::now() + (4 * began.elapsed()).clamp(GATHER, HEARTBEAT);
+            match (&result, failing) {
+                (Err(why), false) => {
+                    log::warn!("cannot publish this engine, so new peers may not find it: {why}")
+                }
+                (Ok(()), true) => log::info!("this engine is published again"),
+                _ => {}
+            }
+            let mut state = lock(state);
+            state.failing = result.is_err();
+            state.published = if result.is_ok() { changes } else { published };
+            changed.notify_all();
+        }
+    }
+}
+
+impl Publisher {
+    /// Publishes once before it returns, and fails if that does.
+    pub fn start(claim: Claim, meta: RpcMeta, describe: Describe) -> Result<Self> {
+        let entries = Entries { claim, meta, describe };
+        entries.publish(true)?;
+        let state = State {
+            changes: 0,
+            published: 0,
+            awaited: 0,
+            refilled_at: Instant::now(),
+            failing: false,
+            stopping: false,
+        };
+        let shared = Arc::new((Mutex::new(state), Condvar::new()));
+        let for_thread = shared.clone();
+        let thread = sys::spawn_thread("weir-publish", move || entries.keep(&for_thread));
+        Ok(Self {
+            shared,
+            thread: Mutex::new(Some(thread.map_err(|why| error!(Internal, "cannot start a thread: {why}"))?)),
+        })
+    }
+
+    /// Notes that the descriptor has changed. Never waits.
+    pub fn changed(&self) {
+        lock(&self.shared.0).changes += 1;
+        self.shared.1.notify_all();
+    }
+
+    /// Waits for the store to have the changes so far, unless they come thick and fast or it is down.
+    pub fn hurry(&self) {
+        let (now, mut state) = (Instant::now(), lock(&self.shared.0));
+        let (change, refilled_at) = (state.changes, state.refilled_at.max(now) + PROMPT_REFILL);
+        if refilled_at <= now + PROMPT_CHANGES * PROMPT_REFILL {
+            self.shared.1.notify_all();
+            (state.refilled_at, state.awaited) = (refilled_at, change);
+            let unpublished =
+                |state: &mut State| state.published < change && !state.failing && !state.stopping;
+            drop(wait_while(&self.shared.1, state, Some(now + PROMPT_LIMIT), unpublished));
+        }
+    }
+
+    /// Removes the keys, if they are still this engine's.
+    pub fn stop(&self) {
+        lock(&self.shared.0).stopping = true;
+        self.shared.1.notify_all();
+        if let Some(thread) = lock(&self.thread).take() {
+            let _ = thread.join();
+        }
+    }
+}

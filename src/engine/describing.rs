@@ -1,0 +1,92 @@
+//! This engine's descriptor, and keeping it in a metadata store.
+
+use std::sync::Arc;
+
+use super::Engine;
+use crate::base::error::Result;
+use crate::directory::owner::Claim;
+use crate::directory::publisher::Publisher;
+use crate::memory::Region;
+use crate::wire::descriptor::{Buffer, Descriptor, Extension};
+use crate::wire::{mooncake_tcp, record};
+
+fn buffer_of(region: &Region, with_keys: bool) -> Buffer {
+    let rkey: Vec<u32> =
+        region.keys.get().filter(|_| with_keys).into_iter().flatten().map(|keys| keys.remote).collect();
+    Buffer {
+        // Stock voids a descriptor with an unnamed buffer.
+        name: if region.spec.location.is_empty() { "*" } else { &region.spec.location }.into(),
+        addr: region.start(),
+        length: region.spec.length,
+        lkey: vec![0; rkey.len()],
+        rkey,
+        weir_generation: Some(region.generation),
+    }
+}
+
+impl Engine {
+    fn without_buffers(&self, may_use_rdma: bool) -> Descriptor {
+        let common = Descriptor {
+            name: self.own.name.clone(),
+            tcp_data_port: self.data_port,
+            tcp_data_host: self.address.host.clone(),
+            tcp_proto_version: mooncake_tcp::VERSION,
+            weir: Some(Extension { identity: self.own.identity, host: self.host.clone() }),
+            ..Descriptor::default()
+        };
+        match self.links.rdma.get().filter(|_| may_use_rdma) {
+            Some(rdma) => Descriptor {
+                protocol: "rdma".into(),
+                devices: rdma.devices(),
+                priority_matrix: rdma.topology().clone(),
+                ..common
+            },
+            None => Descriptor { protocol: "tcp".into(), ..common },
+        }
+    }
+
+    /// All that a peer needs to know of a caller.
+    pub(super) fn introduction(&self) -> Descriptor {
+        self.without_buffers(true)
+    }
+
+    pub(super) fn descriptor(&self, may_use_rdma: bool) -> Descriptor {
+        // The protocol is read before the keys, so that an RDMA descriptor never lacks them.
+        let descriptor = self.without_buffers(may_use_rdma);
+        let regions = self.regions.snapshot();
+        let open = regions.iter().filter(|region| region.spec.remote_accessible);
+        Descriptor {
+            buffers: open.map(|region| buffer_of(region, descriptor.offers_rdma())).collect(),
+            ..descriptor
+        }
+    }
+
+    pub(super) fn publish(self: &Arc<Self>, claim: Claim) -> Result<()> {
+        let meta = record::RpcMeta {
+            ip_or_host_name: self.address.host.clone(),
+            rpc_port: self.address.port.expect("the port is bound"),
+            weir: Some(record::Extension { identity: self.own.identity, tcp_data_port: self.data_port }),
+        };
+        let engine = self.clone();
+        let describe = move || engine.has_transport().then(|| engine.descriptor(true));
+        let _ = self.publisher.set(Publisher::start(claim, meta, Box::new(describe))?);
+        Ok(())
+    }
+
+    /// These regions have come or gone.
+    pub(super) fn note_regions(&self, regions: &[Arc<Region>]) {
+        if regions.iter().any(|region| region.spec.remote_accessible) {
+            self.publisher.get().into_iter().for_each(Publisher::changed);
+        }
+    }
+
+    pub(super) fn republish(&self) {
+        self.publisher.get().into_iter().for_each(Publisher::changed);
+        self.await_publication();
+    }
+
+    /// Gives a metadata store a moment to take the latest changes, for stock peers that read them there.
+    pub fn await_publication(&self) {
+        self.publisher.get().into_iter().for_each(Publisher::hurry);
+    }
+}

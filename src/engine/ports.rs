@@ -1,0 +1,81 @@
+//! The name, the host and the two ports that an engine starts with.
+
+use crate::base::error::{Result, error};
+use crate::base::name::Name;
+use crate::base::settings::Settings;
+use crate::base::sys::{self, Socket};
+use crate::directory::server::listen;
+use crate::wire::record::RpcMeta;
+
+pub struct Ports {
+    /// The advertised host and the RPC port.
+    pub address: Name,
+    pub rpc: Socket,
+    /// For Mooncake's TCP protocol.
+    pub data: Socket,
+    pub data_port: u16,
+}
+
+/// Where in the port range a name starts looking. A stock peer never looks a name up twice, so a
+/// restart should end on the same ports. This is FNV-1a, which no release may change.
+fn place_of(name: &str) -> u64 {
+    name.bytes()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+impl Ports {
+    /// The name is the address.
+    pub fn without_store(name: &str, settings: &Settings) -> Result<Self> {
+        let name = Name::parse(name)?;
+        let (rpc, port) = listen(&name, name.port.as_slice(), sys::random(), settings)?;
+        let address = Name { port: Some(port), ..name };
+        Self::with_data_port(place_of(&address.to_string()), address, rpc, None, settings)
+    }
+
+    /// The name is any text. `earlier` is what a crash left under it.
+    pub fn with_store(name: &str, earlier: Option<RpcMeta>, settings: &Settings) -> Result<Self> {
+        let mut wanted: Vec<u16> = earlier.iter().map(|meta| meta.rpc_port).collect();
+        let host = if settings.store.legacy_binding {
+            let name = Name::parse(name).map_err(|why| why.context("MC_LEGACY_RPC_PORT_BINDING is set"))?;
+            wanted.insert(0, name.port.unwrap_or(settings.default_port));
+            name
+        } else {
+            wanted.extend(Name::parse(name).ok().and_then(|name| name.port));
+            let lan = || {
+                sys::first_lan_address(settings.store.ipv6)
+                    .map(|address| Name { host: address.to_string(), port: None })
+            };
+            let none =
+                || error!(Invalid, "this host has no LAN address to advertise; set MC_TCP_BIND_ADDRESS");
+            settings.store.advertised_host.clone().or_else(lan).ok_or_else(none)?
+        };
+        let (rpc, port) = listen(&host, &wanted, place_of(name), settings)?;
+        let data_port = earlier.and_then(|meta| meta.weir).map(|weir| weir.tcp_data_port);
+        Self::with_data_port(
+            place_of(name).swap_bytes(),
+            Name { port: Some(port), ..host },
+            rpc,
+            data_port,
+            settings,
+        )
+    }
+
+    fn with_data_port(
+        place: u64,
+        address: Name,
+        rpc: Socket,
+        wanted: Option<u16>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let (data, data_port) = listen(&address, wanted.as_slice(), place, settings)?;
+        Ok(Self { address, rpc, data, data_port })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_name_has_the_same_place_in_every_release() {
+        assert_eq!(super::place_of("a"), 0xaf63_dc4c_8601_ec8c);
+    }
+}

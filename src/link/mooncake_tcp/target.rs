@@ -1,0 +1,163 @@
+//! Serves stock initiators, one request after another, in either version.
+//!
+//! The protocol cannot fail a request that has begun, so one whose region goes loses its connection.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::base::counters::{Counter, Counters};
+use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::sys::Socket;
+use crate::directory::socket_error;
+use crate::link::admit::bind_remote;
+use crate::link::pipe::switchboard::{Line, Switchboard};
+use crate::link::pipe::{CONNECTIONS_MAX, LIMITS};
+use crate::link::tcp::TcpPipe;
+use crate::link::transfer::Selection;
+use crate::link::worker::{Machine, Pace};
+use crate::memory::{Binding, Bindings, RegionTable};
+use crate::wire::Op;
+use crate::wire::mooncake_tcp::{ACCEPTED, REFUSED, REQUEST_BYTES, Request};
+use crate::wire::stream::NO_HORIZON;
+
+pub struct Target {
+    board: Switchboard<Connection>,
+    regions: Arc<RegionTable>,
+    counters: Counters,
+    last_id: u64,
+}
+
+#[derive(Default)]
+struct Connection {
+    serving: Option<Serving>,
+    /// Why it is closed once what is due has been sent.
+    refused: Option<Error>,
+    /// Nothing is read while an answer waits for room.
+    blocked: bool,
+}
+
+struct Serving {
+    /// What is left of it, apart from the chunk under way.
+    request: Request,
+    bindings: Bindings,
+    binding: Binding,
+}
+
+fn unregistered() -> Error {
+    error!(NotRegistered, "its region was unregistered")
+}
+
+impl Target {
+    pub fn new(regions: Arc<RegionTable>, counters: Counters) -> io::Result<Self> {
+        Ok(Self { board: Switchboard::new(counters.clone())?, regions, counters, last_id: 0 })
+    }
+
+    pub fn accept(&mut self, socket: Socket) -> Result<()> {
+        if self.board.lines.len() >= CONNECTIONS_MAX {
+            return Err(error!(Limit, "the engine already serves {CONNECTIONS_MAX} connections"));
+        }
+        self.last_id += 1;
+        let add = |pipe| self.board.add(Instant::now(), self.last_id, Box::new(pipe), Connection::default());
+        TcpPipe::new(socket).and_then(add).map_err(socket_error)
+    }
+}
+
+impl Line<Connection> {
+    /// Gives whether there was a request.
+    fn begin(&mut self, regions: &RegionTable) -> Result<bool> {
+        let Some(header) = self.channel.take(REQUEST_BYTES)? else { return Ok(false) };
+        let request = Request::decode(header).ok_or_else(|| error!(Protocol, "it sent an unknown opcode"))?;
+        let Request { address, length, .. } = request;
+        let mut bindings = Bindings::default();
+        let bound = bind_remote(&regions.binder(), &mut bindings, address, length, NO_HORIZON)
+            .ok()
+            .filter(|_| length > 0);
+        if request.with_status && (bound.is_none() || request.op == Op::Read) {
+            self.channel.heads.extend(if bound.is_some() { ACCEPTED } else { REFUSED });
+        }
+        self.state.serving = bound.map(|binding| Serving { request, bindings, binding });
+        self.state.refused = bound.is_none().then(|| {
+            error!(Refused, "it asked for {length} bytes at {address:#x}, which are not open to peers")
+        });
+        Ok(true)
+    }
+
+    /// Moves the request on by one chunk. Gives whether it can go on at once.
+    fn serve(&mut self, counters: &Counters) -> Result<bool> {
+        let Some(Serving { request, bindings, binding }) = &mut self.state.serving else { return Ok(false) };
+        let chunk =
+            if request.op == Op::Read { &mut self.channel.outgoing } else { &mut self.channel.incoming };
+        if chunk.remaining() == 0 {
+            let bytes = request.length.min(LIMITS.burst_bytes.into());
+            if !chunk.add(0, bindings, *binding, request.address, bytes as u32) {
+                return Err(unregistered());
+            }
+            (request.address, request.length) = (request.address + bytes, request.length - bytes);
+            counters.add(Counter::MooncakeTcpServedBytes, bytes);
+        }
+        if request.op == Op::Read {
+            self.channel.outgoing.load()?;
+        } else if self.channel.receive_payload()? {
+            self.channel.incoming.store()?;
+            self.channel.incoming.clear();
+            self.channel.heads.extend(
+                (request.with_status && request.length == 0).then_some(ACCEPTED).into_iter().flatten(),
+            );
+        } else {
+            return Ok(false);
+        }
+        self.state.serving.take_if(|serving| serving.request.length == 0);
+        Ok(true)
+    }
+
+    fn pump(&mut self, regions: &RegionTable, counters: &Counters) -> Result<()> {
+        loop {
+            if !self.channel.takes_frames() {
+                self.channel.flush()?;
+            }
+            self.state.blocked = !self.channel.takes_frames() || self.state.refused.is_some();
+            if self.state.blocked
+                || !(if self.state.serving.is_some() { self.serve(counters) } else { self.begin(regions) })?
+            {
+                break;
+            }
+        }
+        self.channel.flush()?;
+        self.state.refused.take_if(|_| self.channel.is_flushed()).map_or(Ok(()), Err)
+    }
+}
+
+impl Machine for Target {
+    fn turn(&mut self, now: Instant) -> Pace {
+        for id in self.board.begin_turn(now) {
+            let line = self.board.lines.get_mut(&id).expect("the line is awake");
+            if let Err(why) = line.pump(&self.regions, &self.counters) {
+                // A caller that has finished sending is still owed its statuses.
+                let _ = line.channel.flush();
+                let level =
+                    if why.kind() == ErrorKind::PeerLost { log::Level::Debug } else { log::Level::Warn };
+                log::log!(level, "closed a stock peer's connection: {why}");
+                self.board.remove(id);
+            }
+        }
+        self.board.end_turn(now, |connection| !connection.blocked).unwrap_or(Pace::Asleep(None))
+    }
+
+    fn wake_fds(&self) -> Vec<RawFd> {
+        self.board.wake_fds()
+    }
+
+    /// A target has no jobs, so only closed regions concern it.
+    fn withdraw(&mut self, _: Instant, _: Selection, _: &Error) {
+        let mut cut = Vec::new();
+        for (&id, Line { channel, .. }) in &mut self.board.lines {
+            if channel.outgoing.uses_closed_region() {
+                channel.outgoing.set_aside();
+            }
+            cut.extend(channel.incoming.uses_closed_region().then_some(id));
+        }
+        cut.into_iter().for_each(|id| drop(self.board.remove(id)));
+    }
+}

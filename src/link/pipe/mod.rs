@@ -1,0 +1,87 @@
+//! Byte pipes, and what every protocol over them needs: buffers, wake-ups and cutting in.
+
+pub mod channel;
+pub mod switchboard;
+
+use std::io;
+use std::os::fd::RawFd;
+
+use super::transfer::{LinkKind, Selection, Transfer};
+use crate::base::error::Error;
+use crate::flow::{Flow, LaneId, Limits};
+use channel::Channel;
+
+pub const LIMITS: Limits = Limits {
+    // Connections share no queue, so the pool only has to hold every lane's share.
+    pool_slices: u32::MAX,
+    lane_slices: 4096,
+    // Fills 4 GB/s at a round trip of 2 ms, and holds a small transfer up for about as long.
+    lane_bytes: 8 << 20,
+    burst_slices: 256,
+    burst_bytes: 512 << 10,
+};
+
+/// That one worker serves.
+pub const CONNECTIONS_MAX: usize = 65_536;
+
+/// Over all lanes, in one turn.
+pub const TURN_BURSTS: usize = 32;
+
+/// What one connection may move in one turn, which bounds how long a worker's lock is held.
+const TURN_BYTES: usize = 1 << 20;
+
+/// What a connection that is about to sleep is waiting for.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub data: bool,
+    pub room: bool,
+}
+
+/// An ordered byte stream that never blocks.
+pub trait Pipe: Send {
+    fn kind(&self) -> LinkKind;
+
+    /// Raises edge-triggered events for `handle_event`.
+    fn fd(&self) -> RawFd;
+
+    /// Gives how many bytes were taken; 0 if there is no room. Keeps no hold on the memory.
+    ///
+    /// # Safety
+    /// Every vector is readable.
+    unsafe fn send(&mut self, vectors: &[libc::iovec]) -> io::Result<usize>;
+
+    /// Gives how many bytes came; 0 if there are none. The end of the stream is an error.
+    ///
+    /// # Safety
+    /// Every vector is writable.
+    unsafe fn receive(&mut self, vectors: &[libc::iovec]) -> io::Result<usize>;
+
+    fn handle_event(&mut self, event: &mio::event::Event);
+
+    /// Whether `receive` is worth calling.
+    fn has_data(&self) -> bool;
+
+    /// Whether `send` is worth calling.
+    fn has_room(&self) -> bool;
+
+    /// After this, a need that is not met at once raises an event when it is.
+    fn arm(&mut self, needs: Needs);
+}
+
+/// Ends a lane's selected descriptors at once. The caller then turns incoming chunks away from them.
+pub fn abandon<'a>(
+    flow: &mut Flow<Transfer>,
+    lane: LaneId,
+    selection: Selection,
+    why: &Error,
+    channels: impl IntoIterator<Item = &'a mut Channel>,
+) {
+    let mut channels = Some(channels);
+    flow.visit(lane, |job| {
+        if selection.touches(&job.job) {
+            // A task's memory may be freed the moment it is reported, so copy out of it first.
+            channels.take().into_iter().flatten().for_each(|channel| channel.outgoing.set_aside());
+            job.abandon(why, |job, descriptor| selection.takes(job, descriptor));
+        }
+    });
+}
