@@ -3,7 +3,11 @@
 //! Debian packages: etcd-server redis-server python3-aiohttp openssl gcc, and those of `tools/stock-mooncake`.
 
 mod clients;
+mod engines;
 mod faults;
+mod names;
+mod node;
+mod outages;
 mod process;
 mod server;
 mod stand_in;

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
+use crate::node::Outsider;
 use crate::server::Kind;
 use crate::{PATIENCE, assert_no_password};
 
@@ -123,7 +124,7 @@ pub fn for_each(kinds: &[Kind], body: impl Fn(Kind)) {
         // SAFETY: this sets no handler, only the default action.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
         weir::base::logging::start();
-        return body(kinds[index.parse::<usize>().unwrap()]);
+        return Outsider::act().unwrap_or_else(|| body(kinds[index.parse::<usize>().unwrap()]));
     }
     let test =
         std::any::type_name_of_val(&body).trim_start_matches("stores::").trim_end_matches("::{{closure}}");

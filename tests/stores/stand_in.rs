@@ -82,8 +82,10 @@ pub fn absent(kind: Kind) -> Vec<u8> {
     }
 }
 
+type ReplyTo = fn(&[u8]) -> Vec<u8>;
+
 /// Replies that no store gives. Several echo the request, and so the password.
-pub const NONSENSE: &[fn(&[u8]) -> Vec<u8>] = &[
+pub const NONSENSE: &[ReplyTo] = &[
     |_| Vec::new(),
     |_| (0..=255).rev().cycle().take(100_000).collect(),
     |_| vec![b'+'; 1 << 20],

@@ -1,0 +1,90 @@
+//! Who holds a name: crashes, rivals and moves.
+
+use weir::base::error::ErrorKind::Invalid;
+
+use crate::node::{Node, Outsider, Records};
+use crate::process::for_each;
+use crate::server::{STORES, Server};
+use crate::{assert_fails, eventually};
+
+const NAME: &str = Outsider::NAME;
+
+#[test]
+fn a_restart_after_a_crash_keeps_the_name_and_the_ports() {
+    for_each(STORES, |kind| {
+        let server = Server::start(kind);
+        let (peer, crashing) = (Node::start(&server, "peer", 1), Outsider::start(&server));
+        let (segment, ports) = (peer.engine.open_segment(NAME).unwrap(), crashing.records.ports());
+        assert_eq!(peer.read(NAME, crashing.records.address()), Ok(Outsider::SEED));
+        drop(crashing);
+        assert_eq!(Records::of(&*server.client(), NAME).unwrap().ports(), ports);
+
+        let restarted = Node::start(&server, NAME, 2);
+        assert_eq!(Records::of(&*server.client(), NAME).unwrap().ports(), ports);
+        assert_eq!(peer.engine.reopen_segment(NAME), Ok(segment));
+        peer.exchange(&restarted, 3);
+    });
+}
+
+#[test]
+fn a_live_owner_keeps_its_name_even_when_frozen() {
+    for_each(STORES, |kind| {
+        let server = Server::start(kind);
+        let owner = Outsider::start(&server);
+        let assert_refused = || {
+            let words = [NAME, "live engine", &format!("127.0.0.1:{}", owner.records.ports()[0])];
+            assert_fails(Node::create(&server.connection(), NAME, 1, &[]).map(drop), Invalid, &words);
+            assert_eq!(Records::of(&*server.client(), NAME).as_ref(), Some(&owner.records));
+        };
+        assert_refused();
+        // Frozen, it could not hide a deletion by publishing again.
+        owner.process.freeze();
+        assert_refused();
+        owner.process.thaw();
+        assert_eq!(Node::start(&server, "peer", 1).read(NAME, owner.records.address()), Ok(Outsider::SEED));
+    });
+}
+
+#[test]
+fn an_old_owner_leaves_the_new_owners_keys_alone() {
+    for_each(STORES, |kind| {
+        let mut server = Server::start(kind);
+        let old = Outsider::start(&server);
+        old.process.freeze();
+        server.restart();
+        let new = Outsider::start(&server);
+        // Or it would repair any damage before the test could see it.
+        new.process.freeze();
+        old.process.thaw();
+        // Long enough to look at the store, wait for the frozen owner, and give way.
+        std::thread::sleep(std::time::Duration::from_secs(4));
+        old.exit_cleanly();
+        assert_eq!(Records::of(&*server.client(), NAME).as_ref(), Some(&new.records));
+    });
+}
+
+#[test]
+fn a_peer_that_moved_is_noticed() {
+    for_each(STORES, |kind| {
+        let server = Server::start(kind);
+        let (peer, crashing) = (Node::start(&server, "peer", 1), Outsider::start(&server));
+        assert_eq!(peer.read(NAME, crashing.records.address()), Ok(Outsider::SEED));
+        let [rpc_port, _] = crashing.records.ports();
+        drop(crashing);
+
+        // Another engine takes its port, and must not be taken for it.
+        let squatter = Node::start(&server, &format!("127.0.0.1:{rpc_port}"), 2);
+        assert_eq!(squatter.engine.address(), squatter.engine.name());
+        assert!(peer.read(NAME, squatter.address).is_err());
+
+        let moved = Node::start(&server, NAME, 3);
+        assert_ne!(moved.engine.address(), squatter.engine.address());
+        assert_eq!(peer.read(NAME, moved.address), Ok(3));
+
+        // Work that is bound to the old engine may fail, but the peer needs no telling.
+        drop(moved);
+        let moved_again = Node::start(&server, NAME, 4);
+        eventually("the move to be noticed", || peer.read(NAME, moved_again.address) == Ok(4));
+        peer.exchange(&moved_again, 5);
+    });
+}
