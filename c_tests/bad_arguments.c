@@ -170,9 +170,11 @@ TEST(null_for_every_pointer) {
 }
 
 // A sound request goes first, to show that a refused call starts none of its work.
-static void check_request_is_refused(move_t move, int opcode, uintptr_t local, size_t length, const char *words) {
+static void check_request_is_refused(move_t move, int opcode, uintptr_t local, size_t length,
+                                     const char *words) {
   transfer_request_t requests[] = {request_of(move, 0), request_of(move, 0)};
-  requests[1] = (transfer_request_t){opcode, (void *)local, requests[0].target_id, requests[0].target_offset, length};
+  requests[1] =
+      (transfer_request_t){opcode, (void *)local, requests[0].target_id, requests[0].target_offset, length};
   batch_id_t batch = allocateBatchID(engine, 2);
   CHECK_FAILS(submitTransfer(engine, batch, requests, 2), 1, words);
   CHECK_FAILS(submitTransferWithNotify(engine, batch, requests, 2, NOTICE("")), 1, words);
@@ -214,9 +216,11 @@ TEST(bad_numbers_and_names) {
 
   int32_t timeouts[] = {0, -1, INT32_MIN};
   for (size_t i = 0; i < COUNT(timeouts); i++) {
-    CHECK_FAILS(TransferSync(engine, move.target, move.op, &desc, 1, timeouts[i]), WEIR_SYNC_PARAM_INVALID, "timeout_ms");
+    CHECK_FAILS(TransferSync(engine, move.target, move.op, &desc, 1, timeouts[i]), WEIR_SYNC_PARAM_INVALID,
+                "timeout_ms");
   }
-  CHECK_FAILS(TransferSync(engine, move.target, move.op, &desc, SIZE_MAX, 1000), WEIR_SYNC_PARAM_INVALID, "count");
+  CHECK_FAILS(TransferSync(engine, move.target, move.op, &desc, SIZE_MAX, 1000), WEIR_SYNC_PARAM_INVALID,
+              "count");
   CHECK_FAILS(submitTransfer(engine, batch, &request, SIZE_MAX), 1, "count");
   CHECK_FAILS(freeNotifsMsgBuf(&NOTICE(""), -1), -1, "count");
   CHECK_FAILS(registerLocalMemory(engine, &desc, SIZE_MAX, "*", 1), -1, "wraps");
@@ -229,13 +233,15 @@ TEST(bad_numbers_and_names) {
     CHECK_FAILS(genNotifyInEngine(engine, segments[i], NOTICE("")), -200, "not an open segment");
   }
   // Cut to 32 bits, this would be the peer's id.
-  CHECK_FAILS(genNotifyInEngine(engine, (1ull << 32) + open_peer(move.remote.owner), NOTICE("")), -200, "segment");
+  CHECK_FAILS(genNotifyInEngine(engine, (1ull << 32) + open_peer(move.remote.owner), NOTICE("")), -200,
+              "segment");
 
   const char *names[] = {"", "127.0.0.1:65536", "127.0.0.1:x", "127.0.0.1:", "[::1", "\xff"};
   for (size_t i = 0; i < COUNT(names); i++) {
     CHECK_FAILS(createTransferEngine("P2PHANDSHAKE", names[i], "", 0, 0), NULL, "name");
     CHECK_FAILS(openSegment(engine, names[i]), -1, "name");
-    CHECK_FAILS(TransferSync(engine, names[i], move.op, &desc, 1, 1000), WEIR_SYNC_PARAM_INVALID, "TransferSync");
+    CHECK_FAILS(TransferSync(engine, names[i], move.op, &desc, 1, 1000), WEIR_SYNC_PARAM_INVALID,
+                "TransferSync");
   }
   check_nothing_happened_and_it_works(move);
 }

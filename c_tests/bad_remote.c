@@ -7,7 +7,8 @@ static void check_is_refused(node_t *target, weir_op_t op, uintptr_t remote, siz
   buffer_t local = new_region(self, length);
 
   weir_op_desc_t descs[] = {desc_of(sound, 0), {(uintptr_t)local.start, remote, length}, desc_of(sound, 1)};
-  CHECK_FAILS(TransferSync(engine, target->name, op, descs, 3, BULK_MS), WEIR_SYNC_PARAM_INVALID, "remote range");
+  CHECK_FAILS(TransferSync(engine, target->name, op, descs, 3, BULK_MS), WEIR_SYNC_PARAM_INVALID,
+              "remote range");
   CHECK_ARRIVED(sound);
 
   transfer_request_t request = {op, local.start, open_peer(target), remote, length};
@@ -52,7 +53,8 @@ TEST_BOTH_WAYS(out_of_range_in_own_engine) {
 
 TEST_BOTH_WAYS(not_remote_accessible) {
   node_t *peer = start_pair();
-  buffer_t arena = new_buffer(peer, 2 * MIB), open = part_of(arena, 0, MIB), closed = part_of(arena, MIB, MIB);
+  buffer_t arena = new_buffer(peer, 2 * MIB), open = part_of(arena, 0, MIB),
+           closed = part_of(arena, MIB, MIB);
   register_buffer(open, true);
   register_buffer(closed, false);
 

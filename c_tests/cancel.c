@@ -28,7 +28,8 @@ static void *wait_for_cancel(void *batch) {
 TEST(cancel_wakes_every_waiter) {
   batch_id_t batch = move_async(new_stuck_move(start_pair(), WEIR_WRITE));
   pthread_t threads[3];
-  for (size_t i = 0; i < COUNT(threads); i++) CHECK_EQ(pthread_create(&threads[i], NULL, wait_for_cancel, &batch), 0);
+  for (size_t i = 0; i < COUNT(threads); i++)
+    CHECK_EQ(pthread_create(&threads[i], NULL, wait_for_cancel, &batch), 0);
   CHECK_EQ(weir_wait(engine, batch, 100), WEIR_ERR_STILL_RUNNING);
   CHECK_EQ(weir_cancel(engine, batch), 0);
   for (size_t i = 0; i < COUNT(threads); i++) CHECK_EQ(pthread_join(threads[i], NULL), 0);
@@ -39,7 +40,8 @@ enum scope { BATCH, PEER };
 enum memory { UNREGISTERED_THEN_UNMAPPED, REGISTERED_WITH_CANARY };
 enum peer_state { RUNNING, FROZEN };
 
-static void cancel_in_mid_transfer(weir_op_t op, enum scope scope, enum memory memory, enum peer_state state) {
+static void cancel_in_mid_transfer(weir_op_t op, enum scope scope, enum memory memory,
+                                   enum peer_state state) {
   node_t *peer = start_pair();
   move_t move = new_large_move(self, peer, op);
   if (memory == UNREGISTERED_THEN_UNMAPPED) unregister_buffer(move.local);
@@ -48,7 +50,8 @@ static void cancel_in_mid_transfer(weir_op_t op, enum scope scope, enum memory m
   if (state == FROZEN) freeze_and_settle(peer);
   batch_id_t innocent_batch = move_async(innocent);
 
-  CHECK_PROMPT(CHECK_EQ(scope == BATCH ? weir_cancel(engine, batch) : weir_cancel_peer(engine, peer->name), 0));
+  CHECK_PROMPT(
+      CHECK_EQ(scope == BATCH ? weir_cancel(engine, batch) : weir_cancel_peer(engine, peer->name), 0));
   memory == UNREGISTERED_THEN_UNMAPPED ? unmap_buffer(move.local) : repaint(&move.local);
   CHECK_EQ(count_status(batch, ENDLESS_TASKS, STATUS_WAITING), 0);
   CHECK_FAILS(finish_move(move, batch), WEIR_ERR_CANCELLED, "cancelled");
@@ -61,12 +64,16 @@ static void cancel_in_mid_transfer(weir_op_t op, enum scope scope, enum memory m
   CHECK_STREAM_SURVIVED(self);
 }
 
-TEST_BOTH_WAYS(batch_then_unmap) { cancel_in_mid_transfer(op, BATCH, UNREGISTERED_THEN_UNMAPPED, RUNNING); }
-TEST_BOTH_WAYS(batch_then_unmap_with_peer_frozen) { cancel_in_mid_transfer(op, BATCH, UNREGISTERED_THEN_UNMAPPED, FROZEN); }
-TEST_BOTH_WAYS(batch_canary) { cancel_in_mid_transfer(op, BATCH, REGISTERED_WITH_CANARY, RUNNING); }
-TEST_BOTH_WAYS(batch_canary_with_peer_frozen) { cancel_in_mid_transfer(op, BATCH, REGISTERED_WITH_CANARY, FROZEN); }
-TEST_BOTH_WAYS(peer_canary) { cancel_in_mid_transfer(op, PEER, REGISTERED_WITH_CANARY, RUNNING); }
-TEST_BOTH_WAYS(peer_then_unmap_with_peer_frozen) { cancel_in_mid_transfer(op, PEER, UNREGISTERED_THEN_UNMAPPED, FROZEN); }
+TEST_CUT(batch_then_unmap) { cancel_in_mid_transfer(op, BATCH, UNREGISTERED_THEN_UNMAPPED, RUNNING); }
+TEST_CUT(batch_then_unmap_with_peer_frozen) {
+  cancel_in_mid_transfer(op, BATCH, UNREGISTERED_THEN_UNMAPPED, FROZEN);
+}
+TEST_CUT(batch_canary) { cancel_in_mid_transfer(op, BATCH, REGISTERED_WITH_CANARY, RUNNING); }
+TEST_CUT(batch_canary_with_peer_frozen) { cancel_in_mid_transfer(op, BATCH, REGISTERED_WITH_CANARY, FROZEN); }
+TEST_CUT(peer_canary) { cancel_in_mid_transfer(op, PEER, REGISTERED_WITH_CANARY, RUNNING); }
+TEST_CUT(peer_then_unmap_with_peer_frozen) {
+  cancel_in_mid_transfer(op, PEER, UNREGISTERED_THEN_UNMAPPED, FROZEN);
+}
 
 TEST(cancel_peer_takes_its_tasks_from_every_batch) {
   node_t *cancelled = start_pair(), *spared = start_peer();

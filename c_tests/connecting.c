@@ -67,7 +67,8 @@ struct appointment {
 static void move_on_time_here(void *argument) {
   struct appointment *appointment = argument;
   appointment->move.local.owner = self;
-  while (now_ms() < appointment->at_ms) {}
+  while (now_ms() < appointment->at_ms) {
+  }
   CHECK_EQ(move_sync(appointment->move, PATIENCE_MS), WEIR_SYNC_SUCCESS);
 }
 

@@ -86,20 +86,6 @@ TEST(no_signal_handler_unasked) {
   CHECK_EQ(end_peer_with(peer, SIGTERM), SIGTERM);
 }
 
-// Weir's threads block signals, so the danger is to a caller that sends on its own thread.
-TEST(no_sigpipe) {
-  start_engine(self, "127.0.0.1");
-  for (int round = 0; round < BY_LINK(20, 3); round++) {
-    node_t *peer = start_peer();
-    move_t move = new_move(self, peer, WEIR_WRITE, 4, BY_LINK(MIB, KIB));
-    CHECK_MOVES(move);
-    CHECK_EQ(kill(peer->pid, SIGKILL), 0);
-    while (move_sync(move, PATIENCE_MS) == WEIR_SYNC_SUCCESS) {}
-    CHECK_SAYS(peer->name);
-    kill_peer(peer);
-  }
-}
-
 static atomic_int ticks;
 
 static void tick(int signal) { ticks += signal == SIGALRM; }

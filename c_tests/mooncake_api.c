@@ -1,7 +1,7 @@
 // Mooncake's C API, answer by answer. Its notices are in notices.c, and enableGracefulShutdown in host.c.
 #include "harness.h"
 
-#define LAYOUT(type, field, offset, size)                                                          \
+#define LAYOUT(type, field, offset, size) \
   _Static_assert(offsetof(type, field) == offset && sizeof((type *)0)->field == size, #type "." #field)
 
 LAYOUT(struct transfer_request, opcode, 0, 4);
@@ -18,11 +18,13 @@ LAYOUT(struct buffer_entry, length, 8, 8);
 LAYOUT(struct nic_load_stat, device_name, 0, 64);
 LAYOUT(struct nic_load_stat, inflight_bytes, 64, 8);
 LAYOUT(struct nic_load_stat, ewma_bandwidth_bps, 72, 8);
-_Static_assert(sizeof(transfer_request_t) == 40 && sizeof(transfer_status_t) == 16 && sizeof(notify_msg_t) == 16 &&
-                   sizeof(buffer_entry_t) == 16 && sizeof(nic_load_stat_t) == 80,
+_Static_assert(sizeof(transfer_request_t) == 40 && sizeof(transfer_status_t) == 16 &&
+                   sizeof(notify_msg_t) == 16 && sizeof(buffer_entry_t) == 16 &&
+                   sizeof(nic_load_stat_t) == 80,
                "sizes");
 _Static_assert(sizeof(segment_id_t) == 4 && sizeof(batch_id_t) == 8, "ids");
-_Static_assert(OPCODE_READ == 0 && OPCODE_WRITE == 1 && LOCAL_SEGMENT == 0 && INVALID_BATCH == UINT64_MAX, "constants");
+_Static_assert(OPCODE_READ == 0 && OPCODE_WRITE == 1 && LOCAL_SEGMENT == 0 && INVALID_BATCH == UINT64_MAX,
+               "constants");
 _Static_assert(STATUS_WAITING == 0 && STATUS_PENDING == 1 && STATUS_INVALID == 2 && STATUS_CANCELED == 3 &&
                    STATUS_COMPLETED == 4 && STATUS_TIMEOUT == 5 && STATUS_FAILED == 6,
                "states");
@@ -161,9 +163,11 @@ TEST(register_and_unregister) {
   char *memory = new_buffer(self, 16 * KIB).start, *region = memory + 4 * KIB;
   CHECK_FAILS(registerLocalMemory(engine, region, 0, "cpu:0", 1), -1, "empty");
   CHECK_EQ(registerLocalMemory(engine, region, 4 * KIB, "*", 1), 0);
-  buffer_entry_t overlaps[] = {{region, 4 * KIB}, {region - 1, 2}, {region + 4 * KIB - 1, 2}, {region + 1, 1}, {memory, 16 * KIB}};
+  buffer_entry_t overlaps[] = {
+      {region, 4 * KIB}, {region - 1, 2}, {region + 4 * KIB - 1, 2}, {region + 1, 1}, {memory, 16 * KIB}};
   for (size_t i = 0; i < COUNT(overlaps); i++) {
-    CHECK_FAILS(registerLocalMemory(engine, overlaps[i].addr, overlaps[i].length, "cpu:0", 1), -7, "overlaps");
+    CHECK_FAILS(registerLocalMemory(engine, overlaps[i].addr, overlaps[i].length, "cpu:0", 1), -7,
+                "overlaps");
   }
   CHECK_EQ(registerLocalMemory(engine, memory, 4 * KIB, "any text", 0), 0);
   CHECK_FAILS(unregisterLocalMemory(engine, region + 1), -3, "no region");
@@ -180,7 +184,8 @@ TEST(register_and_unregister) {
 TEST(register_and_unregister_batches) {
   node_t *peer = start_pair();
   buffer_t a = new_buffer(self, 4 * KIB), b = new_buffer(self, 4 * KIB);
-  buffer_entry_t empty[] = {{a.start, a.size}, {b.start, 0}}, overlapping[] = {{a.start, a.size}, {a.start + 1, 1}};
+  buffer_entry_t empty[] = {{a.start, a.size}, {b.start, 0}},
+                 overlapping[] = {{a.start, a.size}, {a.start + 1, 1}};
   CHECK_EQ(registerLocalMemoryBatch(engine, NULL, 0, "cpu:0"), 0);
   CHECK_FAILS(registerLocalMemoryBatch(engine, empty, 2, "cpu:0"), -1, "empty");
   CHECK_FAILS(registerLocalMemoryBatch(engine, overlapping, 2, "cpu:0"), -7, "overlaps");
@@ -190,7 +195,8 @@ TEST(register_and_unregister_batches) {
   CHECK_EQ(registerLocalMemoryBatch(engine, both, 2, "cpu:0"), 0);
   CHECK_MOVES(move_between(WEIR_READ, new_region(peer, b.size), b));
   CHECK_EQ(unregisterLocalMemoryBatch(engine, NULL, 0), 0);
-  CHECK_FAILS(unregisterLocalMemoryBatch(engine, (void *[]){a.start, a.start + 1, b.start}, 3), -3, "no region");
+  CHECK_FAILS(unregisterLocalMemoryBatch(engine, (void *[]){a.start, a.start + 1, b.start}, 3), -3,
+              "no region");
   CHECK_EQ(counter(self, "regions"), 0);
   CHECK_EQ(registerLocalMemoryBatch(engine, both, 2, "cpu:0"), 0);
   CHECK_EQ(unregisterLocalMemoryBatch(engine, (void *[]){a.start, b.start}, 2), 0);
@@ -219,8 +225,10 @@ TEST(capacity_counts_every_request_ever_submitted) {
 }
 
 TEST(one_batch_mixes_directions_peers_and_outcomes) {
-  move_t read = new_move(self, start_pair(), WEIR_READ, 1, 1000), write = new_move(self, start_peer(), WEIR_WRITE, 1, 2000);
-  transfer_request_t requests[] = {request_of(read, 0), request_of(read, 0), request_of(write, 0), request_of(write, 0)};
+  move_t read = new_move(self, start_pair(), WEIR_READ, 1, 1000),
+         write = new_move(self, start_peer(), WEIR_WRITE, 1, 2000);
+  transfer_request_t requests[] = {request_of(read, 0), request_of(read, 0), request_of(write, 0),
+                                   request_of(write, 0)};
   requests[0].target_offset += 1;
   requests[3].length = 0;
   batch_id_t batch = allocateBatchID(engine, 1024);

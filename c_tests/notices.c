@@ -19,11 +19,11 @@ static void collect_here(void *argument) {
   CHECK_EQ(freeNotifsMsgBuf(notices, count), 0);
 }
 
-#define CHECK_INBOX(node, want)                                                                    \
-  do {                                                                                             \
-    struct inbox inbox = {""};                                                                     \
-    RUN_IN(node, collect_here, &inbox);                                                            \
-    if (strcmp(inbox.texts, want)) FAIL("the inbox holds \"%s\", not \"%s\"", inbox.texts, want);  \
+#define CHECK_INBOX(node, want)                                                                   \
+  do {                                                                                            \
+    struct inbox inbox = {""};                                                                    \
+    RUN_IN(node, collect_here, &inbox);                                                           \
+    if (strcmp(inbox.texts, want)) FAIL("the inbox holds \"%s\", not \"%s\"", inbox.texts, want); \
   } while (0)
 
 static void check_order(node_t *target) {

@@ -44,7 +44,8 @@ TEST(thirty_two_threads_at_once) {
     moves[i] = new_move(self, peers[i / 2 % COUNT(peers)], i % 2, BY_LINK(10000, 1000), 200);
   }
   pthread_barrier_init(&all_ready, NULL, THREADS);
-  for (size_t i = 0; i < THREADS; i++) CHECK_EQ(pthread_create(&threads[i], NULL, move_with_the_others, &moves[i]), 0);
+  for (size_t i = 0; i < THREADS; i++)
+    CHECK_EQ(pthread_create(&threads[i], NULL, move_with_the_others, &moves[i]), 0);
   for (size_t i = 0; i < THREADS; i++) CHECK_EQ(pthread_join(threads[i], NULL), 0);
   for (size_t i = 0; i < THREADS; i++) CHECK_ARRIVED(moves[i]);
   CHECK_EQ(carried(self, WEIR_READ), THREADS / 2 * moves[0].local.size);
@@ -54,9 +55,8 @@ TEST(thirty_two_threads_at_once) {
 }
 
 // A rejected request flushes all that is behind it, signalled or not, into the queue.
-TEST_BOTH_WAYS(revoked_key_in_mid_batch) {
-  enum { BLOCKS = 2000, SOUND_START = 500 };
-  node_t *peer = start_shallow_pair();
+static void revoke_key(node_t *peer, weir_op_t op, size_t first_revoked) {
+  enum { BLOCKS = 1000 };
   move_t kept = new_move(self, peer, op, BLOCKS, 512), revoked = new_move(self, peer, op, BLOCKS, 512);
   move_t other_batch = new_move(self, peer, !op, BLOCKS, 512);
   // The initiator learns the key here, and nothing tells it of the revocation.
@@ -65,23 +65,33 @@ TEST_BOTH_WAYS(revoked_key_in_mid_batch) {
   repaint(destination_of(&revoked));
 
   static weir_op_desc_t descs[2 * BLOCKS];
-  static bool is_revoked[2 * BLOCKS];
+  bool is_revoked[2 * BLOCKS] = {false};
   size_t count = 0;
   for (size_t i = 0; i < BLOCKS; i++) {
     descs[count++] = desc_of(kept, i);
-    is_revoked[count] = i >= SOUND_START;
-    if (i >= SOUND_START) descs[count++] = desc_of(revoked, i);
+    is_revoked[count] = i >= first_revoked;
+    if (i >= first_revoked) descs[count++] = desc_of(revoked, i);
   }
   batch_id_t other = move_async(other_batch), batch;
   CHECK_EQ(weir_transfer_async(engine, peer->name, op, descs, count, &batch), 0);
-  CHECK_FAILS(weir_wait(engine, batch, PATIENCE_MS), WEIR_ERR_REFUSED, "1500 of 3500 descriptors failed");
-  for (size_t i = 0; i < count; i++) CHECK_EQ(status_of(batch, i), is_revoked[i] ? STATUS_FAILED : STATUS_COMPLETED);
+  int result = weir_wait(engine, batch, PATIENCE_MS);
+  CHECK_EQ(counter(self, "rdma.cq_errors"), 0);
+  CHECK_EQ(result, WEIR_ERR_REFUSED);
+  for (size_t i = 0; i < count; i++)
+    CHECK_EQ(status_of(batch, i), is_revoked[i] ? STATUS_FAILED : STATUS_COMPLETED);
   CHECK_EQ(finish_move(other_batch, other), 0);
 
   CHECK_ARRIVED(kept);
   CHECK_ARRIVED(other_batch);
   CHECK_UNTOUCHED(*destination_of(&revoked));
-  // The NIC did meet the dead key.
-  CHECK_EQ(counter(self, "rdma.queue_pair_errors") > 0, on_rdma());
+}
+
+TEST_BOTH_WAYS(revoked_key_in_mid_batch) {
+  node_t *peer = start_shallow_pair();
+  // How much is flushed depends on where among the chains the key is met.
+  size_t places[] = {1, 100, 270, 500};
+  for (size_t i = 0; i < COUNT(places); i++) revoke_key(peer, op, places[i]);
+  // The NIC did meet each dead key.
+  if (on_rdma()) CHECK(counter(self, "rdma.queue_pair_errors") >= COUNT(places));
   check_nothing_overflowed();
 }

@@ -98,7 +98,7 @@ static node_t *start_impatient_pair(void) {
   return start_pair();
 }
 
-#define CHECK_TIMES_OUT(call, code)                                                                \
+#define CHECK_TIMES_OUT(call, code) \
   CHECK_TAKES(NO_PROGRESS_MS, NO_PROGRESS_MS + 2 * PROMPT_MS, CHECK_FAILS(call, code, "MC_TRANSFER_TIMEOUT"))
 
 TEST_BOTH_WAYS(frozen_past_mc_transfer_timeout) {

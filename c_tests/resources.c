@@ -96,7 +96,8 @@ struct usage {
 static void read_usage_here(void *usage) {
   struct rusage all;
   CHECK_EQ(getrusage(RUSAGE_SELF, &all), 0);
-  int64_t seconds = all.ru_utime.tv_sec + all.ru_stime.tv_sec, micros = all.ru_utime.tv_usec + all.ru_stime.tv_usec;
+  int64_t seconds = all.ru_utime.tv_sec + all.ru_stime.tv_sec,
+          micros = all.ru_utime.tv_usec + all.ru_stime.tv_usec;
   *(struct usage *)usage = (struct usage){seconds * 1000 + micros / 1000, all.ru_nvcsw};
 }
 

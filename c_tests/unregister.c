@@ -15,7 +15,8 @@ typedef struct {
 
 static scene_t new_scene(enum side side, weir_op_t op) {
   node_t *peer = start_pair();
-  scene_t scene = {.peer = peer, .initiator = side == INITIATOR ? self : peer, .target = side == TARGET ? self : peer};
+  scene_t scene = {
+      .peer = peer, .initiator = side == INITIATOR ? self : peer, .target = side == TARGET ? self : peer};
   scene.move = new_large_move(scene.initiator, scene.target, op);
   return scene;
 }
@@ -28,7 +29,8 @@ static void check_cut_short(scene_t *scene) {
   if (scene->target != self || result != WEIR_ERR_REFUSED) CHECK_EQ(result, WEIR_ERR_NOT_REGISTERED);
 }
 
-static void unregister_in_mid_transfer(enum side side, weir_op_t op, enum other_side other, enum afterwards afterwards) {
+static void unregister_in_mid_transfer(enum side side, weir_op_t op, enum other_side other,
+                                       enum afterwards afterwards) {
   scene_t scene = new_scene(side, op);
   move_t innocent = new_move(scene.initiator, scene.target, op, BY_LINK(2048, 128), 16 * KIB);
   buffer_t *ours = our_buffer(&scene.move);
@@ -40,22 +42,24 @@ static void unregister_in_mid_transfer(enum side side, weir_op_t op, enum other_
   afterwards == UNMAP ? unmap_buffer(*ours) : repaint(ours);
 
   thaw(scene.peer);
-  check_cut_short(&scene);
   CHECK_EQ(finish_move(innocent, innocent_batch), 0);
   CHECK_ARRIVED(innocent);
   CHECK_WORKS(scene.initiator, scene.target);
-  if (afterwards == CANARY) CHECK_CANARY(scene.move, *our_buffer(&scene.move));
+  // Both while the cut transfer may still be draining, and after it has ended.
+  if (afterwards == CANARY) CHECK_CANARY(scene.move, *ours);
+  check_cut_short(&scene);
+  if (afterwards == CANARY) CHECK_CANARY(scene.move, *ours);
   CHECK_STREAM_SURVIVED(scene.initiator);
 }
 
-TEST_BOTH_WAYS(initiator_unmaps) { unregister_in_mid_transfer(INITIATOR, op, RUNNING, UNMAP); }
-TEST_BOTH_WAYS(initiator_unmaps_with_peer_frozen) { unregister_in_mid_transfer(INITIATOR, op, FROZEN, UNMAP); }
-TEST_BOTH_WAYS(initiator_canary) { unregister_in_mid_transfer(INITIATOR, op, RUNNING, CANARY); }
-TEST_BOTH_WAYS(initiator_canary_with_peer_frozen) { unregister_in_mid_transfer(INITIATOR, op, FROZEN, CANARY); }
-TEST_BOTH_WAYS(target_unmaps) { unregister_in_mid_transfer(TARGET, op, RUNNING, UNMAP); }
-TEST_BOTH_WAYS(target_unmaps_with_peer_frozen) { unregister_in_mid_transfer(TARGET, op, FROZEN, UNMAP); }
-TEST_BOTH_WAYS(target_canary) { unregister_in_mid_transfer(TARGET, op, RUNNING, CANARY); }
-TEST_BOTH_WAYS(target_canary_with_peer_frozen) { unregister_in_mid_transfer(TARGET, op, FROZEN, CANARY); }
+TEST_CUT(initiator_unmaps) { unregister_in_mid_transfer(INITIATOR, op, RUNNING, UNMAP); }
+TEST_CUT(initiator_unmaps_with_peer_frozen) { unregister_in_mid_transfer(INITIATOR, op, FROZEN, UNMAP); }
+TEST_CUT(initiator_canary) { unregister_in_mid_transfer(INITIATOR, op, RUNNING, CANARY); }
+TEST_CUT(initiator_canary_with_peer_frozen) { unregister_in_mid_transfer(INITIATOR, op, FROZEN, CANARY); }
+TEST_CUT(target_unmaps) { unregister_in_mid_transfer(TARGET, op, RUNNING, UNMAP); }
+TEST_CUT(target_unmaps_with_peer_frozen) { unregister_in_mid_transfer(TARGET, op, FROZEN, UNMAP); }
+TEST_CUT(target_canary) { unregister_in_mid_transfer(TARGET, op, RUNNING, CANARY); }
+TEST_CUT(target_canary_with_peer_frozen) { unregister_in_mid_transfer(TARGET, op, FROZEN, CANARY); }
 
 static void register_again_in_mid_transfer(enum side side, weir_op_t op) {
   scene_t scene = new_scene(side, op);
@@ -112,7 +116,8 @@ TEST(unknown_address_or_twice_is_harmless) {
   unregister_buffer(once);
   unmap_buffer(once);
   void *unknown[] = {never.start, once.start, move.remote.start + 1, NULL, (void *)UINTPTR_MAX};
-  for (size_t i = 0; i < COUNT(unknown); i++) CHECK_FAILS(unregisterLocalMemory(engine, unknown[i]), -3, "no region starts");
+  for (size_t i = 0; i < COUNT(unknown); i++)
+    CHECK_FAILS(unregisterLocalMemory(engine, unknown[i]), -3, "no region starts");
   CHECK_EQ(counter(self, "regions"), 1);
   CHECK_MOVES(move);
 }

@@ -24,7 +24,8 @@ static uint64_t word_at(const char *place) {
 static void paint_here(void *argument) {
   buffer_t buffer = *(buffer_t *)argument;
   size_t at = 0;
-  for (; at + 8 <= buffer.size; at += 8) memcpy(buffer.start + at, &(uint64_t){pattern_at(buffer.origin + at)}, 8);
+  for (; at + 8 <= buffer.size; at += 8)
+    memcpy(buffer.start + at, &(uint64_t){pattern_at(buffer.origin + at)}, 8);
   for (; at < buffer.size; at++) buffer.start[at] = (char)pattern_at(buffer.origin + at);
 }
 
@@ -68,7 +69,8 @@ struct registration {
 static void register_here(void *argument) {
   struct registration *asked = argument;
   buffer_t buffer = asked->buffer;
-  CHECK_EQ(RegisterLocalMemory(engine, buffer.start, buffer.size, "cpu:0", asked->remote_accessible, true), 0);
+  CHECK_EQ(RegisterLocalMemory(engine, buffer.start, buffer.size, "cpu:0", asked->remote_accessible, true),
+           0);
 }
 
 void register_buffer(buffer_t buffer, bool remote_accessible) {
@@ -86,7 +88,8 @@ static void unmap_here(void *argument) {
   buffer_t *buffer = argument;
   CHECK_EQ(munmap(buffer->start, buffer->size), 0);
   // Keep the hole, or a later mapping could fill it and hide a stray access.
-  (void)mmap(buffer->start, buffer->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
+  (void)mmap(buffer->start, buffer->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1,
+             0);
 }
 
 void unmap_buffer(buffer_t buffer) { RUN_IN(buffer.owner, unmap_here, &buffer); }
@@ -123,7 +126,8 @@ static void compare_here(void *argument) {
   }
 }
 
-void check_blocks(const char *file, int line, buffer_t buffer, buffer_t source, size_t block, bool is_ordered) {
+void check_blocks(const char *file, int line, buffer_t buffer, buffer_t source, size_t block,
+                  bool is_ordered) {
   CHECK(buffer.size == source.size && block > 0 && buffer.size % block == 0);
   struct comparison comparison = {file, line, buffer, source, block, is_ordered};
   RUN_IN(buffer.owner, compare_here, &comparison);

@@ -10,10 +10,13 @@
 #include "harness.h"
 
 #define CASE_LIMIT_MS BY_LINK(90000, 180000)
+// A NIC always has work posted in mid-transfer, so there one round is enough.
+#define CUT_ROUNDS BY_LINK(5, 1)
 
 static struct test_case {
   const char *name;
   void (*body)(void);
+  bool is_cut;
 } cases[64];
 static size_t case_count;
 
@@ -21,9 +24,9 @@ const char *link_name;
 
 bool on_rdma(void) { return strcmp(link_name, "rdma") == 0; }
 
-void add_case(const char *name, void (*body)(void)) {
+void add_case(const char *name, void (*body)(void), bool is_cut) {
   CHECK(case_count < COUNT(cases));
-  cases[case_count++] = (struct test_case){name, body};
+  cases[case_count++] = (struct test_case){name, body, is_cut};
 }
 
 static void set_environment(void) {
@@ -65,31 +68,35 @@ static void show(FILE *output) {
   while (fgets(line, sizeof line, output)) printf("    %s", line);
 }
 
-static bool run_case(const struct test_case *test, const char *title) {
-  FILE *output = fdopen(memfd_create("output", MFD_CLOEXEC), "a+");
-  CHECK(output);
-  int64_t began = now_ms();
+// Gives the wait status, once every process of the case has gone.
+static int run_once(const struct test_case *test, int output) {
   pid_t pid = fork();
   CHECK(pid >= 0);
-  if (pid == 0) become_case(test, fileno(output));
+  if (pid == 0) become_case(test, output);
 
   struct pollfd ended = {.fd = (int)syscall(SYS_pidfd_open, pid, 0), .events = POLLIN};
   CHECK(ended.fd >= 0);
-  bool in_time = poll(&ended, 1, CASE_LIMIT_MS) == 1;
+  if (poll(&ended, 1, CASE_LIMIT_MS) != 1) dprintf(output, "it ran out of time\n");
   close(ended.fd);
   // The case is not yet reaped, so its group's id can be nobody else's.
   kill(-pid, SIGKILL);
   int status;
   CHECK_EQ(waitpid(pid, &status, 0), pid);
-  while (wait(NULL) > 0) {}
+  while (wait(NULL) > 0) {
+  }
+  if (WIFSIGNALED(status)) dprintf(output, "it was ended by a signal: %s\n", strsignal(WTERMSIG(status)));
+  return status;
+}
+
+static bool run_case(const struct test_case *test, const char *title) {
+  FILE *output = fdopen(memfd_create("output", MFD_CLOEXEC), "a+");
+  CHECK(output);
+  int64_t began = now_ms();
+  int status = 0, rounds = test->is_cut ? CUT_ROUNDS : 1;
+  while (status == 0 && rounds--) status = run_once(test, fileno(output));
 
   printf("%s %-4s %s (%.1f s)\n", status ? "FAIL" : "ok  ", link_name, title, (now_ms() - began) / 1e3);
   if (status) show(output);
-  if (!in_time) {
-    printf("    it ran out of time\n");
-  } else if (WIFSIGNALED(status)) {
-    printf("    it was ended by a signal: %s\n", strsignal(WTERMSIG(status)));
-  }
   fflush(stdout);
   fclose(output);
   return status == 0;

@@ -4,6 +4,15 @@
 
 #include "harness.h"
 
+static void show_counters(void) {
+  uint64_t value;
+  for (size_t i = 0;
+       weir_counter_name(i) && engine && weir_counter(engine, weir_counter_name(i), &value) == 0; i++) {
+    if (value) fprintf(stderr, "%s=%" PRIu64 " ", weir_counter_name(i), value);
+  }
+  fputc('\n', stderr);
+}
+
 void fail_at(const char *file, int line, const char *format, ...) {
   char text[1024];
   va_list arguments;
@@ -11,10 +20,12 @@ void fail_at(const char *file, int line, const char *format, ...) {
   vsnprintf(text, sizeof text, format, arguments);
   va_end(arguments);
   fprintf(stderr, "%s:%d: %s\nweir_last_error: %s\n", file, line, text, weir_last_error());
+  show_counters();
   _exit(3);
 }
 
-void check_range(const char *file, int line, const char *what, int64_t got, int64_t least, const int64_t *most) {
+void check_range(const char *file, int line, const char *what, int64_t got, int64_t least,
+                 const int64_t *most) {
   if (!most && got != least) fail_at(file, line, "%s is %" PRId64 ", not %" PRId64, what, got, least);
   if (most && (got < least || got > *most)) {
     fail_at(file, line, "%s is %" PRId64 ", outside %" PRId64 "..%" PRId64, what, got, least, *most);

@@ -15,22 +15,27 @@
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
+#define NOTICE(text) ((notify_msg_t){"sender", (char *)(text)})
 
 // ---- Cases (cases.c) ----
 
-#define TEST(name)                                                                                 \
-  static void test_##name(void);                                                                   \
-  __attribute__((constructor)) static void add_##name(void) { add_case(#name, test_##name); }      \
-  static void test_##name(void)
-
+#define TEST(name) CASE(name, false)
 // Two cases, whose body sees `op`.
-#define TEST_BOTH_WAYS(name)                                                                       \
-  static void both_##name(weir_op_t op);                                                           \
-  TEST(name##_read) { both_##name(WEIR_READ); }                                                    \
-  TEST(name##_write) { both_##name(WEIR_WRITE); }                                                  \
+#define TEST_BOTH_WAYS(name) CASE_BOTH_WAYS(name, false)
+// The same, run several times on a stream: only a cut that falls inside a chunk tries the fence.
+#define TEST_CUT(name) CASE_BOTH_WAYS(name, true)
+
+#define CASE(name, is_cut)                                                                            \
+  static void test_##name(void);                                                                      \
+  __attribute__((constructor)) static void add_##name(void) { add_case(#name, test_##name, is_cut); } \
+  static void test_##name(void)
+#define CASE_BOTH_WAYS(name, is_cut)                      \
+  static void both_##name(weir_op_t op);                  \
+  CASE(name##_read, is_cut) { both_##name(WEIR_READ); }   \
+  CASE(name##_write, is_cut) { both_##name(WEIR_WRITE); } \
   static void both_##name(weir_op_t op)
 
-void add_case(const char *name, void (*body)(void));
+void add_case(const char *name, void (*body)(void), bool is_cut);
 
 // "tcp", "shm" or "rdma".
 extern const char *link_name;
@@ -51,25 +56,27 @@ bool on_rdma(void);
 #define FAIL(...) fail_at(HERE, __VA_ARGS__)
 #define CHECK(condition) ((condition) ? (void)0 : FAIL("%s", #condition))
 #define CHECK_EQ(got, want) check_range(HERE, #got, (int64_t)(got), (int64_t)(want), NULL)
-#define CHECK_WITHIN(got, least, most)                                                             \
+#define CHECK_WITHIN(got, least, most) \
   check_range(HERE, #got, (int64_t)(got), (int64_t)(least), &(int64_t){(int64_t)(most)})
 // weir_last_error contains `words`.
 #define CHECK_SAYS(words) check_says(HERE, words)
 // The call gives `code`, and leaves a new sentence with `words` in it.
 #define CHECK_FAILS(call, code, words) (forget_last_error(), CHECK_EQ(call, code), CHECK_SAYS(words))
-#define CHECK_TAKES(least_ms, most_ms, statement)                                                  \
-  do {                                                                                             \
-    int64_t began_ms = now_ms();                                                                   \
-    statement;                                                                                     \
-    CHECK_WITHIN(now_ms() - began_ms, least_ms, most_ms);                                          \
+#define CHECK_TAKES(least_ms, most_ms, statement)         \
+  do {                                                    \
+    int64_t began_ms = now_ms();                          \
+    statement;                                            \
+    CHECK_WITHIN(now_ms() - began_ms, least_ms, most_ms); \
   } while (0)
 #define CHECK_PROMPT(statement) CHECK_TAKES(0, PROMPT_MS, statement)
-#define EVENTUALLY(condition)                                                                      \
-  for (int64_t deadline_ms = now_ms() + PATIENCE_MS; !(condition); sleep_ms(1))                    \
+#define EVENTUALLY(condition)                                                   \
+  for (int64_t deadline_ms = now_ms() + PATIENCE_MS; !(condition); sleep_ms(1)) \
   (now_ms() < deadline_ms ? (void)0 : FAIL("never came true: %s", #condition))
 
-__attribute__((format(printf, 3, 4))) _Noreturn void fail_at(const char *file, int line, const char *format, ...);
-void check_range(const char *file, int line, const char *what, int64_t got, int64_t least, const int64_t *most);
+__attribute__((format(printf, 3, 4))) _Noreturn void fail_at(const char *file, int line, const char *format,
+                                                             ...);
+void check_range(const char *file, int line, const char *what, int64_t got, int64_t least,
+                 const int64_t *most);
 void check_says(const char *file, int line, const char *words);
 void forget_last_error(void);
 int64_t now_ms(void);
@@ -119,9 +126,6 @@ void stop_peer(node_t *peer);
 int end_peer_with(node_t *peer, int signal);
 void kill_peer(node_t *peer);
 
-// Fits a notice, whose strings Mooncake declares without const.
-#define NOTICE(text) ((notify_msg_t){"sender", (char *)(text)})
-
 uint64_t counter(node_t *node, const char *name);
 segment_id_t open_peer(const node_t *peer);
 
@@ -159,7 +163,8 @@ void check_holds(const char *file, int line, buffer_t buffer, buffer_t source);
 
 // For moves.c. A block of an ordered buffer pairs with its scattered place in the other one.
 size_t scattered_place(size_t block, size_t blocks);
-void check_blocks(const char *file, int line, buffer_t buffer, buffer_t source, size_t block, bool is_ordered);
+void check_blocks(const char *file, int line, buffer_t buffer, buffer_t source, size_t block,
+                  bool is_ordered);
 void check_holds_none_of(const char *file, int line, buffer_t buffer, buffer_t source);
 
 // ---- Transfers (moves.c) ----

@@ -37,7 +37,8 @@ size_t describe(move_t move, weir_op_desc_t *descs) {
 
 transfer_request_t request_of(move_t move, size_t block) {
   weir_op_desc_t desc = desc_of(move, block);
-  return (transfer_request_t){move.op, (void *)desc.local_addr, open_peer(move.remote.owner), desc.remote_addr, desc.len};
+  return (transfer_request_t){move.op, (void *)desc.local_addr, open_peer(move.remote.owner),
+                              desc.remote_addr, desc.len};
 }
 
 struct call {

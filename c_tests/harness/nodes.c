@@ -99,7 +99,8 @@ static void install_here(void *topology) {
 }
 
 void install_link(node_t *node) {
-  // Within one device Soft-RoCE moves the bytes inside the call that posts them, so nothing is ever in flight.
+  // Within one device Soft-RoCE moves the bytes inside the call that posts them, so nothing is ever in
+  // flight.
   const char *topology = node == self ? "{\"cpu:0\": [[\"rxe0\"], []]}" : "{\"cpu:0\": [[\"rxe1\"], []]}";
   RUN_IN(node, install_here, &topology);
 }
