@@ -232,7 +232,7 @@ impl Peer {
         }
         let reach = match stream {
             Some(stream) => initiator
-                .with(|initiator| initiator.connect(self.key, stream.pipe, alarm.clone()))
+                .with(|initiator| initiator.connect(self.key, stream, alarm.clone()))
                 .map(|()| Reach::Stream)?,
             None if matches!(way, Way::Local) => Reach::Own,
             None => Reach::Stock(found.address),

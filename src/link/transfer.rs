@@ -164,6 +164,13 @@ pub fn locally_unregistered() -> Error {
     error!(NotRegistered, "its local region was unregistered before it ended")
 }
 
+pub fn unmapped() -> Error {
+    error!(
+        Invalid,
+        "its local buffer, or one that travelled with it, is not mapped for that access; pass host memory"
+    )
+}
+
 pub fn no_progress(link: Option<LinkKind>, patience: std::time::Duration) -> Error {
     let link = link.map_or("while connecting".into(), |link| format!("over {}", link.name()));
     error!(

@@ -16,6 +16,10 @@ pub const ENTRIES_MAX: usize = 256;
 pub const PAYLOAD_MAX_BYTES: u64 = 1 << 20;
 /// Asks for whatever is registered when the request arrives.
 pub const NO_HORIZON: u64 = u64::MAX;
+/// With this bit, the rest of a horizon is the number of the request whose arrival sets it.
+pub const HORIZON_OF_REQUEST: u64 = 1 << 63;
+/// That request is at most this far back, because it was still unanswered.
+pub const UNANSWERED_MAX: u64 = 4096;
 
 /// The initiator's first words.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +44,7 @@ pub enum Answer {
         version: u32,
         identity: Identity,
         epoch: u64,
+        horizon: u64,
     },
     Refusal {
         reason: String,
@@ -216,9 +221,10 @@ mod tests {
         assert_eq!(frame, [&[3, 0, 0, 0, 7, 0, 0, 0][..], &word(0), b"\x01\0\0\0ab\0"].concat());
         assert_eq!(decode_notice(&frame[HEADER_BYTES..]).unwrap(), notice);
 
-        let welcome = encode_greeting(&Answer::Welcome { version: 1, identity: Identity(255), epoch: 2 });
+        let welcome =
+            encode_greeting(&Answer::Welcome { version: 1, identity: Identity(255), epoch: 2, horizon: 3 });
         let json =
-            br#"{"answer":"welcome","version":1,"identity":"000000000000000000000000000000ff","epoch":2}"#;
+            br#"{"answer":"welcome","version":1,"identity":"000000000000000000000000000000ff","epoch":2,"horizon":3}"#;
         assert_eq!(welcome, [b"WEIRSTRM", &[json.len() as u8, 0, 0, 0][..], json].concat());
     }
 

@@ -8,6 +8,7 @@ use crate::base::sys::vector;
 use crate::flow::{Burst, Flow, Outcome};
 use crate::link::transfer::{Transfer, locally_unregistered};
 use crate::memory::Chunk;
+use crate::wire::Op;
 
 /// Read past what is needed, so that a small frame and its payload take one call.
 const READ_AHEAD_BYTES: usize = 8 << 10;
@@ -23,6 +24,8 @@ pub struct Channel {
     ahead: Vec<u8>,
     unread: std::ops::Range<usize>,
     pub incoming: Chunk,
+    /// The kernel could not reach the user memory of `outgoing`, for a write, or of `incoming`.
+    pub fault: Option<Op>,
     /// In this turn.
     sent_bytes: usize,
     received_bytes: usize,
@@ -38,6 +41,11 @@ fn broken(failure: io::Error) -> Error {
     }
 }
 
+fn blame(fault: &mut Option<Op>, op: Op, failure: io::Error) -> Error {
+    *fault = (failure.raw_os_error() == Some(libc::EFAULT)).then_some(op);
+    broken(failure)
+}
+
 impl Channel {
     pub fn new(pipe: Box<dyn Pipe>) -> Self {
         let (heads, outgoing, incoming) = Default::default();
@@ -50,6 +58,7 @@ impl Channel {
             ahead,
             unread: 0..0,
             incoming,
+            fault: None,
             sent_bytes: 0,
             received_bytes: 0,
         }
@@ -76,7 +85,8 @@ impl Channel {
             let mut vectors = vec![vector(heads.as_ptr(), heads.len())];
             self.outgoing.vectors(&mut vectors);
             // SAFETY: the vectors are `heads` and the chunk's, and neither changes before the call returns.
-            let sent = unsafe { self.pipe.send(&vectors) }.map_err(broken)?;
+            let sent = unsafe { self.pipe.send(&vectors) }
+                .map_err(|failure| blame(&mut self.fault, Op::Write, failure))?;
             let of_heads = sent.min(heads.len());
             self.heads_sent += of_heads;
             self.outgoing.advance(sent - of_heads);
@@ -146,7 +156,8 @@ impl Channel {
                 vectors.push(vector(self.ahead.as_mut_ptr(), READ_AHEAD_BYTES));
             }
             // SAFETY: the vectors are the chunk's and `ahead`, and neither changes before the call returns.
-            let received = unsafe { self.pipe.receive(&vectors) }.map_err(broken)?;
+            let received = unsafe { self.pipe.receive(&vectors) }
+                .map_err(|failure| blame(&mut self.fault, Op::Read, failure))?;
             let of_payload = received.min(self.incoming.remaining());
             self.incoming.advance(of_payload);
             self.unread = 0..received - of_payload;

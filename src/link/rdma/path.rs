@@ -42,7 +42,7 @@ pub struct Endpoint {
     /// Posted and not retired, oldest first.
     pub chains: VecDeque<(Burst, Chain)>,
     pub sequence: u64,
-    /// From the first failure on, nothing is posted and no completion counts as a success.
+    /// From the first failure on, nothing is posted.
     pub failure: Option<Failure>,
     /// The last request posted has come back, so nothing is left in the NIC.
     pub drained: bool,
@@ -90,7 +90,7 @@ pub struct Route {
     /// Breaks and failed RPCs since the last success, for the back-off.
     pub failures: u32,
     pub last_failure: Option<Error>,
-    /// The local and remote keys of the last rejected request, and how many times running.
+    /// The local and remote keys of the last rejected request, and how often they were since others were.
     pub rejected: ((u32, u32), u32),
 }
 

@@ -1,5 +1,6 @@
 //! Opening a stream: the hello and its answer, on the control thread.
 
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
@@ -21,6 +22,7 @@ pub struct Welcomed {
     pub pipe: Box<dyn Pipe>,
     pub identity: Identity,
     pub epoch: u64,
+    pub horizon: u64,
 }
 
 /// A connection that has said hello and waits for its answer.
@@ -46,10 +48,16 @@ async fn read_after_magic<T: DeserializeOwned>(socket: &Socket) -> Result<T> {
     rpc::decode_json(&receive(socket, length).await.map_err(socket_error)?)
 }
 
-async fn read_answer(socket: &Socket) -> Result<(Identity, u64)> {
-    read_magic(socket).await?;
-    match read_after_magic(socket).await? {
-        Answer::Welcome { version: VERSION, identity, epoch } => Ok((identity, epoch)),
+/// Makes the pipe only once the target has welcomed it.
+async fn read_answer<P: Pipe + 'static>(
+    socket: Socket,
+    pipe: impl FnOnce(Socket) -> io::Result<P>,
+) -> Result<Welcomed> {
+    read_magic(&socket).await?;
+    match read_after_magic(&socket).await? {
+        Answer::Welcome { version: VERSION, identity, epoch, horizon } => {
+            Ok(Welcomed { pipe: Box::new(pipe(socket).map_err(socket_error)?), identity, epoch, horizon })
+        }
         Answer::Welcome { version, .. } => {
             Err(error!(Protocol, "it chose stream version {version}, which was not offered"))
         }
@@ -60,8 +68,7 @@ async fn read_answer(socket: &Socket) -> Result<(Identity, u64)> {
 pub async fn dial_tcp(directory: &Directory, address: SocketAddr, hello: &Hello) -> Result<Welcomed> {
     let socket = directory.connect(address).await?;
     send_all(&socket, &encode_greeting(hello)).await.map_err(socket_error)?;
-    let (identity, epoch) = read_answer(&socket).await?;
-    Ok(Welcomed { pipe: Box::new(TcpPipe::new(socket).map_err(socket_error)?), identity, epoch })
+    read_answer(socket, TcpPipe::new).await
 }
 
 pub async fn dial_shm(target: Identity, hello: &Hello) -> Result<Welcomed> {
@@ -70,12 +77,7 @@ pub async fn dial_shm(target: Identity, hello: &Hello) -> Result<Welcomed> {
     send_all(&socket, &encode_greeting(hello)).await.map_err(socket_error)?;
     let pass = || sys::send(socket.as_raw_fd(), &[0], Some(memory.as_raw_fd()));
     when_ready(&socket, pass).await.map_err(socket_error)?;
-    let (identity, epoch) = read_answer(&socket).await?;
-    Ok(Welcomed {
-        pipe: Box::new(ShmPipe::initiator(socket, &memory).map_err(socket_error)?),
-        identity,
-        epoch,
-    })
+    read_answer(socket, |socket| ShmPipe::initiator(socket, &memory)).await
 }
 
 /// The port's server has already read the magic.

@@ -5,14 +5,15 @@ use std::io;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
+use super::greeting::Welcomed;
 use super::next_frame;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
 use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Outcome, Turn};
 use crate::link::pipe::switchboard::{Line, Switchboard};
-use crate::link::pipe::{self, LIMITS, Pipe, TURN_BURSTS};
-use crate::link::transfer::{Selection, Transfer, locally_unregistered, no_progress, refusal};
+use crate::link::pipe::{self, LIMITS, TURN_BURSTS};
+use crate::link::transfer::{Selection, Transfer, locally_unregistered, no_progress, refusal, unmapped};
 use crate::link::worker::{Carrier, Machine, Pace};
 use crate::wire::stream::{self as wire, ENTRIES_MAX, Kind, Verdict};
 use crate::wire::{Notice, Op};
@@ -20,6 +21,8 @@ use crate::wire::{Notice, Op};
 const _: () = assert!(
     LIMITS.burst_bytes as u64 <= wire::PAYLOAD_MAX_BYTES && LIMITS.burst_slices as usize <= ENTRIES_MAX
 );
+
+const _: () = assert!(LIMITS.lane_slices as u64 <= wire::UNANSWERED_MAX);
 
 /// Waiting to be sent to one peer.
 const NOTICES_MAX: usize = 65_536;
@@ -40,6 +43,10 @@ struct Connection {
     receiving: Option<Vec<Outcome>>,
     notices: VecDeque<(Notice, Delivery)>,
     alarm: Promise<Error>,
+    /// Reads and writes sent so far.
+    requests: u64,
+    /// The newest generation that the target is known to have had.
+    horizon: u64,
 }
 
 enum Awaited {
@@ -57,12 +64,14 @@ impl Initiator {
     /// Gives a lane its connection. `alarm` is set when that ends.
     ///
     /// Work that was out on the last one is sent again, so the target must have confirmed that it closed that.
-    pub fn connect(&mut self, lane: LaneId, pipe: Box<dyn Pipe>, alarm: Promise<Error>) {
+    pub fn connect(&mut self, lane: LaneId, Welcomed { pipe, horizon, .. }: Welcomed, alarm: Promise<Error>) {
         let connection = Connection {
             awaited: VecDeque::new(),
             receiving: None,
             notices: VecDeque::new(),
             alarm: alarm.clone(),
+            requests: 0,
+            horizon,
         };
         match self.board.add(Instant::now(), lane, pipe, connection) {
             Ok(()) => self.flow.set_open(lane, true),
@@ -72,11 +81,22 @@ impl Initiator {
 
     /// Closes the lane's connection. Its work waits for the next one.
     pub fn disconnect(&mut self, now: Instant, lane: LaneId, why: &Error) {
-        let Some(connection) = self.board.remove(lane).map(|line| line.state) else { return };
+        let Some(Line { channel, state: connection, .. }) = self.board.remove(lane) else { return };
+        let culprit = channel.fault.map(|op| if op == Op::Write { connection.awaited.len() - 1 } else { 0 });
+        drop(channel);
         self.flow.set_open(lane, false);
-        for awaited in connection.awaited {
+        for (place, awaited) in connection.awaited.into_iter().enumerate() {
             match awaited {
-                Awaited::Burst(burst) => self.flow.retire(now, burst, |_| Outcome::Again),
+                Awaited::Burst(burst) => {
+                    // A write that was never answered may have landed in a region that has been replaced since.
+                    let job = self.flow.job_mut(&burst);
+                    if job.horizon & wire::HORIZON_OF_REQUEST != 0 {
+                        job.horizon = if job.op == Op::Write { connection.horizon } else { wire::NO_HORIZON };
+                    }
+                    self.flow.retire(now, burst, |_| {
+                        if culprit == Some(place) { Outcome::Failed(unmapped()) } else { Outcome::Again }
+                    });
+                }
                 // It may have arrived, and a notice is delivered at most once.
                 Awaited::Notice(delivery) => delivery.set(Err(why.clone())),
             }
@@ -139,7 +159,9 @@ impl Line<Connection> {
             flow.retire(now, burst, |_| Outcome::Failed(why.clone()));
             return Ok(());
         }
-        let job = &flow.job(&burst).job;
+        let job = flow.job_mut(&burst);
+        job.horizon = job.horizon.min(wire::HORIZON_OF_REQUEST | self.state.requests);
+        self.state.requests += 1;
         let kind = if job.op == Op::Write { Kind::Write } else { Kind::Read };
         wire::encode_request(
             &mut self.channel.heads,
@@ -178,6 +200,7 @@ impl Line<Connection> {
             Some(Awaited::Burst(burst)) if verdicts.len() == burst.slices().len() => {
                 let horizon = &mut flow.job_mut(burst).horizon;
                 *horizon = header.horizon.min(*horizon);
+                self.state.horizon = header.horizon.max(self.state.horizon);
                 let (job, chunk) = (flow.job(burst), &mut self.channel.incoming);
                 let outcomes =
                     burst.slices().iter().zip(verdicts).enumerate().map(|(place, (&slice, verdict))| {

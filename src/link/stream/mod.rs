@@ -4,6 +4,7 @@
 //! that accepts is its `target`. It also carries notices, and its end tells that a peer has gone.
 
 pub mod greeting;
+mod horizon;
 pub mod initiator;
 pub mod target;
 

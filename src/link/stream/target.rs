@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::greeting::Caller;
+use super::horizon::Horizons;
 use super::next_frame;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
@@ -51,6 +52,7 @@ struct Connection {
     receiving: Option<Reply>,
     replies: VecDeque<Reply>,
     backlog: usize,
+    horizons: Horizons,
     _attached: Box<dyn Any + Send>,
 }
 
@@ -118,10 +120,17 @@ impl Target {
             version: VERSION,
             identity: own.identity,
             epoch: own.epoch_of(&hello.name),
+            horizon: self.served.regions.last_generation(),
         })?;
         let Caller { pipe, hello } = caller;
-        let connection =
-            Connection { hello, receiving: None, replies: VecDeque::new(), backlog: 0, _attached: attached };
+        let connection = Connection {
+            hello,
+            receiving: None,
+            replies: VecDeque::new(),
+            backlog: 0,
+            horizons: Horizons::default(),
+            _attached: attached,
+        };
         self.last_id += 1;
         let added = self.board.add(Instant::now(), self.last_id, pipe, connection);
         added.map_err(|why| error!(Internal, "cannot watch the connection: {why}"))
@@ -164,7 +173,12 @@ impl Line<Connection> {
                 self.state.queue(reply);
             }
             let Some((header, body)) = next_frame(&mut self.channel)? else { break };
-            let horizon = header.horizon.min(served.regions.last_generation());
+            let is_transfer = header.kind != Kind::Notice;
+            let horizon = if is_transfer {
+                self.state.horizons.next(header.horizon, served.regions.last_generation())
+            } else {
+                0
+            };
             let request = |body| {
                 wire::decode_entries(body).map(|entries| Reply { horizon, entries, verdicts: Vec::new() })
             };

@@ -55,6 +55,7 @@ impl Rail {
         // its last request succeeds or the pair is destroyed.
         let result = unsafe { self.queues.post(endpoint.pairs[0], &chain.requests) };
         endpoint.chains.push_back((burst, chain));
+        endpoint.drained = false;
         // What was accepted may have no signalled request behind it, so only closing can retire it.
         if let Err(partial) = result {
             self.mark_broken(lane, Failure::Other(partial.error));

@@ -62,7 +62,23 @@ impl Rail {
             };
             self.attempts.remove(&endpoint.attempt);
             for (burst, chain) in endpoint.chains {
-                self.retire(now, burst, chain, |_| Outcome::Again);
+                // A rejection acknowledges the writes before it, which shows what region their job meant.
+                let landed = match endpoint.failure {
+                    Some(Failure::Completion { id, status: Status::Rejected(_) })
+                        if chain.requests[0].write =>
+                    {
+                        chain.place_of(id).unwrap_or(0)
+                    }
+                    _ => 0,
+                };
+                let bytes = chain.requests[..landed].iter().map(|request| u64::from(request.length)).sum();
+                self.counters.add(Counter::RdmaWriteBytes, bytes);
+                self.retire(
+                    now,
+                    burst,
+                    chain,
+                    |place| if place < landed { Outcome::Done } else { Outcome::Again },
+                );
             }
         }
     }
