@@ -8,7 +8,7 @@ use super::registry::{Registry, address_of};
 use crate::base::error::{ErrorKind, Result, error};
 use crate::base::runtime::{Runtime, within};
 use crate::wire::Identity;
-use crate::wire::descriptor::Descriptor;
+use crate::wire::descriptor::{Descriptor, Extension};
 use crate::wire::record::RpcMeta;
 use crate::wire::rpc::Kind;
 
@@ -78,7 +78,11 @@ async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Iden
             Err(why) if why.kind() == ErrorKind::Limit => return Err(why),
             Err(_) => continue,
         };
-        let question = Descriptor { protocol: "tcp".into(), ..Descriptor::default() };
+        let question = Descriptor {
+            protocol: "tcp".into(),
+            weir: Some(Extension { identity: own, host: None }),
+            ..Descriptor::default()
+        };
         // The port may have gone to another engine since. With a store, stock answers `null`.
         match within(
             ANSWER_LIMIT,

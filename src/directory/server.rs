@@ -21,8 +21,8 @@ const CONVERSATIONS_MAX: usize = 4096;
 const CONVERSATION_LIMIT: Duration = Duration::from_secs(30);
 
 pub trait Handlers: Send + Sync + 'static {
-    /// `caller` is the descriptor that came with the request, which may be empty.
-    fn describe(&self, caller: &Descriptor) -> Descriptor;
+    /// The whole reply frame. `caller` is the descriptor that came with the request, which may be empty.
+    fn describe(&self, caller: &Descriptor) -> Arc<Vec<u8>>;
     fn handshake(&self, request: Handshake) -> impl Future<Output = Handshake> + Send;
     /// False if there is no room for it.
     fn notice(&self, notice: Notice) -> bool;
@@ -120,13 +120,11 @@ pub fn serve(runtime: &Runtime, listener: Socket, request_max_bytes: usize, hand
     });
 }
 
-async fn answer(request: &[u8], handlers: &impl Handlers) -> Result<Vec<u8>> {
+async fn answer(request: &[u8], handlers: &impl Handlers) -> Result<Arc<Vec<u8>>> {
     let (kind, json) = rpc::decode_kind(request)?;
-    Ok(match kind {
+    Ok(Arc::new(match kind {
         Kind::Handshake => rpc::encode(kind, &handlers.handshake(rpc::decode_json(json)?).await),
-        Kind::Descriptor => {
-            rpc::encode(kind, &handlers.describe(&rpc::decode_json(json).unwrap_or_default()))
-        }
+        Kind::Descriptor => return Ok(handlers.describe(&rpc::decode_json(json).unwrap_or_default())),
         Kind::Notify => {
             let Notify { name, notify_msg } = rpc::decode_json(json)?;
             let taken = handlers.notice(Notice { name: name.into(), text: notify_msg.into() });
@@ -136,5 +134,5 @@ async fn answer(request: &[u8], handlers: &impl Handlers) -> Result<Vec<u8>> {
             )
         }
         Kind::Probe => rpc::encode(kind, &serde_json::json!({"status": "success"})),
-    })
+    }))
 }

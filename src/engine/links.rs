@@ -84,22 +84,23 @@ impl Links {
         })
     }
 
-    fn workers(&self) -> impl Iterator<Item = &dyn Driven> {
-        let streams = self.initiators.driven().chain(self.targets.driven());
-        let stock = self.stock_initiators.driven().chain(self.stock_targets.driven());
-        streams
-            .chain(stock)
-            .chain(self.rdma.get().into_iter().flat_map(Rdma::workers))
-            .chain(self.local.driven())
+    fn carriers(&self) -> impl Iterator<Item = &dyn Driven> {
+        let rails = self.rdma.get().into_iter().flat_map(Rdma::workers);
+        self.initiators.driven().chain(self.stock_initiators.driven()).chain(rails).chain(self.local.driven())
+    }
+
+    fn targets(&self) -> impl Iterator<Item = &dyn Driven> {
+        self.targets.driven().chain(self.stock_targets.driven())
     }
 
     /// On return the selected work has ended, and no link touches its memory.
     pub fn withdraw(&self, selection: Selection, why: &Error) {
         let _still = read(&self.moving);
-        self.workers().for_each(|worker| worker.withdraw(selection, why));
+        let targets = self.targets().filter(|_| matches!(selection, Selection::ClosedRegions));
+        self.carriers().chain(targets).for_each(|worker| worker.withdraw(selection, why));
     }
 
     pub fn stop(&self, why: &Error) {
-        self.workers().for_each(|worker| worker.stop(why));
+        self.carriers().chain(self.targets()).for_each(|worker| worker.stop(why));
     }
 }

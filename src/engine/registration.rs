@@ -62,7 +62,8 @@ impl Engine {
             }
         }
         self.note_regions(&closed);
-        if !closed.is_empty() {
+        // Work and leases hold their regions, so the links need not be asked about one that only we hold.
+        if closed.iter().any(|region| Arc::strong_count(region) > 1) {
             self.links.withdraw(Selection::ClosedRegions, &locally_unregistered());
         }
         for region in &closed {

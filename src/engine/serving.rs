@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::future::ready;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::Engine;
 use crate::base::error::{Result, error};
@@ -14,6 +14,7 @@ use crate::link::stream::greeting::{self, Caller};
 use crate::link::stream::target::Inbox;
 use crate::wire::descriptor::Descriptor;
 use crate::wire::handshake::{Handshake, split_nic_path};
+use crate::wire::rpc::{self, Kind};
 use crate::wire::{Identity, Notice};
 
 pub type Presences = HashMap<Identity, Weak<Presence>>;
@@ -33,11 +34,25 @@ impl Drop for Presence {
     }
 }
 
-struct Server(Arc<Engine>);
+struct Server {
+    engine: Arc<Engine>,
+    /// The TCP and the RDMA descriptor as reply frames. They can be many MiB, so callers share them.
+    replies: Mutex<[Option<Reply>; 2]>,
+}
+
+struct Reply {
+    region_changes: u64,
+    frame: Arc<Vec<u8>>,
+}
 
 impl Engine {
     pub(super) fn serve(self: &Arc<Self>, port: Socket, data: Socket, same_host: Option<Socket>) {
-        server::serve(&self.runtime, port, self.settings.rpc_max_bytes, Arc::new(Server(self.clone())));
+        server::serve(
+            &self.runtime,
+            port,
+            self.settings.rpc_max_bytes,
+            Arc::new(Server { engine: self.clone(), replies: Mutex::default() }),
+        );
         let engine = self.clone();
         server::accept_all(&self.runtime, data, move |socket| {
             ready(
@@ -102,8 +117,8 @@ impl Server {
     /// Before 0.3.11, stock gives its NIC's address only in its descriptor.
     async fn fill_in_address(&self, request: &mut Handshake) -> Result<()> {
         let (name, device) = split_nic_path(&request.local_nic_path).unwrap_or_default();
-        self.0.directory.check_name(name)?;
-        let found = self.0.directory.find(name, &self.0.introduction()).await?;
+        self.engine.directory.check_name(name)?;
+        let found = self.engine.directory.find(name, &self.engine.introduction()).await?;
         let listed = found.descriptor.devices.into_iter().find(|listed| listed.name == device);
         let listed =
             listed.ok_or_else(|| error!(Invalid, "the descriptor of {name} has no device {device:?}"))?;
@@ -113,14 +128,29 @@ impl Server {
 }
 
 impl Handlers for Server {
-    fn describe(&self, caller: &Descriptor) -> Descriptor {
+    fn describe(&self, caller: &Descriptor) -> Arc<Vec<u8>> {
         // A stock engine has one transport, and cannot use the other's descriptor.
-        self.0.descriptor(caller.weir.is_some() || caller.protocol != "tcp")
+        let over_rdma = self.engine.links.rdma.get().is_some() && caller.protocol != "tcp";
+        if caller.weir.is_some() && !over_rdma {
+            // On the stream it is the target that checks ranges.
+            return rpc::encode(Kind::Descriptor, &self.engine.introduction()).into();
+        }
+        let (region_changes, cached) =
+            (self.engine.regions.changes(), &mut lock(&self.replies)[usize::from(over_rdma)]);
+        cached.take_if(|reply| reply.region_changes != region_changes);
+        let encode = || Reply {
+            region_changes,
+            frame: rpc::encode(Kind::Descriptor, &self.engine.descriptor(over_rdma)).into(),
+        };
+        cached.get_or_insert_with(encode).frame.clone()
     }
 
     async fn handshake(&self, mut request: Handshake) -> Handshake {
-        let Some(rdma) = self.0.links.rdma.get() else {
-            return Handshake::refusal(error!(Unsupported, "{} has not installed \"rdma\"", self.0.own.name));
+        let Some(rdma) = self.engine.links.rdma.get() else {
+            return Handshake::refusal(error!(
+                Unsupported,
+                "{} has not installed \"rdma\"", self.engine.own.name
+            ));
         };
         if request.local_gid.is_empty()
             && let Err(why) = self.fill_in_address(&mut request).await
@@ -128,17 +158,17 @@ impl Handlers for Server {
             return Handshake::refusal(why);
         }
         // If the caller has no stream, dropping this takes its queue pairs away again.
-        let _presence = request.identity().map(|identity| self.0.presence_of(identity));
+        let _presence = request.identity().map(|identity| self.engine.presence_of(identity));
         rdma.handshake(&request)
     }
 
     fn notice(&self, notice: Notice) -> bool {
         let mut result = false;
-        self.0.inbox.deliver(notice, &mut |taken| result = taken);
+        self.engine.inbox.deliver(notice, &mut |taken| result = taken);
         result
     }
 
     async fn stream(&self, socket: Socket) -> Result<()> {
-        self.0.accept(greeting::greet_tcp(socket).await?)
+        self.engine.accept(greeting::greet_tcp(socket).await?)
     }
 }

@@ -10,7 +10,7 @@ use super::notices::check_size;
 use super::peer::Peer;
 use crate::base::error::{Error, Result, error};
 use crate::link::transfer::{Descriptor, Outcomes, Selection, Transfer, refusal};
-use crate::memory::{Binding, Bindings, Miss};
+use crate::memory::{Binding, Bindings, Miss, RUN_REGIONS_MAX};
 use crate::wire::stream::{NO_HORIZON, Verdict};
 use crate::wire::{Notice, Op};
 
@@ -57,19 +57,31 @@ impl Plan {
 
     /// Binds each span, given with the place of its job, to the regions that it lies in now.
     fn bind(&mut self, engine: &Engine, spans: impl Iterator<Item = (usize, Span)>) -> Result<()> {
-        let binder = engine.regions.binder();
+        /// So that a huge submit does not keep unregistering waiting.
+        const SPANS_PER_VIEW: u32 = 4096;
+        let mut binder = engine.regions.binder();
         for (task, (job, Span { local, remote, length })) in (0..).zip(spans) {
+            if task % SPANS_PER_VIEW == SPANS_PER_VIEW - 1 {
+                drop(binder);
+                binder = engine.regions.binder();
+            }
             if length == 0 {
                 self.empty.push(task);
                 continue;
             }
             let job = &mut self.jobs[job].1;
-            let bad = |why| error!(Invalid, "request {task}: the {length} local bytes at {local:#x} {why}");
+            let bad =
+                |why: &str| error!(Invalid, "request {task}: the {length} local bytes at {local:#x} {why}");
             let binding = match binder.bind(&mut job.bindings, local, length) {
                 Ok(binding) => binding,
                 Err(Miss::Outside) => Binding::UNREGISTERED,
                 Err(Miss::Partial) => {
                     return Err(bad("lie only partly in registered memory; register all of them or none"));
+                }
+                Err(Miss::Scattered) => {
+                    return Err(bad(&format!(
+                        "run through over {RUN_REGIONS_MAX} regions; split the request"
+                    )));
                 }
                 Err(Miss::Malformed) => {
                     return Err(bad("start at NULL or wrap around; check the address and length"));

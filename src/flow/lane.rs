@@ -1,20 +1,20 @@
 //! One peer's jobs, the turns between their groups, and their deadlines.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::Job;
 use super::credits::Share;
 use super::progress::{Standing, Tracked};
+use super::{Job, JobId};
 use crate::base::error::Error;
 
 pub(super) struct Lane<J: Job> {
-    pub jobs: BTreeMap<u64, Tracked<J>>,
+    pub jobs: BTreeMap<JobId, Tracked<J>>,
     /// For each group, its jobs that stand in line. Never empty.
-    lines: BTreeMap<u64, VecDeque<u64>>,
+    lines: BTreeMap<u64, VecDeque<JobId>>,
     /// The groups in `lines`, in the order of their turns.
     turns: VecDeque<u64>,
-    held: Vec<u64>,
+    held: BTreeSet<JobId>,
     pub open: bool,
     pub in_ready: bool,
     pub share: Share,
@@ -41,7 +41,7 @@ impl<J: Job> Default for Lane<J> {
 }
 
 impl<J: Job> Lane<J> {
-    pub fn add(&mut self, id: u64, job: Tracked<J>) {
+    pub fn add(&mut self, id: JobId, job: Tracked<J>) {
         self.jobs.insert(id, job);
         self.settle(id);
     }
@@ -50,12 +50,12 @@ impl<J: Job> Lane<J> {
         self.open && !self.turns.is_empty()
     }
 
-    pub fn next_job(&self) -> u64 {
+    pub fn next_job(&self) -> JobId {
         self.lines[&self.turns[0]][0]
     }
 
     /// Sends the group of `next_job` to the back.
-    pub fn end_turn(&mut self, id: u64, held: bool) {
+    pub fn end_turn(&mut self, id: JobId, held: bool) {
         let group = self.turns.pop_front().expect("the job had its turn");
         let (job, line) = (self.jobs.get_mut(&id), self.lines.get_mut(&group));
         let (job, line) = job.zip(line).expect("the job had its turn");
@@ -73,7 +73,7 @@ impl<J: Job> Lane<J> {
     }
 
     /// Puts a job that stands aside where it now belongs: in line, or nowhere.
-    pub fn settle(&mut self, id: u64) {
+    pub fn settle(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.standing == Standing::Aside) else { return };
         if job.has_slices() {
             job.standing = Standing::InLine;
@@ -100,22 +100,25 @@ impl<J: Job> Lane<J> {
         jobs
     }
 
-    pub fn visit(&mut self, visit: impl FnMut(&mut Tracked<J>)) {
-        self.jobs.values_mut().for_each(visit);
+    pub fn visit(&mut self, group: Option<u64>, mut visit: impl FnMut(&mut Tracked<J>)) {
+        let (first, last) = group.map_or((0, u64::MAX), |group| (group, group));
         // A lane that is stuck takes no turns, so what has ended must leave the lines here.
-        self.jobs.retain(|_, job| {
+        let spent = self.jobs.extract_if((first, 0)..=(last, u64::MAX), |id, job| {
+            visit(job);
             if job.has_ended() {
                 job.standing = Standing::Aside;
+                self.held.remove(id);
             }
-            !job.is_spent()
+            job.is_spent()
         });
-        let waits = |id: &u64| self.jobs.get(id).is_some_and(|job| !job.has_ended());
-        self.held.retain(waits);
-        self.lines.retain(|_, line| {
-            line.retain(waits);
-            !line.is_empty()
+        spent.for_each(drop);
+        let emptied = self.lines.extract_if(first..=last, |_, line| {
+            line.retain(|id| self.jobs.get(id).is_some_and(|job| !job.has_ended()));
+            line.is_empty()
         });
-        self.turns.retain(|group| self.lines.contains_key(group));
+        if emptied.count() > 0 {
+            self.turns.retain(|group| !(first..=last).contains(group) || self.lines.contains_key(group));
+        }
     }
 
     pub fn is_overdue(&self, now: Instant, patience: Duration) -> bool {
@@ -129,7 +132,7 @@ impl<J: Job> Lane<J> {
 
     pub fn expire(&mut self, now: Instant, patience: Duration, why: &Error) {
         let progress_at = self.progress_at;
-        self.visit(|job| {
+        self.visit(None, |job| {
             if job.job.expires() && is_silent(progress_at, job.job.submitted(), now, patience) {
                 job.fail(why, |_, _| true);
             }

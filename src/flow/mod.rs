@@ -31,6 +31,8 @@ use crate::base::error::Error;
 pub const DEADLINE_TICK: Duration = Duration::from_millis(50);
 
 pub type LaneId = u64;
+/// The job's group and then its number, so that a group's jobs lie together.
+type JobId = (u64, u64);
 
 /// The descriptors of one submit, to one peer, in one direction.
 pub trait Job {
@@ -56,7 +58,7 @@ pub struct Slice {
 #[must_use]
 pub struct Turn {
     pub lane: LaneId,
-    job: u64,
+    job: JobId,
 }
 
 /// A link's answer to a slice that it is offered.
@@ -75,7 +77,7 @@ pub enum Cut {
 #[must_use = "a dropped burst keeps its credits for good"]
 pub struct Burst {
     lane: LaneId,
-    job: u64,
+    job: JobId,
     slices: Vec<Slice>,
     bytes: u64,
 }
@@ -134,8 +136,9 @@ impl<J: Job> Flow<J> {
     /// The job waits until its lane is open. It may be new, or come from another flow's `take_jobs`.
     pub fn enqueue(&mut self, lane: LaneId, job: impl Into<Tracked<J>>) {
         self.last_job += 1;
-        let id = self.last_job;
-        self.change(lane, |lane, _| lane.add(id, job.into()));
+        let job = job.into();
+        let id = (job.job.group(), self.last_job);
+        self.change(lane, |lane, _| lane.add(id, job));
     }
 
     /// Lanes start closed, and a closed lane gets no turn.
@@ -214,7 +217,12 @@ impl<J: Job> Flow<J> {
 
     /// Lets `visit` fail or abandon descriptors of each job on the lane.
     pub fn visit(&mut self, lane: LaneId, visit: impl FnMut(&mut Tracked<J>)) {
-        self.change(lane, |lane, _| lane.visit(visit));
+        self.visit_group(lane, None, visit);
+    }
+
+    /// As `visit`. With a `group`, only its jobs are visited, and the others cost next to nothing.
+    pub fn visit_group(&mut self, lane: LaneId, group: Option<u64>, visit: impl FnMut(&mut Tracked<J>)) {
+        self.change(lane, |lane, _| lane.visit(group, visit));
     }
 
     pub fn busy_lanes(&self) -> Vec<LaneId> {

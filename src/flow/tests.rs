@@ -194,7 +194,7 @@ proptest! {
         let mut delivered: BTreeMap<(u64, u32), Vec<Slice>> = BTreeMap::new();
         let mut deliver = |bench: &mut Bench, burst: Burst| {
             for slice in burst.slices() {
-                delivered.entry((burst.job, slice.descriptor)).or_default().push(*slice);
+                delivered.entry((burst.job.1, slice.descriptor)).or_default().push(*slice);
             }
             bench.complete(burst);
         };
@@ -208,7 +208,7 @@ proptest! {
                 (1, _) if number % 2 == 0 => bench.flow.set_open(lane, number % 4 == 0),
                 (1, _) => bench.flow.release(lane),
                 (2, _) if number % 2 == 0 => bench.flow.visit(lane, |job| job.fail(&why, |_, n| n == 1)),
-                (2, _) => bench.flow.visit(lane, |job| job.abandon(&why, |job, _| job.group == number % 7)),
+                (2, _) => bench.flow.visit_group(lane, Some(number % 7), |job| job.abandon(&why, |_, _| true)),
                 (7, Some(burst)) => deliver(&mut bench, burst),
                 (8, Some(burst)) => bench.flow.retire(bench.now, burst, |_| Outcome::Again),
                 (9, Some(burst)) => bench.flow.retire(bench.now, burst, |_| Outcome::Failed(why.clone())),

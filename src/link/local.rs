@@ -85,7 +85,7 @@ impl Machine for Local {
 
     fn withdraw(&mut self, _: Instant, selection: Selection, why: &Error) {
         for lane in self.flow.busy_lanes() {
-            self.flow.visit(lane, |job| _ = selection.fail(job, why));
+            selection.fail(&mut self.flow, lane, why);
         }
     }
 }

@@ -7,6 +7,7 @@ use super::transfer::Transfer;
 use crate::base::error::error;
 use crate::directory::Found;
 use crate::flow::{Cut, Slice};
+use crate::memory::RUN_REGIONS_MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteRegion {
@@ -61,7 +62,7 @@ impl RemoteMap {
     pub fn locate(&self, address: u64, length: u64, offset: u64) -> Option<RemoteRegion> {
         let end = address.checked_add(length)?;
         let (mut covered, mut holder) = (address, None);
-        for region in &self.regions[self.index_of(address)?..] {
+        for region in self.regions[self.index_of(address)?..].iter().take(RUN_REGIONS_MAX) {
             if covered >= end || region.start > covered {
                 break;
             }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, error};
-use crate::flow::{Burst, Flow, Job, Outcome, Slice, Tracked};
+use crate::flow::{Burst, Flow, Job, LaneId, Outcome, Slice};
 use crate::memory::{Binding, Bindings, Chunk};
 use crate::wire::Op;
 use crate::wire::stream::{Entry, Verdict};
@@ -144,13 +144,18 @@ impl Selection {
         }
     }
 
-    /// Fails the job's selected descriptors, and gives whether it may have had any.
-    pub fn fail(self, job: &mut Tracked<Transfer>, why: &Error) -> bool {
-        let touched = self.touches(&job.job);
-        if touched {
-            job.fail(why, |job, descriptor| self.takes(job, descriptor));
-        }
-        touched
+    /// The only group of jobs that it can touch, if there is one.
+    pub fn group(self) -> Option<u64> {
+        if let Self::Batch(batch) = self { Some(batch) } else { None }
+    }
+
+    /// Fails the lane's selected descriptors, each once none of its slices is out.
+    pub fn fail(self, flow: &mut Flow<Transfer>, lane: LaneId, why: &Error) {
+        flow.visit_group(lane, self.group(), |job| {
+            if self.touches(&job.job) {
+                job.fail(why, |job, descriptor| self.takes(job, descriptor));
+            }
+        });
     }
 
     pub fn takes(self, job: &Transfer, descriptor: u32) -> bool {

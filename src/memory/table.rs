@@ -1,7 +1,8 @@
 //! The engine's regions, and the binding of address ranges to them.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
 use super::{Region, RegionSpec};
@@ -11,12 +12,16 @@ use crate::base::sync::{read, write};
 /// Serving engines register a few hundred; Mooncake Store, some thousands.
 pub const REGIONS_MAX: usize = 1 << 18;
 
+/// That one range may run through. It bounds what a request costs to check.
+pub const RUN_REGIONS_MAX: usize = 256;
+
 type ByStart = BTreeMap<u64, Arc<Region>>;
 
 #[derive(Default)]
 pub struct RegionTable {
     regions: RwLock<ByStart>,
     last_generation: AtomicU64,
+    changes: AtomicU64,
 }
 
 /// Why a range is not wholly registered.
@@ -27,6 +32,8 @@ pub enum Miss {
     Partial,
     /// NULL, or past the end of the address space.
     Malformed,
+    /// It runs through more than `RUN_REGIONS_MAX` regions.
+    Scattered,
 }
 
 /// The regions that some ranges lay in when they were bound. Later registrations change nothing here.
@@ -81,12 +88,15 @@ impl RegionTable {
         let mut regions = write(&self.regions);
         check_room(&regions, new)?;
         regions.extend(new.iter().map(|region| (region.start(), region.clone())));
+        self.changes.fetch_add(1, Release);
         Ok(())
     }
 
     /// Withdraws and closes the region that starts at `start`. The caller completes the fence.
     pub fn remove(&self, start: u64) -> Option<Arc<Region>> {
-        write(&self.regions).remove(&start).inspect(|region| region.close())
+        let mut regions = write(&self.regions);
+        self.changes.fetch_add(1, Release);
+        regions.remove(&start).inspect(|region| region.close())
     }
 
     /// Every region, in order of registration.
@@ -99,6 +109,11 @@ impl RegionTable {
     /// No region whose registration has returned is newer than this.
     pub fn last_generation(&self) -> u64 {
         self.last_generation.load(Relaxed)
+    }
+
+    /// Differs after any change. Read it before the snapshot that it is to stand for.
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Acquire)
     }
 
     pub fn binder(&self) -> Binder<'_> {
@@ -129,6 +144,10 @@ impl Binder<'_> {
                 let touches = last_starting_below(&self.0, end).is_some_and(|region| address < region.end());
                 return Err(if touches { Miss::Partial } else { Miss::Outside });
             };
+            if into.0.len() - known == RUN_REGIONS_MAX {
+                into.0.truncate(known);
+                return Err(Miss::Scattered);
+            }
             into.0.push(region.clone());
             covered = region.end();
         }
@@ -175,6 +194,14 @@ mod tests {
         let too_many: Vec<_> = (1..=REGIONS_MAX as u64 + 1).map(|start| (start, 1)).collect();
         assert_eq!(add(&table, &too_many), Err(ErrorKind::Limit));
         assert!(table.snapshot().is_empty());
+    }
+
+    #[test]
+    fn a_range_runs_through_a_bounded_number_of_regions() {
+        let (table, limit) = (RegionTable::default(), RUN_REGIONS_MAX as u64);
+        add(&table, &(1..=limit + 1).map(|start| (start, 1)).collect::<Vec<_>>()).unwrap();
+        let bind = |length| table.binder().bind(&mut Bindings::default(), 1, length).err();
+        assert_eq!((bind(limit), bind(limit + 1)), (None, Some(Miss::Scattered)));
     }
 
     #[test]

@@ -77,7 +77,7 @@ pub fn abandon<'a>(
     channels: impl IntoIterator<Item = &'a mut Channel>,
 ) {
     let mut channels = Some(channels);
-    flow.visit(lane, |job| {
+    flow.visit_group(lane, selection.group(), |job| {
         if selection.touches(&job.job) {
             // A task's memory may be freed the moment it is reported, so copy out of it first.
             channels.take().into_iter().flatten().for_each(|channel| channel.outgoing.set_aside());

@@ -1,6 +1,6 @@
 //! A worker's connections, and which of them are awake. A turn costs nothing for the sleeping ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
@@ -13,11 +13,15 @@ use super::channel::Channel;
 use crate::base::counters::{Counter, Counters, Held};
 use crate::link::worker::{LINGER, Pace};
 
+/// That one turn serves, which bounds how long the lock is held however many peers are busy.
+const TURN_LINES: usize = 16;
+
 pub struct Switchboard<S> {
     poll: Poll,
     events: Events,
     pub lines: BTreeMap<u64, Line<S>>,
-    awake: Vec<u64>,
+    /// In the order of their turns.
+    awake: VecDeque<u64>,
     counters: Counters,
 }
 
@@ -26,6 +30,8 @@ pub struct Line<S> {
     pub state: S,
     /// `None` while it sleeps.
     moved_at: Option<Instant>,
+    /// Only a line that has had its turn is known to have nothing left to do.
+    served: bool,
     _counted: Held,
 }
 
@@ -35,7 +41,7 @@ impl<S> Switchboard<S> {
             poll: Poll::new()?,
             events: Events::with_capacity(256),
             lines: BTreeMap::new(),
-            awake: Vec::new(),
+            awake: VecDeque::new(),
             counters,
         })
     }
@@ -48,7 +54,10 @@ impl<S> Switchboard<S> {
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut SourceFd(&pipe.fd()), Token(id as usize), interest)?;
         let counted = self.counters.hold(Counter::StreamConnections);
-        self.lines.insert(id, Line { channel: Channel::new(pipe), state, moved_at: None, _counted: counted });
+        self.lines.insert(
+            id,
+            Line { channel: Channel::new(pipe), state, moved_at: None, served: false, _counted: counted },
+        );
         self.wake(now, id);
         Ok(())
     }
@@ -65,12 +74,12 @@ impl<S> Switchboard<S> {
     pub fn wake(&mut self, now: Instant, id: u64) -> Option<&mut Line<S>> {
         let line = self.lines.get_mut(&id)?;
         if line.moved_at.replace(now).is_none() {
-            self.awake.push(id);
+            self.awake.push_back(id);
         }
         Some(line)
     }
 
-    /// Takes the waiting events, and gives the lines that are now awake.
+    /// Takes the waiting events, and gives the lines to serve in this turn.
     pub fn begin_turn(&mut self, now: Instant) -> Vec<u64> {
         // The only failure is EINTR, which leaves no events.
         let _ = self.poll.poll(&mut self.events, Some(Duration::ZERO));
@@ -81,11 +90,12 @@ impl<S> Switchboard<S> {
                 self.awake.extend(line.moved_at.replace(now).is_none().then_some(id));
             }
         }
-        self.awake.clone()
-    }
-
-    pub fn awake(&self) -> Vec<u64> {
-        self.awake.clone()
+        let chosen: Vec<u64> = self.awake.iter().copied().take(TURN_LINES).collect();
+        self.awake.rotate_left(chosen.len());
+        for &id in &chosen {
+            self.lines.entry(id).and_modify(|line| line.served = true);
+        }
+        chosen
     }
 
     /// Puts the lines that have been still for a while to sleep. `None` if all now sleep.
@@ -93,11 +103,13 @@ impl<S> Switchboard<S> {
         let mut pace = Pace::Watching;
         self.awake.retain(|id| {
             let line = self.lines.get_mut(id).expect("a line that is removed leaves the list");
+            let served = std::mem::take(&mut line.served);
             if line.channel.end_turn() {
                 // The turn may have been long, and lingering counts from its end.
                 line.moved_at = Some(Instant::now());
                 pace = Pace::Moved;
-            } else if line.moved_at.is_some_and(|at| now >= at + LINGER)
+            } else if served
+                && line.moved_at.is_some_and(|at| now >= at + LINGER)
                 && line.channel.rest(wants_data(&line.state))
             {
                 line.moved_at = None;

@@ -27,7 +27,7 @@ use crate::directory::{Directory, Found};
 use crate::flow::LaneId;
 use crate::memory::{Keys, Region};
 use crate::wire::Identity;
-use crate::wire::descriptor::{Descriptor, Device, encode_gid};
+use crate::wire::descriptor::{Descriptor, Device, Extension, encode_gid};
 use crate::wire::handshake::{Handshake, split_nic_path};
 use crate::wire::topology::Topology;
 use discover::Discovered;
@@ -63,6 +63,7 @@ impl Rdma {
         let caller = Arc::new(Descriptor {
             name: around.own.name.clone(),
             protocol: "rdma".into(),
+            weir: Some(Extension { identity: around.own.identity, host: None }),
             devices: rdma.devices(),
             priority_matrix: rdma.topology.clone(),
             ..Descriptor::default()

@@ -247,7 +247,8 @@ impl Line<Connection> {
 
 impl Machine for Initiator {
     fn turn(&mut self, now: Instant) -> Pace {
-        for lane in self.board.begin_turn(now) {
+        let mut lanes = self.board.begin_turn(now);
+        for &lane in &lanes {
             self.on_line(now, lane, |line, flow, counters| {
                 line.send_notices().and_then(|()| line.receive(now, flow, counters))
             });
@@ -255,10 +256,11 @@ impl Machine for Initiator {
         let mut posted = 0;
         while let Some(turn) = (posted < TURN_BURSTS).then(|| self.flow.next_turn()).flatten() {
             self.board.wake(now, turn.lane);
+            lanes.extend((!lanes.contains(&turn.lane)).then_some(turn.lane));
             self.on_line(now, turn.lane, |line, flow, _| line.post(now, flow, turn));
             posted += 1;
         }
-        for lane in self.board.awake() {
+        for lane in lanes {
             self.on_line(now, lane, |line, _, _| line.channel.flush());
         }
         for lane in self.flow.overdue(now) {

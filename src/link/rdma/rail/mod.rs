@@ -165,7 +165,7 @@ impl Machine for Rail {
         while self.reap(now) {}
         let mut lanes = self.flow.busy_lanes();
         lanes.retain(|&lane| {
-            self.flow.visit(lane, |job| _ = selection.fail(job, why));
+            selection.fail(&mut self.flow, lane, why);
             // Posted work cannot be called back, so its whole queue pair goes and the rest is replayed.
             let must_stop = |(burst, chain): &(Burst, Chain)| {
                 let job = &self.flow.job(burst).job;
