@@ -180,6 +180,15 @@ pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option
     .await
 }
 
+/// Runs `work`, but drops it once `stop` is set.
+pub async fn unless(stop: Promise<()>, work: impl Future<Output = ()>) {
+    let (mut stop, mut work) = (pin!(stop.get()), pin!(work));
+    poll_fn(|context| {
+        if stop.as_mut().poll(context).is_ready() { Poll::Ready(()) } else { work.as_mut().poll(context) }
+    })
+    .await;
+}
+
 pub async fn sleep(duration: Duration) {
     within(duration, std::future::pending::<()>()).await;
 }

@@ -1,24 +1,22 @@
-//! A batch's tasks and their final states, and the table that makes batch ids checked handles.
+//! A batch's tasks and their final states.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, LazyLock, Mutex, RwLock, Weak};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::Engine;
-use super::peer::Peer;
-use crate::base::counters::{Counter, Counters, Held};
+use super::notices::Announcement;
+use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::base::runtime::destroyed;
-use crate::base::sync::{lock, read, wait_while, write};
+use crate::base::promise::Promise;
+use crate::base::runtime::{destroyed, unless};
+use crate::base::sync::{lock, wait_while};
 use crate::base::sys;
 use crate::link::transfer::Outcomes;
 use crate::link::worker::Link;
-use crate::wire::Notice;
 
 /// About fifty times the largest real call.
 pub const BATCH_TASKS_MAX: usize = 1 << 24;
-const BATCHES_MAX: usize = 1 << 20;
 /// Unfinished tasks over all of an engine's batches.
 const WAITING_MAX: u64 = 1 << 26;
 /// Different reasons that one batch remembers. Tasks that fail for yet others show the first.
@@ -43,7 +41,7 @@ pub struct Batch {
     capacity: usize,
     me: Weak<Self>,
     engine: Weak<Engine>,
-    counters: Counters,
+    pub counters: Counters,
     tasks: Mutex<Tasks>,
     finished: Condvar,
     logged: AtomicBool,
@@ -57,17 +55,22 @@ struct Tasks {
     first_failed: usize,
     waiting: usize,
     /// Sent once every task has completed.
-    notices: Vec<(Arc<Peer>, Notice)>,
+    notices: Vec<Announcement>,
     /// Tasks whose bytes are in place, kept waiting until the notices that they set off are delivered.
-    announcing: Vec<u32>,
+    announcing: Vec<Announcing>,
     /// The links that carry the tasks, for a caller to drive.
     links: Vec<Arc<dyn Link>>,
     next_link: usize,
     sleepers: usize,
 }
 
-#[derive(Default)]
-pub struct BatchTable(RwLock<BTreeMap<u64, (Arc<Batch>, Held)>>);
+pub struct Announcing {
+    task: u32,
+    /// The keys of the peers that the notices go to.
+    pub peers: Vec<u64>,
+    /// Stops the notices that have not left yet.
+    ended: Promise<()>,
+}
 
 /// Ids are never reused. They start at random, so that an invented one, or one from another copy of
 /// the library, names no batch.
@@ -123,7 +126,7 @@ impl Batch {
         &self,
         count: usize,
         lengths: impl Iterator<Item = u64>,
-        notice: Option<(Arc<Peer>, Notice)>,
+        notice: Option<Announcement>,
     ) -> Result<u32> {
         let mut tasks = lock(&self.tasks);
         let first = tasks.states.len();
@@ -245,31 +248,33 @@ impl Batch {
 
     /// Sends the notices, and ends `task` with the result. So a caller that sees the whole batch
     /// completed knows that its notices arrived.
-    fn announce(&self, task: u32, notices: Vec<(Arc<Peer>, Notice)>) {
-        struct Announcement(Arc<Batch>, u32, Option<Error>);
-        impl Drop for Announcement {
+    fn announce(&self, task: u32, notices: Vec<Announcement>, ended: Promise<()>) {
+        /// Ends the task even if the sending is dropped half way.
+        struct Ending(Arc<Batch>, u32, Option<Error>);
+        impl Drop for Ending {
             fn drop(&mut self) {
-                self.0.end_announcing(|task| task == self.1, self.2.take());
+                self.0.end_announcing(|announcing| announcing.task == self.1, self.2.as_ref());
             }
         }
         let Some(batch) = self.me.upgrade() else { return };
-        let mut announcement = Announcement(batch, task, Some(destroyed()));
+        let mut ending = Ending(batch, task, Some(destroyed()));
         let Some(engine) = self.engine.upgrade() else { return };
-        engine.runtime.clone().spawn(async move {
+        engine.runtime.clone().spawn(unless(ended, async move {
             let mut result = Ok(());
-            for (peer, notice) in notices {
-                result = result.and(engine.send_notice(&peer, notice).await);
+            for Announcement { peer, era, notice } in notices {
+                result = result.and(engine.send_notice(&peer, notice, Some(era)).await);
             }
-            announcement.2 = result.err();
-            drop(announcement);
-        });
+            ending.2 = result.err();
+            drop(ending);
+        }));
     }
 
     /// Stops waiting for notices that are on their way.
-    pub fn end_announcing(&self, chosen: impl Fn(u32) -> bool, failure: Option<Error>) {
+    pub fn end_announcing(&self, chosen: impl Fn(&Announcing) -> bool, failure: Option<&Error>) {
         let mut tasks = lock(&self.tasks);
-        let ended: Vec<u32> = tasks.announcing.extract_if(.., |task| chosen(*task)).collect();
-        self.settle(&mut tasks, ended.into_iter(), failure);
+        let ended: Vec<_> = tasks.announcing.extract_if(.., |announcing| chosen(announcing)).collect();
+        ended.iter().for_each(|announcing| announcing.ended.set(()));
+        self.settle(&mut tasks, ended.iter().map(|announcing| announcing.task), failure.cloned());
     }
 }
 
@@ -284,40 +289,11 @@ impl Outcomes for Batch {
         let announcer = if is_last && !tasks.notices.is_empty() { ended.next() } else { None };
         self.settle(&mut tasks, ended, failure);
         if let Some(task) = announcer {
-            tasks.announcing.push(task);
-            let notices = std::mem::take(&mut tasks.notices);
+            let (notices, ended) = (std::mem::take(&mut tasks.notices), Promise::default());
+            let peers = notices.iter().map(|announcement| announcement.peer.key).collect();
+            tasks.announcing.push(Announcing { task, peers, ended: ended.clone() });
             drop(tasks);
-            self.announce(task, notices);
+            self.announce(task, notices, ended);
         }
     }
-}
-
-impl BatchTable {
-    pub fn insert(&self, batch: &Arc<Batch>) -> Result<()> {
-        let mut batches = write(&self.0);
-        if batches.len() == BATCHES_MAX {
-            return Err(error!(
-                Limit,
-                "an engine holds at most {BATCHES_MAX} batches; free finished ones with freeBatchID"
-            ));
-        }
-        batches.insert(batch.id, (batch.clone(), batch.counters.hold(Counter::Batches)));
-        Ok(())
-    }
-
-    pub fn get(&self, id: u64) -> Result<Arc<Batch>> {
-        read(&self.0).get(&id).map(|(batch, _)| batch.clone()).ok_or_else(|| unknown(id))
-    }
-
-    pub fn remove(&self, id: u64) -> Result<()> {
-        write(&self.0).remove(&id).map(drop).ok_or_else(|| unknown(id))
-    }
-
-    pub fn clear(&self) {
-        write(&self.0).clear();
-    }
-}
-
-fn unknown(id: u64) -> Error {
-    error!(Invalid, "{id:#x} is not a batch of this engine: it was freed, or never allocated")
 }

@@ -3,6 +3,7 @@
 //! Lock order: a peer, then `Links::moving`, then one worker, then a batch or the region table.
 
 mod batch;
+mod batch_table;
 mod describing;
 mod inbox;
 mod links;
@@ -36,7 +37,7 @@ use crate::directory::publisher::Publisher;
 use crate::link::own::Own;
 use crate::link::stream::target::Served;
 use crate::memory::RegionTable;
-use batch::BatchTable;
+use batch_table::BatchTable;
 use inbox::Inbox;
 use links::Links;
 use ports::Ports;

@@ -14,6 +14,14 @@ use crate::wire::Notice;
 use crate::wire::rpc::{Kind, Notify};
 use crate::wire::stream::Verdict;
 
+/// A notice that follows a batch.
+pub struct Announcement {
+    pub peer: Arc<Peer>,
+    /// The peer's, when the data was submitted. A later start of it never got that data.
+    pub era: u64,
+    pub notice: Notice,
+}
+
 pub(super) fn check_size(notice: &Notice) -> Result<()> {
     match notice.bytes() {
         ..=Notice::MAX_BYTES => Ok(()),
@@ -30,23 +38,35 @@ impl Engine {
     pub fn notify(self: &Arc<Self>, segment: i32, notice: Notice) -> Result<()> {
         let (engine, peer) = (self.clone(), self.segment(segment)?);
         check_size(&notice)?;
-        self.runtime.block_on(async move { engine.send_notice(&peer, notice).await })
+        self.runtime.block_on(async move { engine.send_notice(&peer, notice, None).await })
     }
 
     pub fn take_notices(&self) -> Vec<Notice> {
         self.inbox.take_all()
     }
 
-    pub(super) async fn send_notice(self: &Arc<Self>, peer: &Arc<Peer>, notice: Notice) -> Result<()> {
-        let delivered = self.directory.patiently(self.deliver(peer, notice)).await;
+    pub(super) async fn send_notice(
+        self: &Arc<Self>,
+        peer: &Arc<Peer>,
+        notice: Notice,
+        era: Option<u64>,
+    ) -> Result<()> {
+        let delivered = self.directory.patiently(self.deliver(peer, notice, era)).await;
         self.counters.add(Counter::NoticesSent, delivered.is_ok().into());
         delivered.map_err(|why| why.context(format_args!("notice to {}", peer.name)))
     }
 
-    async fn deliver(self: &Arc<Self>, peer: &Arc<Peer>, notice: Notice) -> Result<()> {
+    async fn deliver(self: &Arc<Self>, peer: &Arc<Peer>, notice: Notice, era: Option<u64>) -> Result<()> {
         let mut taken = false;
         for misses in 1.. {
-            match peer.reach(self).get().await? {
+            let reach = peer.reach(self).get().await?;
+            if era.is_some_and(|era| era != peer.era()) {
+                return Err(error!(
+                    PeerLost,
+                    "the peer was lost after its data was submitted; send both again"
+                ));
+            }
+            match reach {
                 Reach::Own => self.inbox.deliver(notice, &mut |was_taken| taken = was_taken),
                 Reach::Stock(address) => {
                     let [name, notify_msg] =

@@ -39,6 +39,8 @@ struct State {
     bound: Option<Bound>,
     session: Option<Session>,
     last_session: u64,
+    /// How often the binding has been broken.
+    era: u64,
     waiters: Vec<Promise<Result<Reach>>>,
 }
 
@@ -84,6 +86,15 @@ impl Peer {
             state: Mutex::new(State { route: Some((local, 0)), session, ..State::default() }),
             ..Self::new(key, name)
         }
+    }
+
+    /// While this stays the same, the peer is the start and the epoch that it was.
+    pub fn era(&self) -> u64 {
+        lock(&self.state).era
+    }
+
+    pub(super) fn has_session(&self, session: u64) -> bool {
+        lock(&self.state).session.as_ref().is_some_and(|current| current.id == session)
     }
 
     pub fn is_at_rest(&self) -> bool {
@@ -140,6 +151,7 @@ impl Peer {
     fn unbind(&self, engine: &Engine, state: &mut State, why: &Error) {
         self.route(engine, state).0.withdraw(Selection::Peer(self.key), why);
         state.route = None;
+        state.era += 1;
         if let Some(Bound { start: Start::Stock(..), .. }) = state.bound.take() {
             let _ = engine
                 .links
@@ -206,7 +218,8 @@ impl Peer {
         match &state.bound {
             Some(bound) if bound.start != Start::of(&found) => self.unbind(engine, state, &restarted()),
             Some(bound) if bound.epoch != epoch => {
-                self.route(engine, state).0.withdraw(Selection::WritesTo(self.key), &fenced())
+                self.route(engine, state).0.withdraw(Selection::WritesTo(self.key), &fenced());
+                state.era += 1;
             }
             _ => {}
         }

@@ -177,10 +177,11 @@ impl Engine {
     pub fn cancel_peer(&self, name: &str) -> Result<()> {
         self.directory.check_name(trimmed(name))?;
         if let Some((peer, _)) = self.known(name) {
-            self.links.withdraw(
-                Selection::Peer(peer.key),
-                &error!(Cancelled, "the peer's transfers were cancelled"),
-            );
+            let why = error!(Cancelled, "the peer's transfers were cancelled");
+            self.links.withdraw(Selection::Peer(peer.key), &why);
+            for batch in self.batches.all() {
+                batch.end_announcing(|announcing| announcing.peers.contains(&peer.key), Some(&why));
+            }
         }
         Ok(())
     }

@@ -45,7 +45,8 @@ pub enum Way {
 
 pub async fn run(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
     let (mut failures, mut hang_ups, mut was_up) = (0, 0, false);
-    loop {
+    // One that was ended during its pause must not dial: its hello would close its successor's connection.
+    while peer.has_session(session) {
         let connected = engine.directory.patiently(connect(&engine, &peer)).await;
         let mut why: Error = match connected.and_then(|connected| peer.connect(&engine, session, connected)) {
             Ok(None) => return,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::batch::{Batch, TaskState};
-use super::notices::check_size;
+use super::notices::{Announcement, check_size};
 use super::peer::Peer;
 use crate::base::error::{Error, Result, error};
 use crate::link::transfer::{Descriptor, Outcomes, Selection, Transfer, refusal};
@@ -161,7 +161,7 @@ impl Engine {
                 .jobs
                 .first()
                 .ok_or_else(|| error!(Invalid, "a notice needs at least one request to follow"))?;
-            check_size(&notice).map(|()| (peer.clone(), notice))
+            check_size(&notice).map(|()| Announcement { peer: peer.clone(), era: peer.era(), notice })
         });
         let first = batch.add(jobs.len(), spans.map(|span| span.length), notice.transpose()?)?;
         plan.launch(self, &batch, first);
@@ -244,7 +244,7 @@ impl Engine {
     fn end_batch(&self, batch: &Batch, why: &Error) {
         if batch.progress().0 > 0 {
             self.links.withdraw(Selection::Batch(batch.id), why);
-            batch.end_announcing(|_| true, Some(why.clone()));
+            batch.end_announcing(|_| true, Some(why));
         }
     }
 
