@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::error::printable;
-use super::settings;
 use super::sync::{lock, read, write};
+use super::{settings, sys};
 
 pub type Sink = Box<dyn Fn(Level, &str) + Send + Sync>;
 
@@ -74,9 +74,14 @@ impl Log for Logger {
         let line = printable(&record.args().to_string()) + suffix;
         match &*read(&self.sink) {
             Some(sink) => sink(record.level(), &line),
-            None => self.standard_error.log(
-                &Record::builder().metadata(record.metadata().clone()).args(format_args!("{line}")).build(),
-            ),
+            None => sys::without_sigpipe(|| {
+                self.standard_error.log(
+                    &Record::builder()
+                        .metadata(record.metadata().clone())
+                        .args(format_args!("{line}"))
+                        .build(),
+                )
+            }),
         }
     }
 

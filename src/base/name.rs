@@ -1,7 +1,7 @@
 //! The one parser of engine names: `host`, `host:port`, `[v6]`, `[v6]:port`, `v6` and `v6%zone:port`.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use super::error::{Result, error};
 
@@ -54,13 +54,13 @@ impl Name {
         })
     }
 
-    /// The address, if the host is one and has no zone.
-    pub fn literal(&self) -> Option<IpAddr> {
-        self.host.parse().ok()
+    /// The address with its zone, if the host is one. Makes no look-up.
+    pub fn literal(&self) -> Option<SocketAddr> {
+        self.is_numeric().then(|| (&*self.host, 0).to_socket_addrs().ok()?.next()).flatten()
     }
 
     pub fn is_numeric(&self) -> bool {
-        self.literal().is_some() || is_ipv6(&self.host)
+        self.host.parse::<Ipv4Addr>().is_ok() || is_ipv6(&self.host)
     }
 }
 

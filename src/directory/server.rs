@@ -32,19 +32,21 @@ pub trait Handlers: Send + Sync + 'static {
 
 /// Binds the first free port of `wanted`, else of the configured range from `place` on.
 pub fn listen(name: &Name, wanted: &[u16], place: u64, settings: &Settings) -> Result<(Socket, u16)> {
-    let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
-    let hosts: Vec<IpAddr> = match settings.bind {
-        Some(host) => vec![host],
+    let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()]
+        .map(|host| SocketAddr::new(host, 0));
+    let hosts: Vec<SocketAddr> = match settings.bind {
+        Some(host) => vec![SocketAddr::new(host, 0)],
         None => name.literal().into_iter().chain(everywhere).collect(),
     };
     let (lowest, highest) = (*settings.rpc_ports.start(), *settings.rpc_ports.end());
     let first = lowest + (place % u64::from(highest - lowest + 1)) as u16;
     let ports = wanted.iter().copied().filter(|&port| port != 0).chain(first..=highest).chain(lowest..first);
     let mut failure = error!(Internal, "there is no address to listen on");
-    'hosts: for host in hosts {
+    'hosts: for mut host in hosts {
         for port in ports.clone() {
-            match mio::net::TcpListener::bind(SocketAddr::new(host, port)) {
-                Ok(listener) => return Ok((Socket::new(listener), port)),
+            host.set_port(port);
+            match Socket::listen(host) {
+                Ok(listener) => return Ok((listener, port)),
                 Err(why)
                     if matches!(why.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied) => {}
                 Err(why) => {

@@ -153,10 +153,9 @@ impl Engine {
         *is_destroyed = true;
         self.runtime.stop();
         self.links.stop(&destroyed());
-        for region in self.regions.snapshot() {
-            self.regions.remove(region.start());
-            self.release(&region);
-        }
+        let regions: Vec<_> =
+            self.regions.snapshot().iter().filter_map(|region| self.regions.remove(region.start())).collect();
+        self.release(&regions).unwrap_or_else(|why| log::error!("{why}"));
         self.batches.clear();
         self.publisher.get().into_iter().for_each(Publisher::stop);
     }

@@ -46,7 +46,7 @@ impl Engine {
         let rdma = self.links.rdma.get();
         rdma.map_or(Ok(()), |rdma| pin_all(rdma, &new))?;
         self.counters.add(Counter::Regions, new.len() as u64);
-        self.regions.insert(&new).inspect_err(|_| new.iter().for_each(|region| self.release(region)))?;
+        self.regions.insert(&new).inspect_err(|_| _ = self.release(&new))?;
         self.note_regions(&new);
         Ok(())
     }
@@ -66,21 +66,24 @@ impl Engine {
         if closed.iter().any(|region| Arc::strong_count(region) > 1) {
             self.links.withdraw(Selection::ClosedRegions, &locally_unregistered());
         }
-        for region in &closed {
-            region.wait_for_leases();
-            self.release(region);
-        }
+        closed.iter().for_each(|region| region.wait_for_leases());
+        self.release(&closed)?;
         unknown.map_or(Ok(()), |start| {
             Err(error!(NotRegistered, "no region starts at {start:#x}; pass the address that was registered"))
         })
     }
 
-    /// Lets go of a region that is in no table and has no lease.
-    pub(super) fn release(&self, region: &Region) {
-        if let Some(rdma) = self.links.rdma.get() {
-            rdma.unpin(region);
-        }
-        self.counters.subtract(Counter::Regions, 1);
+    /// Lets go of regions that are in no table and have no lease.
+    pub(super) fn release(&self, regions: &[Arc<Region>]) -> Result<()> {
+        self.counters.subtract(Counter::Regions, regions.len() as u64);
+        let unpinned: Vec<_> = self
+            .links
+            .rdma
+            .get()
+            .into_iter()
+            .flat_map(|rdma| regions.iter().map(|region| rdma.unpin(region)))
+            .collect();
+        unpinned.into_iter().collect()
     }
 
     pub fn install_tcp(&self) {

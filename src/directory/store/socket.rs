@@ -50,8 +50,9 @@ impl Endpoint {
 
     fn resolve(&self, deadline: Instant) -> io::Result<Vec<SocketAddr>> {
         let port = self.name.port.unwrap_or_default();
-        if let Some(address) = self.name.literal() {
-            return Ok(vec![SocketAddr::new(address, port)]);
+        if let Some(mut address) = self.name.literal() {
+            address.set_port(port);
+            return Ok(vec![address]);
         }
         let lookup = self.start_lookup(port)?;
         let (answer, _) = lookup

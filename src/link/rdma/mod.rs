@@ -125,10 +125,10 @@ impl Rdma {
         }
     }
 
-    /// On return, no peer reaches the region through a NIC.
-    pub fn unpin(&self, region: &Region) {
+    /// On success, no peer reaches the region through a NIC.
+    pub fn unpin(&self, region: &Region) -> Result<()> {
         let pins = lock(&self.pins).remove(&region.generation);
-        drop(pins);
+        pins.into_iter().flatten().try_for_each(Pin::release)
     }
 
     /// Gives the rail and the lane that lead to a peer. `alarm` is set if the peer is found to have gone.

@@ -58,6 +58,8 @@ pub trait Nic: Send + Sync {
 pub trait Pin: Send + Sync {
     fn local_key(&self) -> u32;
     fn remote_key(&self) -> u32;
+    /// As dropping it, but says if the NIC would not let go.
+    fn release(self: Box<Self>) -> Result<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -38,7 +38,7 @@ impl Rail {
     fn lane_of(&mut self, key: &PathKey) -> Result<LaneId> {
         if let Some(&lane) = self.lanes.get(key) {
             return Ok(lane);
-        } else if self.paths.len() == PATHS_MAX {
+        } else if self.paths.len() == PATHS_MAX && !self.evict() {
             return Err(error!(Limit, "{} already has paths to {PATHS_MAX} peers", self.nic.info().name));
         }
         self.serial += 1;
@@ -46,6 +46,21 @@ impl Rail {
         self.paths
             .insert(self.serial, Path { key: key.clone(), endpoint: None, route: None, peer_attempt: 0 });
         Ok(self.serial)
+    }
+
+    /// Stock never says goodbye, so when room is needed its oldest path that this side is not using goes.
+    fn evict(&mut self) -> bool {
+        let is_unused =
+            |path: &Path| path.route.as_ref().is_none_or(|route| route.alarms.iter().all(Promise::is_set));
+        let oldest = self.paths.iter().find(|&(&lane, path)| {
+            path.key.identity.is_none() && is_unused(path) && !self.flow.has_work(lane)
+        });
+        oldest.map(|(&lane, _)| lane).inspect(|&lane| self.remove(lane)).is_some()
+    }
+
+    fn remove(&mut self, lane: LaneId) {
+        self.give_up(Instant::now(), lane, &error!(PeerLost, "the peer has gone"));
+        self.paths.remove(&lane).and_then(|path| self.lanes.remove(&path.key));
     }
 
     fn route(&mut self, lane: LaneId) -> Option<&mut Route> {
@@ -115,11 +130,13 @@ impl Rail {
     }
 
     pub fn forget(&mut self, identity: Identity) {
-        let gone: Vec<_> = self.lanes.extract_if(.., |key, _| key.identity == Some(identity)).collect();
-        for (_, lane) in gone {
-            self.give_up(Instant::now(), lane, &error!(PeerLost, "the peer has gone"));
-            self.paths.remove(&lane);
-        }
+        let gone: Vec<_> = self
+            .lanes
+            .iter()
+            .filter(|(key, _)| key.identity == Some(identity))
+            .map(|(_, &lane)| lane)
+            .collect();
+        gone.into_iter().for_each(|lane| self.remove(lane));
     }
 
     pub fn cut_off(&mut self, peer: &str) {
@@ -342,8 +359,7 @@ impl Rail {
         self.tend(lane);
         if self.paths[&lane].endpoint.is_none() && self.paths[&lane].route.is_none() && key.identity.is_none()
         {
-            self.paths.remove(&lane);
-            self.lanes.remove(&key);
+            self.remove(lane);
         }
         reply
     }

@@ -25,7 +25,7 @@ pub struct Region {
 
 // SAFETY: any thread may deregister a region.
 unsafe impl Send for Region {}
-// SAFETY: only `drop` uses the pointer.
+// SAFETY: the pointer is used only through `&mut self`.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -76,25 +76,39 @@ impl Pin for Region {
     fn remote_key(&self) -> u32 {
         self.remote_key
     }
+
+    fn release(mut self: Box<Self>) -> Result<()> {
+        self.deregister()
+    }
 }
 
-impl Drop for Region {
-    fn drop(&mut self) {
-        let (name, key) = (&self.context.name, self.remote_key);
+impl Region {
+    /// Only the first call does anything.
+    fn deregister(&mut self) -> Result<()> {
+        let (name, key, raw) = (&self.context.name, self.remote_key, std::mem::take(&mut self.raw));
+        if raw.is_null() {
+            return Ok(());
+        }
         // SAFETY: the region is ours, a failed call leaves it valid, and none follows a success.
-        let deregister = || check(unsafe { (self.context.verbs.ibv_dereg_mr)(self.raw) });
+        let deregister = || check(unsafe { (self.context.verbs.ibv_dereg_mr)(raw) });
         let outcome = retry(deregister, |cause, wait| {
             log::error!(
                 "{name}: cannot deregister the region with key {key:#x}, and will try again: {cause}"
             );
             std::thread::sleep(wait);
         });
-        if let Err(cause) = outcome {
-            log::error!(
-                "{name}: gave up deregistering the region with key {key:#x}: {cause}; \
-                 the NIC can reach its pages until the device is closed"
-            );
-        }
+        outcome.map_err(|cause| {
+            error!(
+                Device,
+                "{name} did not let go of the region with key {key:#x}: {cause}; do not reuse its pages"
+            )
+        })
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.deregister().unwrap_or_else(|why| log::error!("{why}"));
     }
 }
 

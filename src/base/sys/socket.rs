@@ -1,51 +1,14 @@
-//! System calls that the standard library lacks, or makes in a way that can raise SIGPIPE.
+//! Sockets: never blocking, never raising SIGPIPE, and closed on exec.
 
-use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Read, Write};
-use std::mem::{size_of, zeroed};
-use std::net::{IpAddr, Ipv6Addr};
+use std::io;
+use std::mem::zeroed;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::thread::JoinHandle;
-use std::time::{Duration, SystemTime};
+
+use super::{check, uninterrupted};
 
 /// The most buffers that one `sendmsg` or `recvmsg` takes.
 pub const VECTORS_MAX: usize = 1024;
-
-/// Turns -1 into the thread's `errno`.
-pub fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
-    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
-}
-
-fn uninterrupted(mut call: impl FnMut() -> isize) -> io::Result<usize> {
-    loop {
-        match check(call()) {
-            Err(failure) if failure.kind() == io::ErrorKind::Interrupted => {}
-            result => return result.map(|count| count as usize),
-        }
-    }
-}
-
-/// Unpredictable enough for identities and jitter, also in a forked child. Not for secrets.
-pub fn random() -> u64 {
-    RandomState::new().hash_one((std::process::id(), SystemTime::now()))
-}
-
-/// Starts a thread that leaves the host program's signals to the host's own threads.
-pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    // SAFETY: both sets are plain data on this stack, and the old mask is put back before returning.
-    unsafe {
-        let (mut blocked, mut before) = (zeroed(), zeroed());
-        libc::sigfillset(&mut blocked);
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGPROF] {
-            libc::sigdelset(&mut blocked, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
-        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread
-    }
-}
 
 pub fn vector(address: *const u8, length: usize) -> libc::iovec {
     libc::iovec { iov_base: address.cast_mut().cast(), iov_len: length }
@@ -203,6 +166,34 @@ impl Socket {
         Self(socket.into())
     }
 
+    /// Can be bound again at once after a restart. On `::` it takes IPv4 too, whatever the system's default.
+    pub fn listen(address: SocketAddr) -> io::Result<Self> {
+        let family = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+        let kind = libc::SOCK_STREAM | libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
+        // SAFETY: the new descriptor is ours alone, and each address is passed with its own size.
+        unsafe {
+            let socket = Self(OwnedFd::from_raw_fd(check(libc::socket(family, kind, 0))?));
+            let fd = socket.as_raw_fd();
+            set_socket_option(fd, libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
+            let (mut v4, mut v6): (libc::sockaddr_in, libc::sockaddr_in6) = zeroed();
+            check(match address {
+                SocketAddr::V4(address) => {
+                    (v4.sin_family, v4.sin_port) = (family as _, address.port().to_be());
+                    v4.sin_addr.s_addr = address.ip().to_bits().to_be();
+                    libc::bind(fd, (&raw const v4).cast(), size_of_val(&v4) as _)
+                }
+                SocketAddr::V6(address) => {
+                    set_socket_option(fd, libc::IPPROTO_IPV6, libc::IPV6_V6ONLY, 0)?;
+                    (v6.sin6_family, v6.sin6_port) = (family as _, address.port().to_be());
+                    (v6.sin6_addr.s6_addr, v6.sin6_scope_id) = (address.ip().octets(), address.scope_id());
+                    libc::bind(fd, (&raw const v6).cast(), size_of_val(&v6) as _)
+                }
+            })?;
+            // The kernel lowers the backlog to its own limit.
+            check(libc::listen(fd, libc::c_int::MAX)).map(|_| socket)
+        }
+    }
+
     pub fn accept(&self) -> io::Result<Self> {
         let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
         // SAFETY: no address is asked for, and the new descriptor is ours alone.
@@ -225,47 +216,4 @@ impl Drop for Socket {
         // SAFETY: the descriptor is ours, and the call takes no memory.
         unsafe { libc::shutdown(self.as_raw_fd(), libc::SHUT_RDWR) };
     }
-}
-
-/// An eventfd: a wake-up that is kept until it is cleared.
-pub struct Bell(File);
-
-impl Bell {
-    pub fn new() -> io::Result<Self> {
-        // SAFETY: the new descriptor is ours alone.
-        unsafe {
-            Ok(Self(File::from_raw_fd(check(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK))?)))
-        }
-    }
-
-    /// Safe in a signal handler.
-    pub fn ring(&self) {
-        let _ = (&self.0).write(&1u64.to_ne_bytes());
-    }
-
-    /// Sleeps until the bell rings, one of `others` turns readable or `limit` passes. Clears the bell.
-    pub fn wait(&self, others: &[RawFd], limit: Option<Duration>) {
-        let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        let mut fds: Vec<_> = [self.0.as_raw_fd()].iter().chain(others).map(watch).collect();
-        let milliseconds =
-            limit.map_or(-1, |limit| limit.as_micros().div_ceil(1000).min(i32::MAX as u128) as i32);
-        // SAFETY: the pointer and the count describe `fds`.
-        unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, milliseconds) };
-        if fds[0].revents != 0 {
-            let _ = (&self.0).read(&mut [0; 8]);
-        }
-    }
-}
-
-/// Whether the CPU can read `address`, found out without touching it.
-pub fn is_readable(address: u64) -> bool {
-    let Ok((_reader, writer)) = io::pipe() else { return true };
-    // SAFETY: the kernel checks the address, and answers EFAULT if it is bad.
-    let written = uninterrupted(|| unsafe { libc::write(writer.as_raw_fd(), address as *const _, 1) });
-    !written.is_err_and(|failure| failure.raw_os_error() == Some(libc::EFAULT))
-}
-
-/// The same for all processes under one running kernel.
-pub fn host_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }

@@ -1,0 +1,108 @@
+//! System calls that the standard library lacks, or makes in a way that can raise SIGPIPE.
+
+mod socket;
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Read, Write};
+use std::mem::zeroed;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+pub use socket::*;
+
+/// Turns -1 into the thread's `errno`.
+pub fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+fn uninterrupted(mut call: impl FnMut() -> isize) -> io::Result<usize> {
+    loop {
+        match check(call()) {
+            Err(failure) if failure.kind() == io::ErrorKind::Interrupted => {}
+            result => return result.map(|count| count as usize),
+        }
+    }
+}
+
+/// Unpredictable enough for identities and jitter, also in a forked child. Not for secrets.
+pub fn random() -> u64 {
+    RandomState::new().hash_one((std::process::id(), SystemTime::now()))
+}
+
+/// Starts a thread that leaves the host program's signals to the host's own threads.
+pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    // SAFETY: both sets are plain data on this stack, and the old mask is put back before returning.
+    unsafe {
+        let (mut blocked, mut before) = (zeroed(), zeroed());
+        libc::sigfillset(&mut blocked);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGPROF] {
+            libc::sigdelset(&mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    }
+}
+
+/// Runs `write`, and drops the SIGPIPE that it raises if its pipe has no reader.
+pub fn without_sigpipe(write: impl FnOnce()) {
+    // SAFETY: the sets are plain data on this stack, and the old mask is put back before returning.
+    unsafe {
+        let (mut pipe, mut before) = (zeroed(), zeroed());
+        libc::sigemptyset(&mut pipe);
+        libc::sigaddset(&mut pipe, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &pipe, &mut before);
+        write();
+        // If the host blocks it too, a pending one may be the host's own.
+        if libc::sigismember(&before, libc::SIGPIPE) == 0 {
+            libc::sigtimedwait(&pipe, std::ptr::null_mut(), &zeroed());
+            libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        }
+    }
+}
+
+/// An eventfd: a wake-up that is kept until it is cleared.
+pub struct Bell(File);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        // SAFETY: the new descriptor is ours alone.
+        unsafe {
+            Ok(Self(File::from_raw_fd(check(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK))?)))
+        }
+    }
+
+    /// Safe in a signal handler.
+    pub fn ring(&self) {
+        let _ = (&self.0).write(&1u64.to_ne_bytes());
+    }
+
+    /// Sleeps until the bell rings, one of `others` turns readable or `limit` passes. Clears the bell.
+    pub fn wait(&self, others: &[RawFd], limit: Option<Duration>) {
+        let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        let mut fds: Vec<_> = [self.0.as_raw_fd()].iter().chain(others).map(watch).collect();
+        let milliseconds =
+            limit.map_or(-1, |limit| limit.as_micros().div_ceil(1000).min(i32::MAX as u128) as i32);
+        // SAFETY: the pointer and the count describe `fds`.
+        unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, milliseconds) };
+        if fds[0].revents != 0 {
+            let _ = (&self.0).read(&mut [0; 8]);
+        }
+    }
+}
+
+/// Whether the CPU can read `address`, found out without touching it.
+pub fn is_readable(address: u64) -> bool {
+    let Ok((_reader, writer)) = io::pipe() else { return true };
+    // SAFETY: the kernel checks the address, and answers EFAULT if it is bad.
+    let written = uninterrupted(|| unsafe { libc::write(writer.as_raw_fd(), address as *const _, 1) });
+    !written.is_err_and(|failure| failure.raw_os_error() == Some(libc::EFAULT))
+}
+
+/// The same for all processes under one running kernel.
+pub fn host_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
