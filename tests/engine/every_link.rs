@@ -34,15 +34,25 @@ pub fn a_fence_stops_old_writes_and_nothing_else(node: impl Fn(Vec<u8>) -> Node,
 
 /// Stands in for an accelerator. Its addresses are not mapped, so touching one crashes the test.
 #[derive(Default)]
-struct Accelerator {
-    memory: Mutex<Vec<u8>>,
+pub struct Accelerator {
+    pub memory: Mutex<Vec<u8>>,
     calls: AtomicUsize,
     broken: AtomicBool,
 }
 
-const DEVICE_START: u64 = 1 << 60;
+pub const DEVICE_START: u64 = 1 << 60;
 
 impl Accelerator {
+    pub fn holding(memory: Vec<u8>) -> Self {
+        Self { memory: memory.into(), ..Self::default() }
+    }
+
+    pub fn register_with(self: &Arc<Self>, node: &Node) {
+        let host = RegionSpec::host(DEVICE_START, self.memory.lock().unwrap().len() as u64, "npu:0", true);
+        // SAFETY: the range is reached only through the device.
+        unsafe { node.engine.register(vec![RegionSpec { device: Some(self.clone()), ..host }]) }.unwrap();
+    }
+
     fn copy(
         &self,
         copies: &[DeviceCopy],
@@ -77,13 +87,8 @@ impl Device for Accelerator {
 pub fn memory_behind_a_device_is_staged(node: impl Fn(Vec<u8>) -> Node, on_initiator: bool) {
     const BYTES: usize = 1 << 20;
     let (mut host, owner) = (node(pattern(3, BYTES)), node(vec![0]));
-    let device = Arc::new(Accelerator { memory: vec![0; BYTES].into(), ..Accelerator::default() });
-    let spec = RegionSpec {
-        device: Some(device.clone()),
-        ..RegionSpec::host(DEVICE_START, BYTES as u64, "npu:0", true)
-    };
-    // SAFETY: the range is reached only through the device.
-    unsafe { owner.engine.register(vec![spec]) }.unwrap();
+    let device = Arc::new(Accelerator::holding(vec![0; BYTES]));
+    device.register_with(&owner);
     let transfer = |host: &Node, to_device: bool| {
         let pairs = (0..BYTES as u64).step_by(4096).map(|at| [host.address + at, DEVICE_START + at]);
         let (initiator, target, near) = if on_initiator { (&owner, host, 1) } else { (host, &owner, 0) };

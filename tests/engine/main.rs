@@ -5,7 +5,14 @@ mod node;
 mod port;
 mod replay;
 
-use node::Node;
+use std::sync::Arc;
+
+use every_link::{Accelerator, DEVICE_START};
+use node::{Node, eventually, pattern};
+use weir::base::error::ErrorKind;
+use weir::base::settings::Settings;
+use weir::engine::{Engine, Request, Span, TaskState};
+use weir::wire::{Notice, Op};
 
 fn tcp(memory: Vec<u8>) -> Node {
     Node::new(&[("WEIR_SAME_HOST", "off")], memory)
@@ -26,5 +33,57 @@ fn memory_behind_a_device_is_staged() {
     for on_initiator in [true, false] {
         every_link::memory_behind_a_device_is_staged(tcp, on_initiator);
         every_link::memory_behind_a_device_is_staged(shm, on_initiator);
+    }
+}
+
+#[test]
+fn a_source_that_the_kernel_cannot_read_fails_alone() {
+    let (writer, mut target) = (tcp(pattern(1, 4096)), tcp(vec![0; 4096]));
+    let name = target.engine.name().to_owned();
+    let bad = writer.start(&name, Op::Write, &[Span { local: 4096, remote: target.address, length: 4096 }]);
+    let good = writer.start(&name, Op::Write, &writer.blocks(&target, 4096));
+    assert!(writer.finish(bad).unwrap_err().message().contains("not mapped"));
+    assert_eq!(writer.finish(good), Ok(()));
+    assert!(target.memory() == pattern(1, 4096));
+}
+
+#[test]
+fn a_notice_is_not_given_to_a_later_start_of_its_peer() {
+    let (sender, first, other) = (tcp(vec![1; 4096]), tcp(vec![0; 4096]), tcp(vec![0; 4096]));
+    sender.engine.install_tcp();
+    let name = first.engine.name().to_owned();
+    // The batch stays open for as long as its second peer's device is held.
+    let device = Arc::new(Accelerator::holding(vec![0]));
+    device.register_with(&other);
+    let held = device.memory.lock().unwrap();
+    let request = |node: &Node, remote| {
+        let segment = sender.engine.open_segment(node.engine.name()).unwrap();
+        Ok(Request { op: Op::Write, segment, span: Span { local: sender.address, remote, length: 1 } })
+    };
+    let batch = sender.engine.allocate_batch(2).unwrap();
+    let requests = [request(&first, first.address), request(&other, DEVICE_START)];
+    // SAFETY: the local memory is registered.
+    unsafe { sender.engine.submit(batch, requests.into_iter(), Some(Notice::default())) }.unwrap();
+    eventually("the first write", || sender.engine.task_state(batch, 0) != Ok(TaskState::Waiting));
+    drop(first);
+    let second = Engine::create("P2PHANDSHAKE", &name, Settings::from_source(&|_| None).unwrap()).unwrap();
+    sender.engine.reopen_segment(&name).unwrap();
+    drop(held);
+    assert_eq!(sender.finish(batch).unwrap_err().kind(), ErrorKind::PeerLost);
+    assert_eq!((second.name(), second.take_notices()), (&*name, vec![]));
+    second.destroy();
+}
+
+#[test]
+fn more_busy_peers_than_one_turn_serves_all_finish() {
+    const BYTES: usize = 1 << 20;
+    let target = shm(pattern(5, BYTES));
+    let mut readers: Vec<_> = (0..20).map(|n| if n % 2 == 0 { tcp } else { shm }(vec![0; BYTES])).collect();
+    let read =
+        |reader: &Node| reader.start(target.engine.name(), Op::Read, &reader.blocks(&target, 4096).repeat(4));
+    let batches: Vec<_> = readers.iter().map(read).collect();
+    for (reader, batch) in readers.iter_mut().zip(batches) {
+        assert_eq!(reader.finish(batch), Ok(()));
+        assert!(reader.memory() == pattern(5, BYTES));
     }
 }

@@ -115,3 +115,23 @@ fn a_new_attempt_closes_the_old_connection_and_a_late_one_is_refused() {
     new.read_exact(&mut reply).unwrap();
     assert_eq!((reply[0], reply[16], &*node.memory()), (4, 0, &b"abcdefgh"[..]));
 }
+
+#[test]
+fn a_request_that_names_an_earlier_one_stays_out_of_a_later_registration() {
+    let mut node = tcp(vec![0; 8]);
+    let (mut socket, _) = greet(&node, &[1], 1);
+    let address = node.address;
+    let mut write = |first_request: u64, payload: &[u8; 8]| {
+        let words = [2 | 28 << 32, 1 << 63 | first_request, address, 8, 0].map(u64::to_le_bytes).concat();
+        socket.write_all(&[&words[..], &8u32.to_le_bytes(), payload].concat()).unwrap();
+        let mut reply = [0; 17];
+        socket.read_exact(&mut reply).unwrap();
+        reply[16]
+    };
+    assert_eq!(write(0, b"11111111"), 0);
+    node.engine.unregister(&[address]).unwrap();
+    // SAFETY: the node destroys its engine before the memory goes.
+    unsafe { node.engine.register(vec![weir::memory::RegionSpec::host(address, 8, "cpu:0", true)]) }.unwrap();
+    assert_eq!((write(0, b"22222222"), &*node.memory()), (3, &b"11111111"[..]));
+    assert_eq!((write(2, b"33333333"), &*node.memory()), (0, &b"33333333"[..]));
+}
