@@ -13,6 +13,8 @@ use crate::wire::record::RpcMeta;
 
 /// How soon a store that has come back empty is noticed.
 const HEARTBEAT: Duration = Duration::from_secs(1);
+/// How soon a descriptor that is lost alone, as by eviction, is noticed. It can be large, so seldom.
+const AUDIT: Duration = Duration::from_secs(10);
 /// So many changes in a row are each published before their call returns. Later ones are gathered,
 /// and one more earns the right again in each `PROMPT_REFILL`.
 const PROMPT_CHANGES: u32 = 16;
@@ -49,7 +51,7 @@ struct Entries {
 
 impl Entries {
     /// Makes the store right, unless another engine has the name by now.
-    fn publish(&self, changed: bool) -> Result<()> {
+    fn publish(&self, changed: bool, audit: bool) -> Result<()> {
         let (Claim { registry, name, .. }, owner) = (&self.claim, self.claim.owner()?);
         let (store, meta_key, descriptor_key) =
             (&registry.store, registry.keys.rpc_meta(name), registry.keys.descriptor(name));
@@ -65,7 +67,8 @@ impl Entries {
                 &serde_json::to_vec(&self.meta).expect("wire structs have only string keys"),
             )?;
         }
-        match (changed || is_new).then(&self.describe).flatten() {
+        let is_due = changed || is_new || (audit && store.get(&descriptor_key)?.is_none());
+        match is_due.then(&self.describe).flatten() {
             Some(descriptor) => store.put(
                 &descriptor_key,
                 &serde_json::to_vec(&descriptor).expect("wire structs have only string keys"),
@@ -84,7 +87,7 @@ impl Entries {
     }
 
     fn keep(&self, (state, changed): &(Mutex<State>, Condvar)) {
-        let mut gather_until = Instant::now();
+        let (mut gather_until, mut audit_at) = (Instant::now(), Instant::now() + AUDIT);
         loop {
             let idle =
                 |state: &mut State| !state.stopping && (state.failing || state.changes == state.published);
@@ -100,7 +103,11 @@ impl Entries {
                     .unwrap_or_else(|why| log::warn!("cannot remove this engine's keys: {why}"));
             }
             let began = Instant::now();
-            let result = self.publish(changes != published || failing);
+            let audit = began >= audit_at;
+            if audit {
+                audit_at = began + AUDIT;
+            }
+            let result = self.publish(changes != published || failing, audit);
             // A large descriptor or a slow store gets a fifth of the time at most.
             gather_until = Instant::now() + (4 * began.elapsed()).clamp(GATHER, HEARTBEAT);
             match (&result, failing) {
@@ -122,7 +129,7 @@ impl Publisher {
     /// Publishes once before it returns, and fails if that does.
     pub fn start(claim: Claim, meta: RpcMeta, describe: Describe) -> Result<Self> {
         let entries = Entries { claim, meta, describe };
-        entries.publish(true)?;
+        entries.publish(true, false)?;
         let state = State {
             changes: 0,
             published: 0,

@@ -174,3 +174,15 @@ fn a_store_that_holds_nonsense() {
         cluster.assert_recovers();
     });
 }
+
+/// Stock peers read the descriptor from the store, so it matters even when the other key is intact.
+#[test]
+fn a_descriptor_that_is_lost_alone_is_published_again() {
+    for_each(STORES, |kind| {
+        let server = Server::start(kind);
+        let (client, _node) = (server.client(), Node::start(&server, "n", 1));
+        let records = Records::of(&*client, "n");
+        client.delete(&keys("n")[1]).unwrap();
+        eventually("the descriptor", || Records::of(&*client, "n") == records);
+    });
+}
