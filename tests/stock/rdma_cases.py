@@ -1,0 +1,119 @@
+"""Stock peers over Soft-RoCE. The guest moves about 35 MB/s, so the buffers are small."""
+
+import json
+import time
+from contextlib import nullcontext
+
+from harness import (
+    KIB,
+    MIB,
+    NEWEST,
+    OLDEST,
+    OPS,
+    Move,
+    Node,
+    World,
+    both_ways,
+    case,
+    every_shape,
+    expect,
+    notices_both_ways,
+    scattered,
+)
+
+RELEASES = (OLDEST, NEWEST)
+SMALL = 100 * KIB
+ONE_NIC = json.dumps({"cpu:0": [["rxe1"], []]})
+
+
+def start_weir(world: World, **settings: str) -> Node:
+    return world.weir(transports={"rdma": ONE_NIC}, **settings)
+
+
+def each_side_dials(world: World, stock: Node, **settings: str) -> None:
+    """An endpoint serves both directions, so each order needs a new Weir."""
+    theirs = stock.buffer(SMALL)
+    both_ways(start_weir(world, **settings).buffer(SMALL), theirs)
+    both_ways(theirs, start_weir(world).buffer(SMALL))
+
+
+@case("rdma", release=RELEASES)
+def weir_to_stock(world: World, release: str) -> None:
+    mine, theirs = start_weir(world).buffer(2 * MIB), world.stock(release, nics="rxe0").buffer(2 * MIB)
+    every_shape(mine, theirs)
+    Move("write", mine, theirs.node.buffer(SMALL), [(0, 0, SMALL)]).run()
+    notices_both_ways(mine.node.buffer(SMALL), theirs.node.buffer(SMALL))
+
+
+@case("rdma", release=RELEASES)
+def stock_to_weir(world: World, release: str) -> None:
+    mine, theirs = start_weir(world).buffer(2 * MIB), world.stock(release, nics="rxe0").buffer(2 * MIB)
+    every_shape(theirs, mine)
+    assert mine.node.counter("rdma.endpoints") > 0
+    notices_both_ways(mine.node.buffer(SMALL), theirs.node.buffer(SMALL))
+
+
+@case("rdma", release=RELEASES, pairs=("1", "4"))
+def queue_pair_count(world: World, release: str, pairs: str) -> None:
+    stock = world.stock(release, nics="rxe0", MC_NUM_QP_PER_EP=pairs)
+    # The oldest release refuses without saying how many it wants, so Weir must be told before it dials.
+    each_side_dials(world, stock, **({"MC_NUM_QP_PER_EP": pairs} if release == OLDEST else {}))
+
+
+@case("rdma", release=RELEASES)
+def chunked_buffer(world: World, release: str) -> None:
+    chunk = 256 * KIB
+    stock = world.stock(release, nics="rxe0", MC_MAX_MR_SIZE=str(chunk))
+    mine, theirs = start_weir(world).buffer(3 * chunk), stock.buffer(3 * chunk)
+    for op in OPS:
+        Move(op, mine, theirs, [(0, chunk - 1001, 3000)]).run()
+        Move(op, mine, theirs, [(5, 3, 3 * chunk - 7)]).run()
+
+
+@case("rdma", release=RELEASES)
+def both_dial_at_once(world: World, release: str) -> None:
+    stock = world.stock(release, nics="rxe0")
+    their_source, their_sink = stock.buffer(SMALL), stock.buffer(SMALL)
+    for late in ("neither", "weir", "stock") * 2:
+        weir = start_weir(world)
+        outward = Move("write", weir.buffer(SMALL), their_sink)
+        inward = Move("write", their_source, weir.buffer(SMALL))
+        assert weir.call("can_open", stock.name)
+        assert stock.call("can_open", weir.name)
+        # A side that thaws finds the other's request and its own transfer waiting together.
+        with {"neither": nullcontext, "weir": weir.frozen, "stock": stock.frozen}[late]():
+            stock.begin("transfer", *inward.arguments())
+            weir.begin("transfer", *outward.arguments())
+            time.sleep(0.2)
+        expect((weir.finish(), stock.finish()), (0, 0), "Weir's and stock's results")
+        outward.check()
+        inward.check()
+        both_ways(outward.local, their_sink)
+
+
+@case("rdma")
+def two_sided_notices_fall_back(world: World) -> None:
+    stock = world.stock(NEWEST, nics="rxe0", MC_USE_RDMA_TWOSIDED="1")
+    notices_both_ways(start_weir(world).buffer(SMALL), stock.buffer(SMALL))
+
+
+@case("rdma", release=RELEASES)
+def two_nics_and_two_locations(world: World, release: str) -> None:
+    # Stock numbers NICs by their order in the matrix, which here is not their order by name.
+    matrix = json.dumps({"cpu:0": [["rxe1"], ["rxe0"]], "cpu:1": [["rxe0"], ["rxe1"]]})
+    weir, stock = world.weir(transports={"rdma": matrix}), world.stock(release, nics="rxe0,rxe1")
+    theirs = stock.buffer(SMALL)
+    for location in ("cpu:0", "cpu:1", "*"):
+        mine = weir.buffer(SMALL, location=location)
+        for op in OPS:
+            # Stock picks a NIC for each request.
+            Move(op, theirs, mine, scattered(25, 4000, 4 * KIB)).run()
+            Move(op, mine, theirs, scattered(25, 4000, 4 * KIB)).run()
+
+
+@case("rdma", release=RELEASES)
+def one_engine_serves_both_kinds(world: World, release: str) -> None:
+    mine = world.weir(transports={"tcp": None, "rdma": ONE_NIC}).buffer(SMALL)
+    callers = [world.stock(release).buffer(SMALL), world.stock(release, nics="rxe0").buffer(SMALL)]
+    for theirs in callers * 2:
+        both_ways(theirs, mine)
