@@ -152,7 +152,9 @@ impl Handlers for Server {
                 "{} has not installed \"rdma\"", self.engine.own.name
             ));
         };
+        // If this side is dialling too, stock 0.3.9 answers no RPC until it has this reply.
         if request.local_gid.is_empty()
+            && !rdma.has_route_to(&request)
             && let Err(why) = self.fill_in_address(&mut request).await
         {
             return Handshake::refusal(why);

@@ -172,18 +172,25 @@ impl Rdma {
         let _ = self.rails[rail].with(|rail| rail.refresh(&PathKey::new(&found.descriptor, device), found));
     }
 
+    fn rail_asked_for(&self, request: &Handshake) -> Option<&Worker<Rail>> {
+        let (_, device) = split_nic_path(&request.peer_nic_path)?;
+        Some(&self.rails[self.nics().position(|nic| nic.name == device)?])
+    }
+
+    /// Whether this side sends over the requested path too, and so knows the caller's address.
+    pub fn has_route_to(&self, request: &Handshake) -> bool {
+        self.rail_asked_for(request)
+            .is_some_and(|rail| rail.with(|rail| rail.has_route_to(request)).unwrap_or(false))
+    }
+
     pub fn handshake(&self, request: &Handshake) -> Handshake {
-        let device = split_nic_path(&request.peer_nic_path).map(|(_, device)| device);
-        let Some(rail) = self.nics().position(|nic| Some(nic.name.as_str()) == device) else {
+        let Some(rail) = self.rail_asked_for(request) else {
             return Handshake::refusal(error!(
                 Invalid,
                 "{:?} names no NIC of this engine", request.peer_nic_path
             ));
         };
-        self.rails[rail]
-            .with(|rail| rail.handle_request(request))
-            .flatten()
-            .unwrap_or_else(Handshake::refusal)
+        rail.with(|rail| rail.handle_request(request)).flatten().unwrap_or_else(Handshake::refusal)
     }
 
     /// Lets go of all that is kept for an engine that has gone.

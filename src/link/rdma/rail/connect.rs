@@ -343,6 +343,10 @@ impl Rail {
         Ok(reply.ready_ack.map(|_| self.introduce(lane, Some(true))))
     }
 
+    pub fn has_route_to(&self, request: &Handshake) -> bool {
+        self.lanes.get(&key_of(request)).is_some_and(|lane| self.paths[lane].route.is_some())
+    }
+
     /// Answers a peer's request: the first step or the third.
     pub fn handle_request(&mut self, request: &Handshake) -> Result<Handshake> {
         if !(1..=PAIRS_MAX).contains(&request.qp_num.len())
@@ -353,7 +357,7 @@ impl Rail {
                 "a handshake offers 1 to {PAIRS_MAX} queue pairs and names a NIC path"
             ));
         }
-        let key = PathKey { nic_path: request.local_nic_path.clone(), identity: request.identity() };
+        let key = key_of(request);
         let lane = self.lane_of(&key)?;
         let reply = self.answer(lane, request);
         self.tend(lane);
@@ -393,6 +397,10 @@ impl Rail {
             ..self.introduce(lane, request.ready_ack)
         })
     }
+}
+
+fn key_of(request: &Handshake) -> PathKey {
+    PathKey { nic_path: request.local_nic_path.clone(), identity: request.identity() }
 }
 
 fn far_of(message: &Handshake) -> Far {
