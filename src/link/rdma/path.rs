@@ -37,6 +37,8 @@ pub struct Endpoint {
     pub pairs: Vec<u32>,
     /// Whom the pairs are connected to, once they are.
     pub far: Option<Far>,
+    /// The peer's pairs that already send to these, if its request was answered without connecting.
+    pub promised_to: Option<Vec<u32>>,
     /// The peer's pairs are known to be connected too.
     pub ready: bool,
     /// Posted and not retired, oldest first.

@@ -227,6 +227,7 @@ impl Rail {
             attempt,
             pairs: Vec::new(),
             far: None,
+            promised_to: None,
             ready: false,
             chains: VecDeque::new(),
             sequence: 0,
@@ -330,10 +331,12 @@ impl Rail {
             ));
         }
         match &endpoint.far {
-            None => self.join(lane, reply)?,
+            None if endpoint.promised_to.as_ref().is_none_or(|pairs| *pairs == reply.qp_num) => {
+                self.join(lane, reply)?;
+            }
             // Both sides dialled, and the peer's own request has already joined these pairs.
             Some(far) if *far == far_of(reply) => {}
-            Some(_) => {
+            _ => {
                 self.close(Instant::now(), &[lane]);
                 return Err(error!(PeerLost, "it changed its queue pairs during the handshake"));
             }
@@ -382,20 +385,30 @@ impl Rail {
             return Err(error!(Invalid, "a later attempt has already connected"));
         } else if !is_repeat {
             // If this side is dialling too, both roles use the same pairs.
-            if !usable
-                .is_some_and(|endpoint| endpoint.far.is_none() && endpoint.pairs.len() == far.pairs.len())
-            {
-                self.close(Instant::now(), &[lane]);
+            let offered =
+                usable.filter(|endpoint| endpoint.far.is_none() && endpoint.pairs.len() == far.pairs.len());
+            match (offered, &mut path.route) {
+                // Stock 0.3.9 resets or replaces its pairs when this side's request reaches it. Pairs that
+                // had carried anything by then would take its later writes for duplicates, and
+                // acknowledge them unwritten. So these stay unconnected until its reply.
+                (Some(endpoint), Some(route)) if route.mending && request.ready_ack.is_none() => {
+                    endpoint.promised_to = Some(far.pairs);
+                    route.owes_handshake = true;
+                    return Ok(self.reply_to(lane, request));
+                }
+                (Some(_), _) => {}
+                (None, _) => self.close(Instant::now(), &[lane]),
             }
             self.ensure_endpoint(lane, far.pairs.len())?;
             self.join(lane, request)?;
         }
         // A peer that knows no third step will never say that it is ready.
         self.endpoint(lane).expect("the pairs are joined").ready |= request.ready_ack.is_none();
-        Ok(Handshake {
-            local_nic_path: request.peer_nic_path.clone(),
-            ..self.introduce(lane, request.ready_ack)
-        })
+        Ok(self.reply_to(lane, request))
+    }
+
+    fn reply_to(&self, lane: LaneId, request: &Handshake) -> Handshake {
+        Handshake { local_nic_path: request.peer_nic_path.clone(), ..self.introduce(lane, request.ready_ack) }
     }
 }
 
