@@ -26,8 +26,7 @@ import engines
 from engines import Notice, Op, Request
 
 KIB, MIB = 1 << 10, 1 << 20
-RELEASES = ("0.3.9", "0.3.11.post1", "0.3.13.post1")
-OLDEST, NEWEST = RELEASES[0], RELEASES[-1]
+OLDEST, MIDDLE, NEWEST = RELEASES = ("0.3.9", "0.3.11.post1", "0.3.13.post1")
 OPS: tuple[Op, Op] = ("read", "write")
 P2P = "P2PHANDSHAKE"
 ERR_NOT_REGISTERED, ERR_UNREACHABLE = -3, -102

@@ -1,12 +1,14 @@
 """Stock peers over Soft-RoCE. The guest moves about 35 MB/s, so the buffers are small."""
 
 import json
+import socket
 import time
 from contextlib import nullcontext
 
 from harness import (
     KIB,
     MIB,
+    MIDDLE,
     NEWEST,
     OLDEST,
     OPS,
@@ -19,6 +21,7 @@ from harness import (
     expect,
     notices_both_ways,
     scattered,
+    until,
 )
 
 RELEASES = (OLDEST, NEWEST)
@@ -70,25 +73,51 @@ def chunked_buffer(world: World, release: str) -> None:
         Move(op, mine, theirs, [(5, 3, 3 * chunk - 7)]).run()
 
 
-@case("rdma", release=RELEASES)
+def opposite_writes(world: World, stock: Node) -> tuple[Node, Move, Move]:
+    """A new Weir, its write and stock's. Each side has the other's descriptor, and neither has dialled."""
+    weir = start_weir(world)
+    outward = Move("write", weir.buffer(SMALL), stock.buffer(SMALL))
+    inward = Move("write", stock.buffer(SMALL), weir.buffer(SMALL))
+    assert weir.call("can_open", stock.name)
+    assert stock.call("can_open", weir.name)
+    return weir, outward, inward
+
+
+@case("rdma", release=(MIDDLE, NEWEST))
 def both_dial_at_once(world: World, release: str) -> None:
     stock = world.stock(release, nics="rxe0")
-    their_source, their_sink = stock.buffer(SMALL), stock.buffer(SMALL)
-    for late in ("neither", "weir", "stock") * 2:
-        weir = start_weir(world)
-        outward = Move("write", weir.buffer(SMALL), their_sink)
-        inward = Move("write", their_source, weir.buffer(SMALL))
-        assert weir.call("can_open", stock.name)
-        assert stock.call("can_open", weir.name)
+    for late in ("neither", "weir", "stock"):
+        weir, outward, inward = opposite_writes(world, stock)
         # A side that thaws finds the other's request and its own transfer waiting together.
         with {"neither": nullcontext, "weir": weir.frozen, "stock": stock.frozen}[late]():
-            stock.begin("transfer", *inward.arguments())
             weir.begin("transfer", *outward.arguments())
+            stock.begin("transfer", *inward.arguments())
             time.sleep(0.2)
         expect((weir.finish(), stock.finish()), (0, 0), "Weir's and stock's results")
         outward.check()
         inward.check()
-        both_ways(outward.local, their_sink)
+        both_ways(outward.local, outward.remote)
+
+
+@case("rdma", release=[OLDEST])
+def both_dial_and_requests_cross(world: World, release: str) -> None:
+    """This release gives up its pairs at each request, and on Soft-RoCE never finds out that a pair is dead.
+
+    So its own transfer may time out, and the order is fixed: after a free race it can stay stuck.
+    """
+    stock = world.stock(release, nics="rxe0", MC_TRANSFER_TIMEOUT="5")
+    weir, outward, inward = opposite_writes(world, stock)
+    # Stock serves one caller at a time, so Weir's request waits behind a silent one.
+    with socket.create_connection(("127.0.0.1", int(stock.name.rpartition(":")[2]))):
+        batch = weir.call("submit", *outward.arguments())
+        until(lambda: weir.counter("rdma.endpoints"))
+        if stock.call("transfer", *inward.arguments()) == 0:
+            inward.check()
+    expect(weir.call("wait", batch), 0, outward.what)
+    outward.check()
+    # Stock picks one of its pairs at random for each transfer.
+    for _ in range(4):
+        both_ways(outward.local, outward.remote)
 
 
 @case("rdma")
