@@ -6,12 +6,12 @@ unexport MAKEFLAGS MFLAGS
 .DEFAULT_GOAL := help
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
-.PHONY: help test setup lint test-rust test-rdma test-c test-package headers
+.PHONY: help test setup lint test-rust test-rdma test-c test-stock test-package headers
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
 
-test: lint test-rust test-rdma test-c test-package ## Install what is missing and run every step below
+test: lint test-rust test-rdma test-c test-stock test-package ## Install what is missing and run every step below
 	@echo "Every step passed."
 
 setup: ## Install the Debian packages and Rust components that the tests need
@@ -32,6 +32,9 @@ test-rdma: setup ## Run the verbs tests on Soft-RoCE, in a QEMU guest
 
 test-c: setup ## Run the C suite over TCP, shared memory and RDMA
 	c_tests/run
+
+test-stock: setup ## Run Weir against Mooncake's wheels, over TCP and RDMA
+	tests/stock/run
 
 test-package: setup ## Install Weir, and build and run the examples against it
 	tests/package/run
