@@ -60,6 +60,7 @@ pub fn socket_error(failure: io::Error) -> Error {
             error!(Unreachable, "nothing listens there; check the name and that the peer runs")
         }
         TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => error!(Timeout, "{failure}"),
+        AddrNotAvailable => error!(Limit, "{failure}; no local port or address is free for it"),
         _ if failure.raw_os_error() == Some(libc::EMFILE) => error!(Limit, "{failure}; raise `ulimit -n`"),
         _ => error!(PeerLost, "{failure}"),
     }

@@ -189,11 +189,7 @@ impl Peer {
         if state.bound.as_ref().is_some_and(|bound| bound.start != Start::of(found)) {
             self.reset(engine, &mut state, &restarted());
         } else if found.descriptor.weir.is_none() && !found.descriptor.offers_rdma() {
-            // Its session brings the link a new descriptor.
-            let alarm = state.session.as_ref().and_then(|session| session.up.as_ref());
-            alarm
-                .into_iter()
-                .for_each(|(_, alarm)| alarm.set(error!(Stale, "its descriptor was asked for again")));
+            let _ = engine.links.stock_initiators.of(self.key).with(|link| link.refresh(self.key, found));
         } else if let Some(rdma) = engine.links.rdma.get().filter(|_| found.descriptor.offers_rdma()) {
             drop(state);
             rdma.refresh(found);

@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::time::Instant;
 
 use super::transfer::Transfer;
-use crate::base::error::error;
+use crate::base::error::{Error, error};
 use crate::directory::Found;
-use crate::flow::{Cut, Slice};
+use crate::flow::{Cut, Flow, LaneId, Slice};
 use crate::memory::RUN_REGIONS_MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +88,22 @@ impl RemoteMap {
                  remote_accessible; check its address and length"
             ))),
         }
+    }
+
+    /// Fails those of a batch's descriptors that touch the region at `address`.
+    pub fn fail_region_at(
+        &self,
+        address: u64,
+        flow: &mut Flow<Transfer>,
+        lane: LaneId,
+        batch: u64,
+        why: &Error,
+    ) {
+        let Some(region) = self.locate(address, 1, 0) else { return };
+        let touches = |job: &Transfer, index| {
+            region.overlaps(job.descriptor(index).remote, job.descriptor(index).length)
+        };
+        flow.visit_group(lane, Some(batch), |job| job.fail(why, touches));
     }
 
     /// The regions that `newer` no longer has, or has only as a later registration.

@@ -118,6 +118,21 @@ pub fn set_socket_option(
     check(unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), length) }).map(drop)
 }
 
+/// Closing then leaves no local port waiting. Only for a connection with nothing left to deliver.
+pub fn reset_on_close(socket: RawFd) {
+    let linger = libc::linger { l_onoff: 1, l_linger: 0 };
+    // SAFETY: the pointer and the length describe `linger`.
+    unsafe {
+        libc::setsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_LINGER,
+            (&raw const linger).cast(),
+            size_of_val(&linger) as _,
+        )
+    };
+}
+
 pub fn finish_sending(socket: RawFd) {
     // SAFETY: the call takes no memory.
     unsafe { libc::shutdown(socket, libc::SHUT_WR) };

@@ -9,7 +9,8 @@ use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::sys;
 use crate::flow::{Burst, Cut, Flow, LaneId, Outcome, Slice};
 use crate::link::pipe::switchboard::Line;
-use crate::link::transfer::{LinkKind, Transfer, locally_unregistered, refusal};
+use crate::link::remote::RemoteMap;
+use crate::link::transfer::{LinkKind, Transfer, locally_unregistered, refusal, unmapped};
 use crate::wire::Op;
 use crate::wire::mooncake_tcp::{ACCEPTED, REFUSED, Request};
 use crate::wire::stream::Verdict;
@@ -171,26 +172,39 @@ impl Line<Exchange> {
         }
     }
 
-    /// Closes the connection and retires what was out on it.
-    /// Gives whether the target had refused a request.
-    pub(super) fn wind_up(self, now: Instant, flow: &mut Flow<Transfer>, why: &Error) -> bool {
+    /// Closes the connection and retires what was out on it. Gives whether one request was to blame.
+    pub(super) fn wind_up(
+        self,
+        now: Instant,
+        flow: &mut Flow<Transfer>,
+        remote: &RemoteMap,
+        why: &Error,
+    ) -> bool {
         let refused =
             self.first_odd_status().filter(|(_, status)| *status == REFUSED).map(|(place, _)| place);
         let Self { channel, state, .. } = self;
+        let unmapped_burst = channel.faulty_burst(state.awaited.len());
         drop(channel);
+        if let Some(place) = refused {
+            // The descriptor is out of date, and each further request there would cost a connection.
+            let (job, slice) = (&flow.job(&state.awaited[0]).job, state.awaited[0].slices()[place]);
+            let (batch, address) = (job.batch, request(job, slice, state.dialect).address);
+            remote.fail_region_at(address, flow, state.lane, batch, &refusal(Verdict::NotRegistered));
+        }
         // Only a close by the target shows that nothing more of these writes will land.
-        let target_closed = why.kind() == ErrorKind::PeerLost;
+        let target_closed = why.kind() == ErrorKind::PeerLost && unmapped_burst.is_none();
         for (index, burst) in state.awaited.into_iter().enumerate() {
             let may_replay = target_closed || flow.job(&burst).job.op == Op::Read;
             let outcome = |place| match refused {
                 Some(refused) if (index, place) == (0, refused) => {
                     Outcome::Failed(refusal(Verdict::NotRegistered))
                 }
+                _ if unmapped_burst == Some(index) => Outcome::Failed(unmapped()),
                 _ if may_replay => Outcome::Again,
                 _ => Outcome::Failed(why.clone()),
             };
             flow.retire(now, burst, outcome);
         }
-        refused.is_some()
+        refused.is_some() || unmapped_burst.is_some()
     }
 }

@@ -29,6 +29,8 @@ const BREAKS_MAX: u32 = 4;
 /// How long a first write waits for the target to close by itself.
 const CLOSE_WAIT: Duration = Duration::from_millis(50);
 
+const RELEARN_LINES: u64 = 2048;
+
 pub struct Initiator {
     // Before `flow`, so that connections let go of memory before their jobs end.
     board: Switchboard<Exchange>,
@@ -93,6 +95,15 @@ impl Initiator {
         self.tend(lane);
     }
 
+    /// From now on ranges are checked against this descriptor, if it is the newer one.
+    pub fn refresh(&mut self, lane: LaneId, found: &Found) {
+        if let Some(target) =
+            self.targets.get_mut(&lane).filter(|target| target.remote.asked_at < found.asked_at)
+        {
+            target.remote = RemoteMap::new(found, None);
+        }
+    }
+
     /// Fails the lane's work and closes its connections.
     pub fn detach(&mut self, now: Instant, lane: LaneId, why: &Error) {
         self.flow.visit(lane, |job| job.fail(why, |_, _| true));
@@ -118,6 +129,8 @@ impl Initiator {
             return Ok(line);
         }
         self.last_line += 1;
+        // A slow moment may have taught the wrong thing.
+        target.closes_itself.take_if(|&mut closes| !closes && self.last_line.is_multiple_of(RELEARN_LINES));
         let pipe =
             mio::net::TcpStream::connect(target.address).and_then(|stream| TcpPipe::new(Socket::new(stream)));
         let exchange = Exchange::new(now, lane, target.dialect);
@@ -131,6 +144,10 @@ impl Initiator {
         let lane = turn.lane;
         let id = match self.line_for(now, lane) {
             Ok(id) => id,
+            // Local ports and descriptors come free again, so the work waits for its deadline.
+            Err(why) if why.kind() == ErrorKind::Limit => {
+                return self.note_break(now, lane, &why.with_kind(ErrorKind::Timeout));
+            }
             Err(why) => return self.note_break(now, lane, &why),
         };
         let (line, target) =
@@ -157,8 +174,8 @@ impl Initiator {
         match line.receive(now, &mut self.flow, &self.counters).and_then(|retired| sent.map(|()| retired)) {
             Err(why) => {
                 let had_work = !line.state.is_idle();
-                let refused = self.close(now, id, &why);
-                if had_work && !refused {
+                let explained = self.close(now, id, &why);
+                if had_work && !explained {
                     return self.note_break(now, lane, &why);
                 }
                 self.ask_again(lane, &why);
@@ -169,6 +186,7 @@ impl Initiator {
                     if awaited_end && !line.state.half_closed {
                         target.closes_itself = Some(true);
                     }
+                    sys::reset_on_close(line.channel.pipe.fd());
                     self.close(now, id, &error!(PeerLost, "its request is done"));
                 } else if awaited_end && line.channel.is_flushed() && !line.state.half_closed {
                     let is_late = now >= line.state.opened + CLOSE_WAIT;
@@ -183,11 +201,12 @@ impl Initiator {
         self.tend(lane);
     }
 
-    /// Gives whether the target had refused a request on it.
+    /// Gives whether one request was to blame, and so not the connection.
     fn close(&mut self, now: Instant, id: u64, why: &Error) -> bool {
         let Some(line) = self.board.remove(id) else { return false };
-        self.targets.entry(line.state.lane).and_modify(|target| target.lines.retain(|&other| other != id));
-        line.wind_up(now, &mut self.flow, why)
+        let target = self.targets.get_mut(&line.state.lane).expect("a line has a target");
+        target.lines.retain(|&other| other != id);
+        line.wind_up(now, &mut self.flow, &target.remote, why)
     }
 
     fn close_all(&mut self, now: Instant, lane: LaneId, why: &Error) {
@@ -244,8 +263,9 @@ impl Machine for Initiator {
         }
         for lane in self.flow.overdue(now) {
             let why = no_progress(Some(LinkKind::MooncakeTcp), self.flow.patience());
-            self.close_all(now, lane, &why);
+            // First, because the writes that closing fails would count as answers.
             self.flow.expire(now, lane, &why);
+            self.close_all(now, lane, &why);
             if self.targets.contains_key(&lane) {
                 self.ask_again(lane, &why);
             }

@@ -25,7 +25,7 @@ pub struct Channel {
     unread: std::ops::Range<usize>,
     pub incoming: Chunk,
     /// The kernel could not reach the user memory of `outgoing`, for a write, or of `incoming`.
-    pub fault: Option<Op>,
+    fault: Option<Op>,
     /// In this turn.
     sent_bytes: usize,
     received_bytes: usize,
@@ -67,6 +67,11 @@ impl Channel {
     /// Gives whether anything moved since the last call, and renews the turn's allowance.
     pub fn end_turn(&mut self) -> bool {
         std::mem::take(&mut self.sent_bytes) + std::mem::take(&mut self.received_bytes) > 0
+    }
+
+    /// Which of the `awaited` bursts has memory that the kernel could not reach, if one has.
+    pub fn faulty_burst(&self, awaited: usize) -> Option<usize> {
+        self.fault.map(|op| if op == Op::Write { awaited - 1 } else { 0 })
     }
 
     /// Whether another frame may be put into `heads` and `outgoing`.

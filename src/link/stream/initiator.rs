@@ -82,7 +82,7 @@ impl Initiator {
     /// Closes the lane's connection. Its work waits for the next one.
     pub fn disconnect(&mut self, now: Instant, lane: LaneId, why: &Error) {
         let Some(Line { channel, state: connection, .. }) = self.board.remove(lane) else { return };
-        let culprit = channel.fault.map(|op| if op == Op::Write { connection.awaited.len() - 1 } else { 0 });
+        let culprit = channel.faulty_burst(connection.awaited.len());
         drop(channel);
         self.flow.set_open(lane, false);
         for (place, awaited) in connection.awaited.into_iter().enumerate() {

@@ -8,7 +8,7 @@ use crate::base::error::{Error, error};
 use crate::flow::{LaneId, Outcome};
 use crate::link::rdma::nic::{Event, Status};
 use crate::link::rdma::path::{Endpoint, Failure, Path};
-use crate::link::transfer::{LinkKind, Transfer, no_progress};
+use crate::link::transfer::{LinkKind, no_progress};
 
 /// A flush takes microseconds. Past this the pair is destroyed without it, to keep unregistering under 1 s.
 const FLUSH_LIMIT: Duration = Duration::from_millis(100);
@@ -129,15 +129,9 @@ impl Rail {
         if let Some((burst, request)) = suspect {
             let keys = (request.local_key, request.remote_key);
             route.rejected = (keys, if route.rejected.0 == keys { route.rejected.1 + 1 } else { 1 });
-            if let (REJECTIONS_MAX.., Some(region)) =
-                (route.rejected.1, route.remote.locate(request.remote_address, 1, 0))
-            {
+            if route.rejected.1 >= REJECTIONS_MAX {
                 let batch = self.flow.job(burst).job.batch;
-                let uses_region = |job: &Transfer, index| {
-                    job.batch == batch
-                        && region.overlaps(job.descriptor(index).remote, job.descriptor(index).length)
-                };
-                self.flow.visit(lane, |job| job.fail(&why, uses_region));
+                route.remote.fail_region_at(request.remote_address, &mut self.flow, lane, batch, &why);
             }
         }
         true
