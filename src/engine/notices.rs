@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Engine;
-use super::peer::{Peer, Reach};
+use super::peer::{Era, Peer, Reach};
 use crate::base::counters::Counter;
-use crate::base::error::{Result, error};
+use crate::base::error::{ErrorKind, Result, error};
 use crate::base::runtime::{back_off, sleep};
 use crate::link::stream::target::Inbox;
 use crate::link::transfer::refusal;
@@ -18,7 +18,7 @@ use crate::wire::stream::Verdict;
 pub struct Announcement {
     pub peer: Arc<Peer>,
     /// The peer's, when the data was submitted. A later start of it never got that data.
-    pub era: u64,
+    pub era: Era,
     pub notice: Notice,
 }
 
@@ -49,31 +49,44 @@ impl Engine {
         self: &Arc<Self>,
         peer: &Arc<Peer>,
         notice: Notice,
-        era: Option<u64>,
+        era: Option<Era>,
     ) -> Result<()> {
         let delivered = self.directory.patiently(self.deliver(peer, notice, era)).await;
         self.counters.add(Counter::NoticesSent, delivered.is_ok().into());
         delivered.map_err(|why| why.context(format_args!("notice to {}", peer.name)))
     }
 
-    async fn deliver(self: &Arc<Self>, peer: &Arc<Peer>, notice: Notice, era: Option<u64>) -> Result<()> {
+    async fn deliver(self: &Arc<Self>, peer: &Arc<Peer>, notice: Notice, era: Option<Era>) -> Result<()> {
         let mut taken = false;
         for misses in 1.. {
             let reach = peer.reach(self).get().await?;
-            if era.is_some_and(|era| era != peer.era()) {
+            if era.as_ref().is_some_and(|era| era.differs_from(&peer.era())) {
                 return Err(error!(
                     PeerLost,
-                    "the peer was lost after its data was submitted; send both again"
+                    "the peer has restarted or fenced this engine off since the data; send both again"
                 ));
             }
             match reach {
                 Reach::Own => self.inbox.deliver(notice, &mut |was_taken| taken = was_taken),
                 Reach::Stock(address) => {
                     let [name, notify_msg] =
-                        [notice.name, notice.text].map(|text| String::from_utf8_lossy(&text).into_owned());
-                    let reply: Notify =
-                        self.directory.call(address, Kind::Notify, &Notify { name, notify_msg }).await?;
-                    taken = !reply.notify_msg.is_empty();
+                        [&notice.name, &notice.text].map(|text| String::from_utf8_lossy(text).into_owned());
+                    match self
+                        .directory
+                        .call::<Notify>(address, Kind::Notify, &Notify { name, notify_msg })
+                        .await
+                    {
+                        Ok(reply) => taken = !reply.notify_msg.is_empty(),
+                        Err(why) => {
+                            peer.suspect(&why);
+                            // Nothing was sent, and the peer may have moved.
+                            if why.kind() != ErrorKind::Unreachable || misses > 1 {
+                                return Err(why);
+                            }
+                            sleep(back_off(misses)).await;
+                            continue;
+                        }
+                    }
                 }
                 Reach::Stream => {
                     let initiator = self.links.initiators.of(peer.key);

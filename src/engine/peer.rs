@@ -1,13 +1,13 @@
 //! One peer by name: where its work goes, and whom that work is bound to.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use super::Engine;
 use super::serving::Presence;
 use super::session::{self, Connected, Way};
-use crate::base::error::{Error, Result, error};
+use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::promise::Promise;
 use crate::base::sync::{lock, write};
 use crate::directory::Found;
@@ -39,8 +39,7 @@ struct State {
     bound: Option<Bound>,
     session: Option<Session>,
     last_session: u64,
-    /// How often the binding has been broken.
-    era: u64,
+    era: Era,
     waiters: Vec<Promise<Result<Reach>>>,
 }
 
@@ -48,6 +47,16 @@ struct Bound {
     start: Start,
     epoch: u64,
     _presence: Option<Arc<Presence>>,
+}
+
+/// The start and the epoch that work submitted now goes to, once a connection has shown them.
+#[derive(Clone, Default)]
+pub struct Era(Arc<OnceLock<(Start, u64)>>);
+
+impl Era {
+    pub fn differs_from(&self, other: &Self) -> bool {
+        self.0.get().zip(other.0.get()).is_some_and(|(one, other)| one != other)
+    }
 }
 
 /// What tells one start of a peer from the next.
@@ -88,9 +97,15 @@ impl Peer {
         }
     }
 
-    /// While this stays the same, the peer is the start and the epoch that it was.
-    pub fn era(&self) -> u64 {
-        lock(&self.state).era
+    pub fn era(&self) -> Era {
+        lock(&self.state).era.clone()
+    }
+
+    /// Has the peer looked up again. A stock one may have gone with no connection to show it.
+    pub fn suspect(&self, why: &Error) {
+        if let Some((_, alarm)) = lock(&self.state).session.as_ref().and_then(|session| session.up.as_ref()) {
+            alarm.set(why.with_kind(ErrorKind::PeerLost));
+        }
     }
 
     pub(super) fn has_session(&self, session: u64) -> bool {
@@ -151,7 +166,7 @@ impl Peer {
     fn unbind(&self, engine: &Engine, state: &mut State, why: &Error) {
         self.route(engine, state).0.withdraw(Selection::Peer(self.key), why);
         state.route = None;
-        state.era += 1;
+        state.era = Era::default();
         if let Some(Bound { start: Start::Stock(..), .. }) = state.bound.take() {
             let _ = engine
                 .links
@@ -215,10 +230,11 @@ impl Peer {
             Some(bound) if bound.start != Start::of(&found) => self.unbind(engine, state, &restarted()),
             Some(bound) if bound.epoch != epoch => {
                 self.route(engine, state).0.withdraw(Selection::WritesTo(self.key), &fenced());
-                state.era += 1;
+                state.era = Era::default();
             }
             _ => {}
         }
+        state.era.0.get_or_init(|| (Start::of(&found), epoch));
         state.bound = Some(Bound {
             start: Start::of(&found),
             epoch,

@@ -97,10 +97,11 @@ impl Rail {
         let path = self.paths.get_mut(&lane).expect("the lane was just found");
         let device = found.descriptor.devices.iter().find(|device| device.name == key.split().1);
         let device = device.ok_or_else(|| error!(Protocol, "it gave a NIC a name with an @ in it"))?;
+        let is_stock = key.identity.is_none();
         let route = path.route.get_or_insert_with(|| Route {
             name: found.name.clone(),
             address: found.address,
-            pairs: if key.identity.is_some() { 1 } else { self.stock_pairs },
+            pairs: if is_stock { self.stock_pairs } else { 1 },
             owes_handshake: false,
             device: device.clone(),
             remote: RemoteMap::new(found, Some(&device.name)),
@@ -113,12 +114,16 @@ impl Rail {
             last_failure: None,
             rejected: ((0, 0), 0),
         });
-        route.address = found.address;
+        // A stock peer that has restarted has the same path, but none of its queue pairs.
+        let has_moved = (route.address, &route.device) != (found.address, device);
+        (route.address, route.device) = (found.address, device.clone());
         route.alarms.retain(|alarm| !alarm.is_set());
         route.alarms.push(alarm.clone());
         if epoch > route.epoch {
             route.epoch = epoch;
             self.flow.visit(lane, |job| job.fail(&fenced(), |job, _| job.op == Op::Write));
+            self.close(Instant::now(), &[lane]);
+        } else if has_moved && is_stock {
             self.close(Instant::now(), &[lane]);
         }
         self.handle_descriptor(lane, found)?;
@@ -194,7 +199,9 @@ impl Rail {
 
     pub fn handle_descriptor(&mut self, lane: LaneId, found: &Found) -> Result<()> {
         let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return Ok(()) };
-        if found.descriptor.identity() != key.identity || found.address != route.address {
+        if found.descriptor.identity() != key.identity
+            || key.identity.is_none() && found.address != route.address
+        {
             return Err(restarted().with_kind(ErrorKind::Unreachable));
         } else if found.asked_at > route.remote.asked_at {
             let newer = RemoteMap::new(found, Some(&route.device.name));
