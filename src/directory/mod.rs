@@ -96,6 +96,10 @@ impl Directory {
         let look_up = move || match (&*host, port).to_socket_addrs() {
             Ok(addresses) if addresses.len() > 0 => Ok(addresses.collect()),
             Ok(_) => Err(error!(Unreachable, "the host {host:?} has no address")),
+            // The standard library gives `EAI_AGAIN` only as text.
+            Err(why) if why.to_string().contains("Temporary failure") => {
+                Err(error!(Timeout, "cannot resolve {host:?}: {why}"))
+            }
             Err(why) => Err(error!(Unreachable, "cannot resolve {host:?}: {why}")),
         };
         if name.is_numeric() { look_up() } else { self.resolving.run(look_up)?.get().await }

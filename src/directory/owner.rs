@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Directory;
 use super::registry::{Registry, address_of};
-use crate::base::error::{ErrorKind, Result, error};
+use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::runtime::{Runtime, within};
 use crate::wire::Identity;
 use crate::wire::descriptor::{Descriptor, Extension};
@@ -71,12 +71,16 @@ impl Claim {
 
 /// A host that cannot be reached at all counts as dead: that is how an engine that has moved finds its old one.
 async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Identity) -> Result<bool> {
+    let unknown = |why: Error| why.context(format_args!("cannot tell whether the owner of {name:?} lives"));
     let Ok(host) = address_of(&meta) else { return Ok(false) };
-    for address in directory.patiently(directory.resolve(&host)).await.unwrap_or_default() {
+    let addresses = match directory.patiently(directory.resolve(&host)).await {
+        Err(why) if why.kind() == ErrorKind::Unreachable => Vec::new(),
+        addresses => addresses.map_err(unknown)?,
+    };
+    for address in addresses {
         let socket = match directory.connect(address).await {
-            Ok(socket) => socket,
-            Err(why) if why.kind() == ErrorKind::Limit => return Err(why),
-            Err(_) => continue,
+            Err(why) if matches!(why.kind(), ErrorKind::Unreachable | ErrorKind::Timeout) => continue,
+            socket => socket.map_err(unknown)?,
         };
         let question = Descriptor {
             protocol: "tcp".into(),
@@ -93,6 +97,8 @@ async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Iden
             None => return Ok(true),
             Some(Ok(Some(other))) if other.name == name && other.identity() != Some(own) => return Ok(true),
             Some(Ok(None)) if meta.weir.is_none() => return Ok(true),
+            // An engine that is overloaded hangs up too.
+            Some(Err(why)) if why.kind() != ErrorKind::Protocol => return Err(unknown(why)),
             Some(_) => {}
         }
     }

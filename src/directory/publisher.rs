@@ -129,7 +129,7 @@ impl Publisher {
     /// Publishes once before it returns, and fails if that does.
     pub fn start(claim: Claim, meta: RpcMeta, describe: Describe) -> Result<Self> {
         let entries = Entries { claim, meta, describe };
-        entries.publish(true, false)?;
+        entries.publish(true, false).inspect_err(|_| _ = entries.withdraw())?;
         let state = State {
             changes: 0,
             published: 0,

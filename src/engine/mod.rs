@@ -147,7 +147,7 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Fails all work and fences every region. On return no thread of the engine runs.
+    /// Fails all work and fences every region. Only a look-up that is under way outlives it.
     pub fn destroy(&self) {
         let mut is_destroyed = write(&self.registration);
         *is_destroyed = true;
@@ -157,6 +157,7 @@ impl Engine {
             self.regions.snapshot().iter().filter_map(|region| self.regions.remove(region.start())).collect();
         self.release(&regions).unwrap_or_else(|why| log::error!("{why}"));
         self.batches.clear();
+        drop(is_destroyed);
         self.publisher.get().into_iter().for_each(Publisher::stop);
     }
 
