@@ -5,6 +5,8 @@ mod every_link;
 #[path = "../engine/node.rs"]
 mod node;
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -12,8 +14,10 @@ use node::{Node, pattern};
 use weir::base::error::{Error, ErrorKind, Result};
 use weir::link::rdma::discover::Discovered;
 use weir::link::rdma::nic::*;
-use weir::wire::Op;
+use weir::wire::descriptor::encode_gid;
+use weir::wire::handshake::Handshake;
 use weir::wire::topology::Topology;
+use weir::wire::{Op, rpc};
 
 use super::rig::{OPTIONS, open};
 
@@ -129,4 +133,26 @@ fn a_key_that_never_works_fails_its_descriptors_instead_of_looping() {
     assert!(why.message().contains("1024 of 1024") && why.message().contains("remote access error"), "{why}");
     assert!(target.memory().iter().all(|&byte| byte == 0));
     assert_eq!((writer.counter("rdma.credits_in_use"), writer.counter("rdma.cq_errors")), (0, 0));
+}
+
+/// Pairs that kept their sequence numbers would acknowledge the reset side's writes without making them.
+#[test]
+fn old_stock_that_dials_again_gets_new_queue_pairs() {
+    let node = rdma(vec![0]);
+    let pairs_for = |ready_ack| {
+        let request = Handshake {
+            local_nic_path: format!("{ready_ack:?}@rxe0"),
+            peer_nic_path: format!("{}@rxe0", node.engine.name()),
+            qp_num: vec![900_001, 900_002],
+            local_gid: encode_gid(&open("rxe0", &OPTIONS).info().gid),
+            ready_ack,
+            ..Handshake::default()
+        };
+        let (mut socket, mut reply) = (TcpStream::connect(node.engine.name()).unwrap(), Vec::new());
+        socket.write_all(&rpc::encode(rpc::Kind::Handshake, &request)).unwrap();
+        socket.read_to_end(&mut reply).unwrap();
+        <[u32; 2]>::try_from(rpc::decode_json::<Handshake>(&reply[9..]).unwrap().qp_num).unwrap()
+    };
+    assert_ne!(pairs_for(None), pairs_for(None));
+    assert_eq!(pairs_for(Some(false)), pairs_for(Some(false)));
 }

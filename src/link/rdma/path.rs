@@ -39,6 +39,8 @@ pub struct Endpoint {
     pub far: Option<Far>,
     /// The peer's pairs that already send to these, if its request was answered without connecting.
     pub promised_to: Option<Vec<u32>>,
+    /// A request from the peer has been answered with these pairs.
+    pub answered: bool,
     /// The peer's pairs are known to be connected too.
     pub ready: bool,
     /// Posted and not retired, oldest first.

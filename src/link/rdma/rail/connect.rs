@@ -235,6 +235,7 @@ impl Rail {
             pairs: Vec::new(),
             far: None,
             promised_to: None,
+            answered: false,
             ready: false,
             chains: VecDeque::new(),
             sequence: 0,
@@ -380,7 +381,11 @@ impl Rail {
 
     fn answer(&mut self, lane: LaneId, request: &Handshake) -> Result<Handshake> {
         let (path, far) = (self.paths.get_mut(&lane).expect("the caller found the path"), far_of(request));
-        let usable = path.endpoint.as_mut().filter(|endpoint| endpoint.failure.is_none());
+        // Old stock dials again only after it has reset its pairs, which may keep their numbers.
+        let is_spent =
+            |endpoint: &Endpoint| endpoint.answered && endpoint.far.is_some() && request.ready_ack.is_none();
+        let usable =
+            path.endpoint.as_mut().filter(|endpoint| endpoint.failure.is_none() && !is_spent(endpoint));
         let is_repeat = usable.as_ref().is_some_and(|endpoint| endpoint.far.as_ref() == Some(&far));
         if request.ready_ack == Some(true) {
             usable
@@ -414,7 +419,8 @@ impl Rail {
         Ok(self.reply_to(lane, request))
     }
 
-    fn reply_to(&self, lane: LaneId, request: &Handshake) -> Handshake {
+    fn reply_to(&mut self, lane: LaneId, request: &Handshake) -> Handshake {
+        self.endpoint(lane).expect("the caller made the endpoint").answered = true;
         Handshake { local_nic_path: request.peer_nic_path.clone(), ..self.introduce(lane, request.ready_ack) }
     }
 }
