@@ -63,12 +63,25 @@ pub struct RdmaSettings {
     pub device_filter: Vec<String>,
     /// A file with the topology to use when `installTransport` is given none.
     pub topology_file: Option<String>,
+    pub nic: NicOptions,
+}
+
+/// The operator's choices that apply to every NIC.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NicOptions {
+    /// `MC_IB_PORT`.
     pub port: u8,
+    /// `MC_GID_INDEX`; `None` picks the best GID.
     pub gid_index: Option<u8>,
+    /// `MC_MTU`: an upper bound on the port's active MTU.
     pub mtu_bytes: u32,
+    /// `MC_PKEY_INDEX`.
     pub pkey_index: u16,
+    /// `MC_IB_TC`.
     pub traffic_class: u8,
+    /// `MC_IB_SL`.
     pub service_level: u8,
+    /// `MC_IB_PCI_RELAXED_ORDERING`.
     pub relaxed_ordering: bool,
 }
 
@@ -177,16 +190,18 @@ impl RdmaSettings {
                 .map(Into::into)
                 .collect(),
             topology_file: source.text("MC_CUSTOM_TOPO_JSON"),
-            port: source.number("MC_IB_PORT", 1..=u8::MAX)?.unwrap_or(1),
-            gid_index,
-            mtu_bytes: mtu_bytes.unwrap_or(4096),
-            pkey_index: source.number("MC_PKEY_INDEX", 0..=u16::MAX)?.unwrap_or(0),
-            traffic_class: source.number_or_auto("MC_IB_TC", u8::MAX)?.unwrap_or(0),
-            service_level: source.number_or_auto("MC_IB_SL", 15)?.unwrap_or(0),
-            // Mooncake's 2 means "where the device has it", which is what on means here.
-            relaxed_ordering: source
-                .number("MC_IB_PCI_RELAXED_ORDERING", 0..=2)?
-                .is_none_or(|mode| mode != 0),
+            nic: NicOptions {
+                port: source.number("MC_IB_PORT", 1..=u8::MAX)?.unwrap_or(1),
+                gid_index,
+                mtu_bytes: mtu_bytes.unwrap_or(4096),
+                pkey_index: source.number("MC_PKEY_INDEX", 0..=u16::MAX)?.unwrap_or(0),
+                traffic_class: source.number_or_auto("MC_IB_TC", u8::MAX)?.unwrap_or(0),
+                service_level: source.number_or_auto("MC_IB_SL", 15)?.unwrap_or(0),
+                // Mooncake's 2 means "where the device has it", which is what on means here.
+                relaxed_ordering: source
+                    .number("MC_IB_PCI_RELAXED_ORDERING", 0..=2)?
+                    .is_none_or(|mode| mode != 0),
+            },
         })
     }
 }
@@ -261,13 +276,13 @@ mod tests {
         assert_eq!(with("WEIR_CQ_DEPTH", "").unwrap().rdma.cq_depth, 4096);
         assert_eq!(with("WEIR_BIND", "[::1]").unwrap().bind, Some("::1".parse().unwrap()));
         assert_eq!(with("MC_TE_FILTERS", "a, b,").unwrap().rdma.device_filter, ["a", "b"]);
-        assert_eq!(with("NCCL_IB_GID_INDEX", "-1").unwrap().rdma.gid_index, None);
+        assert_eq!(with("NCCL_IB_GID_INDEX", "-1").unwrap().rdma.nic.gid_index, None);
     }
 
     #[test]
     fn what_an_env_file_leaves_on_a_value_is_dropped() {
-        assert_eq!(with("MC_GID_INDEX", "\u{feff}\"3\"\r").unwrap().rdma.gid_index, Some(3));
-        assert_eq!(with("MC_IB_TC", "-1").unwrap().rdma.traffic_class, 0);
+        assert_eq!(with("MC_GID_INDEX", "\u{feff}\"3\"\r").unwrap().rdma.nic.gid_index, Some(3));
+        assert_eq!(with("MC_IB_TC", "-1").unwrap().rdma.nic.traffic_class, 0);
         assert_eq!(with("MC_METADATA_CLUSTER_ID", "'East' ").unwrap().store.cluster.unwrap(), "East");
         assert_eq!(
             with("MC_TCP_BIND_ADDRESS", "[::1]\n").unwrap().store.advertised_host.unwrap().host,

@@ -17,6 +17,31 @@ pub struct Choice(
     #[serde(deserialize_with = "or_default")] pub Vec<String>,
 );
 
+/// Mooncake's parser takes comments and trailing commas. They become spaces, so positions stay right.
+fn strict(json: &str) -> Vec<u8> {
+    let mut bytes = json.as_bytes().to_vec();
+    let (mut at, mut in_string, mut comma) = (0, false, None);
+    while at < bytes.len() {
+        let mut next = at + 1;
+        match &bytes[at..] {
+            [b'\\', ..] if in_string => next += 1,
+            [b'"', ..] => (in_string, comma) = (!in_string, None),
+            _ if in_string => {}
+            [b'/', kind @ (b'/' | b'*'), ..] => {
+                let end = if *kind == b'/' { "\n" } else { "*/" };
+                next = json[at + 2..].find(end).map_or(json.len(), |length| at + 2 + length + end.len());
+                bytes[at..next].iter_mut().filter(|byte| **byte != b'\n').for_each(|byte| *byte = b' ');
+            }
+            [b',', ..] => comma = Some(at),
+            [b']' | b'}', ..] => comma.take().into_iter().for_each(|comma| bytes[comma] = b' '),
+            [byte, ..] if byte.is_ascii_whitespace() => {}
+            _ => comma = None,
+        }
+        at = next;
+    }
+    bytes
+}
+
 impl Topology {
     /// Reads the JSON that users give to `installTransport`. Blank text names no device.
     pub fn parse(text: &str) -> Result<Self> {
@@ -24,7 +49,7 @@ impl Topology {
         if json.is_empty() {
             return Ok(Self::default());
         }
-        let mut topology: Self = serde_json::from_str(json).map_err(|why| {
+        let mut topology: Self = serde_json::from_slice(&strict(json)).map_err(|why| {
             error!(
                 Invalid,
                 r#"the topology is not valid ({why}); write it like {{"cpu:0": [["mlx5_0"], []]}}"#
@@ -88,6 +113,12 @@ mod tests {
         let topology = Topology::parse(text).unwrap();
         assert_eq!(topology.devices(), ["b", "a", "c"]);
         assert!(topology.prefers("a") && !topology.prefers("c"));
+    }
+
+    #[test]
+    fn comments_and_trailing_commas_pass_as_in_mooncake() {
+        let text = "// né\n{\"cpu:0\": [[\"a//b\", /* , */ \"\\\",]\", ], [],], // end\n}";
+        assert_eq!(Topology::parse(text).unwrap().devices(), ["a//b", "\",]"]);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::sync::Arc;
 
-use super::nic::{Nic, NicOptions};
+use super::nic::Nic;
 use super::verbs;
 use crate::base::error::{Result, error};
 use crate::base::settings::RdmaSettings;
@@ -29,18 +29,9 @@ pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discove
         names.retain(|name| settings.device_filter.is_empty() || settings.device_filter.contains(name));
         wanted = Topology([("cpu:0".into(), Choice(names, Vec::new()))].into());
     }
-    let options = NicOptions {
-        port: settings.port,
-        gid_index: settings.gid_index,
-        mtu_bytes: settings.mtu_bytes,
-        pkey_index: settings.pkey_index,
-        traffic_class: settings.traffic_class,
-        service_level: settings.service_level,
-        relaxed_ordering: settings.relaxed_ordering,
-    };
     let (mut nics, mut failures) = (Vec::new(), Vec::new());
     for name in wanted.devices() {
-        match verbs::open(name, &options) {
+        match verbs::open(name, &settings.nic) {
             Ok(nic) => nics.push(nic),
             Err(why) => failures.push(why),
         }
@@ -74,5 +65,10 @@ fn read_topology(path: &str) -> Result<Topology> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(FILE_MAX_BYTES).read_to_end(&mut bytes));
     read.map_err(|why| error!(Invalid, "cannot read it: {why}"))?;
-    Topology::parse_file(&bytes)
+    let topology = Topology::parse_file(&bytes)?;
+    if topology.is_empty() {
+        Err(error!(Invalid, "it is empty; fill it in, or unset the variable"))
+    } else {
+        Ok(topology)
+    }
 }

@@ -3,27 +3,9 @@
 use std::os::fd::RawFd;
 
 use crate::base::error::{Error, Result};
+pub use crate::base::settings::NicOptions;
 
 pub type Gid = [u8; 16];
-
-/// The operator's choices that apply to every NIC.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NicOptions {
-    /// `MC_IB_PORT`.
-    pub port: u8,
-    /// `MC_GID_INDEX`; `None` picks the best GID.
-    pub gid_index: Option<u8>,
-    /// `MC_MTU`: an upper bound on the port's active MTU.
-    pub mtu_bytes: u32,
-    /// `MC_PKEY_INDEX`.
-    pub pkey_index: u16,
-    /// `MC_IB_TC`.
-    pub traffic_class: u8,
-    /// `MC_IB_SL`.
-    pub service_level: u8,
-    /// `MC_IB_PCI_RELAXED_ORDERING`.
-    pub relaxed_ordering: bool,
-}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NicInfo {
