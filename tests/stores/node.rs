@@ -141,6 +141,10 @@ impl Outsider {
             .args(env::args_os().skip(1))
             .env("WEIR_TEST_JOIN", server.connection())
             .env("WEIR_TEST_LEAVE", &leave);
+        // Reserved here, so that no other case takes them after the crash.
+        let ports = reserve_ports();
+        command.env("MC_MIN_RPC_PORT", ports.start.to_string());
+        command.env("MC_MAX_RPC_PORT", (ports.end - 1).to_string());
         let (process, client) = (Process::start(&mut command, &folder().join("log")), server.client());
         eventually("the other process", || Records::of(&*client, Self::NAME).is_some());
         Self { process, records: Records::of(&*client, Self::NAME).unwrap(), leave }
@@ -154,7 +158,9 @@ impl Outsider {
     /// Plays the part, if this process was started for it.
     pub fn act() -> Option<()> {
         let (connection, leave) = (env::var("WEIR_TEST_JOIN").ok()?, env::var_os("WEIR_TEST_LEAVE")?);
-        let _node = Node::create(&connection, Self::NAME, Self::SEED, &[]).unwrap();
+        let ports = ["MC_MIN_RPC_PORT", "MC_MAX_RPC_PORT"].map(|name| (name, env::var(name).unwrap()));
+        let ports = ports.each_ref().map(|(name, port)| (*name, port.as_str()));
+        let _node = Node::create(&connection, Self::NAME, Self::SEED, &ports).unwrap();
         while !fs::exists(&leave).unwrap() {
             thread::sleep(PATIENCE / 1000);
         }
