@@ -56,6 +56,9 @@ class Stock(Engine):
     def register(self, address: int, size: int) -> None:
         assert self.engine.register_memory(address, size) == 0
 
+    def unregister(self, address: int) -> None:
+        assert self.engine.unregister_memory(address) == 0
+
     def transfer(self, op: Op, peer: str, requests: list[Request], notice: Notice | None = None) -> int:
         opcode = self.module.TransferOpcode.Read if op == "read" else self.module.TransferOpcode.Write
         local, remote, lengths = map(list, zip(*requests, strict=True))
@@ -111,6 +114,7 @@ SIGNATURES = {
     "genNotifyInEngine": (c_int, c_void_p, c_uint64, NotifyMsg),
     "getNotifsFromEngine": (ctypes.POINTER(NotifyMsg), c_void_p, c_void_p),
     "freeNotifsMsgBuf": (c_int, c_void_p, c_int),
+    "syncSegmentCache": (c_int, c_void_p),
     "weir_wait": (c_int, c_void_p, c_uint64, c_int32),
     "weir_cancel": (c_int, c_void_p, c_uint64),
     "weir_counter": (c_int, c_void_p, c_char_p, c_void_p),
@@ -143,6 +147,9 @@ class Weir(Engine):
 
     def can_open(self, peer: str) -> bool:
         return self.api.openSegment(self.engine, peer.encode()) >= 0
+
+    def sync(self) -> None:
+        self._require(self.api.syncSegmentCache(self.engine) == 0)
 
     def destroy(self) -> None:
         self.api.destroyTransferEngine(self.engine)

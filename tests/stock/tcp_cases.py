@@ -138,6 +138,22 @@ def region_registered_later(world: World, release: str) -> None:
 
 
 @case("tcp", release=RELEASES)
+def region_unregistered_later(world: World, release: str) -> None:
+    mine, theirs = pair(world, release, SMALL)
+    both_ways(mine, theirs)
+    theirs.node.call("unregister", theirs.address)
+    # The newest release refuses by itself. The others would take the bytes, so Weir must be told.
+    if release != NEWEST:
+        mine.node.call("sync")
+    mine.scramble()
+    before, move = theirs.bytes[:], Move("write", mine, theirs)
+    batch = mine.node.call("submit", *move.arguments(1000))
+    expect(mine.node.call("wait", batch), ERR_REFUSED, move.what)
+    theirs.expect(before, "after stock unregistered it")
+    both_ways(mine, theirs.node.buffer(SMALL))
+
+
+@case("tcp", release=RELEASES)
 def weir_refuses_bad_ranges(world: World, release: str) -> None:
     # With its pool on, the newest release fails requests unsent for a second after every fourth refusal.
     weir, stock = world.weir(), world.stock(release, MC_TCP_ENABLE_CONNECTION_POOL="0")
@@ -254,6 +270,7 @@ def frozen_stock(world: World, release: str) -> None:
         move.check()
         for batch in batches:
             expect(mine.node.call("wait", batch), ERR_TIMEOUT, "a batch to a frozen peer")
+        expect(mine.node.counter("slices.replayed"), 0, "slices kept for a second deadline")
     both_ways(mine, theirs)
 
 
