@@ -95,6 +95,18 @@ impl Topology {
         self.0.values().any(|choice| choice.0.iter().any(|name| name == device))
     }
 
+    /// Spells each device as `known` does, where they differ only in letter case.
+    pub fn respell(&mut self, known: &[String]) {
+        let names = self.0.values_mut().flat_map(|choice| choice.0.iter_mut().chain(&mut choice.1));
+        for name in names.filter(|name| !known.contains(name)) {
+            known
+                .iter()
+                .find(|known| known.eq_ignore_ascii_case(name))
+                .into_iter()
+                .for_each(|known| name.clone_from(known));
+        }
+    }
+
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         for Choice(preferred, others) in self.0.values_mut() {
             preferred.retain(|name| keep(name));
@@ -119,6 +131,13 @@ mod tests {
     fn comments_and_trailing_commas_pass_as_in_mooncake() {
         let text = "// né\n{\"cpu:0\": [[\"a//b\", /* , */ \"\\\",]\", ], [],], // end\n}";
         assert_eq!(Topology::parse(text).unwrap().devices(), ["a//b", "\",]"]);
+    }
+
+    #[test]
+    fn a_device_may_be_in_any_letter_case() {
+        let mut topology = Topology::parse(r#"{"cpu:0": [["MLX5_0", "roceP1"], ["other"]]}"#).unwrap();
+        topology.respell(&["mlx5_0", "rocep1", "roceP1"].map(String::from));
+        assert_eq!(topology.devices(), ["mlx5_0", "roceP1", "other"]);
     }
 
     #[test]

@@ -24,9 +24,13 @@ pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discove
         wanted = read_topology(path)
             .map_err(|why| why.context(format_args!("MC_CUSTOM_TOPO_JSON is {path:?}")))?;
     }
+    let mut names = verbs::device_names()?;
+    wanted.respell(&names);
     if wanted.devices().is_empty() {
-        let mut names = verbs::device_names()?;
-        names.retain(|name| settings.device_filter.is_empty() || settings.device_filter.contains(name));
+        let filter = &settings.device_filter;
+        names.retain(|name| {
+            filter.is_empty() || filter.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))
+        });
         wanted = Topology([("cpu:0".into(), Choice(names, Vec::new()))].into());
     }
     let (mut nics, mut failures) = (Vec::new(), Vec::new());
