@@ -9,6 +9,7 @@ use crate::base::error::{Result, error};
 use crate::base::sync::{lock, wait_while};
 use crate::base::sys;
 use crate::wire::descriptor::Descriptor;
+use crate::wire::encode_json;
 use crate::wire::record::RpcMeta;
 
 /// How soon a store that has come back empty is noticed.
@@ -62,17 +63,11 @@ impl Entries {
         }
         let is_new = !matches!(owner, Owner::This);
         if is_new {
-            store.put(
-                &meta_key,
-                &serde_json::to_vec(&self.meta).expect("wire structs have only string keys"),
-            )?;
+            store.put(&meta_key, &encode_json(&self.meta))?;
         }
         let is_due = changed || is_new || (audit && store.get(&descriptor_key)?.is_none());
         match is_due.then(&self.describe).flatten() {
-            Some(descriptor) => store.put(
-                &descriptor_key,
-                &serde_json::to_vec(&descriptor).expect("wire structs have only string keys"),
-            ),
+            Some(descriptor) => store.put(&descriptor_key, &encode_json(&descriptor)),
             None => Ok(()),
         }
     }

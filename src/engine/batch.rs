@@ -16,7 +16,7 @@ use crate::link::transfer::Outcomes;
 use crate::link::worker::Link;
 
 /// About fifty times the largest real call.
-pub const BATCH_TASKS_MAX: usize = 1 << 24;
+const BATCH_TASKS_MAX: usize = 1 << 24;
 /// Unfinished tasks over all of an engine's batches.
 const WAITING_MAX: u64 = 1 << 26;
 /// Different reasons that one batch remembers. Tasks that fail for yet others show the first.

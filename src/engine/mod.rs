@@ -20,8 +20,7 @@ mod transfers;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
-pub use batch::{BATCH_TASKS_MAX, TaskState};
-pub use segments::LOCAL_SEGMENT;
+pub use batch::TaskState;
 pub use transfers::{Request, Span, Spans};
 
 use crate::base::counters::Counters;

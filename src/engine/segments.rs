@@ -12,7 +12,7 @@ use crate::base::sync::{read, write};
 use crate::link::transfer::Selection;
 
 /// The engine's own segment.
-pub const LOCAL_SEGMENT: i32 = 0;
+const LOCAL_SEGMENT: i32 = 0;
 const PEERS_MAX: usize = 65_536;
 /// Descriptors that `sync_segments` fetches at once.
 const REFRESHES_MAX: usize = 256;

@@ -7,7 +7,7 @@ use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{JoinHandle, yield_now};
 use std::time::{Duration, Instant};
 
@@ -194,12 +194,16 @@ impl<M: Machine> Worker<M> {
         result
     }
 
+    fn lock_between_turns(&self) -> MutexGuard<'_, Slot<M>> {
+        self.queued.fetch_add(1, Relaxed);
+        let slot = lock(&self.slot);
+        self.queued.fetch_sub(1, Relaxed);
+        slot
+    }
+
     /// Changes the machine between two turns. Fails only if it has stopped.
     pub fn with<T>(&self, change: impl FnOnce(&mut M) -> T) -> Result<T> {
-        self.queued.fetch_add(1, Relaxed);
-        let mut slot = lock(&self.slot);
-        self.queued.fetch_sub(1, Relaxed);
-        self.change(&mut slot, change)
+        self.change(&mut self.lock_between_turns(), change)
     }
 }
 
@@ -211,9 +215,7 @@ impl<M: Machine> Driven for Worker<M> {
 
     fn stop(&self, why: &Error) {
         self.withdraw(Selection::All, why);
-        self.queued.fetch_add(1, Relaxed);
-        lock(&self.slot).machine = Err(why.clone());
-        self.queued.fetch_sub(1, Relaxed);
+        self.lock_between_turns().machine = Err(why.clone());
         self.rely_on_thread_now();
         if let Some(thread) = lock(&self.thread).take() {
             let _ = thread.join();

@@ -10,4 +10,4 @@ mod table;
 
 pub use chunk::Chunk;
 pub use region::{Device, DeviceCopy, Keys, Lease, Region, RegionSpec};
-pub use table::{Binder, Binding, Bindings, Miss, REGIONS_MAX, RUN_REGIONS_MAX, RegionTable};
+pub use table::{Binder, Binding, Bindings, Miss, RUN_REGIONS_MAX, RegionTable};

@@ -10,7 +10,7 @@ use crate::base::error::{Result, error};
 use crate::base::sync::{read, write};
 
 /// Serving engines register a few hundred; Mooncake Store, some thousands.
-pub const REGIONS_MAX: usize = 1 << 18;
+const REGIONS_MAX: usize = 1 << 18;
 
 /// That one range may run through. It bounds what a request costs to check.
 pub const RUN_REGIONS_MAX: usize = 256;

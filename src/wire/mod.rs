@@ -58,6 +58,10 @@ impl Notice {
     }
 }
 
+pub fn encode_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("wire structs have only string keys")
+}
+
 /// Reads `null` as the empty value, which is how Mooncake's JSON library writes an untouched list.
 fn or_default<'de, D, T>(input: D) -> Result<T, D::Error>
 where

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Notice};
+use super::{Identity, Notice, encode_json};
 use crate::base::error::{Result, error};
 
 /// Read as an RPC length this is far above any limit, so both protocols can share a port.
@@ -52,7 +52,7 @@ pub enum Answer {
 }
 
 pub fn encode_greeting(greeting: &impl Serialize) -> Vec<u8> {
-    let json = serde_json::to_vec(greeting).expect("wire structs have only string keys");
+    let json = encode_json(greeting);
     [&MAGIC[..], &(json.len() as u32).to_le_bytes(), &json].concat()
 }
 

@@ -3,12 +3,12 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::CALL_TIME_MAX;
 use crate::base::name::Name;
-use crate::base::sync::lock;
+use crate::base::sync::{lock, wait_while};
 use crate::base::sys;
 
 #[derive(Debug)]
@@ -55,10 +55,9 @@ impl Endpoint {
             return Ok(vec![address]);
         }
         let lookup = self.start_lookup(port)?;
-        let (answer, _) = lookup
-            .answered
-            .wait_timeout_while(lock(&lookup.answer), time_left(deadline)?, |answer| answer.is_none())
-            .unwrap_or_else(PoisonError::into_inner);
+        time_left(deadline)?;
+        let answer =
+            wait_while(&lookup.answered, lock(&lookup.answer), Some(deadline), |answer| answer.is_none());
         answer.clone().unwrap_or_else(|| Err("the name server is silent".into())).map_err(|why| {
             io::Error::other(format!("its host could not be looked up ({why}); check the name and DNS"))
         })
