@@ -92,6 +92,65 @@ typedef enum {
 typedef void (*weir_log_callback_t)(void *context, int level, const char *line);
 
 typedef struct {
+  const char *location;
+  uint64_t addr;
+  uint64_t length;
+} weir_buffer_t;
+
+// Later releases may add fields at the end.
+typedef struct {
+  // Never 0. It changes when any other field does.
+  uint64_t version;
+  const char *name;
+  // "tcp" or "rdma", or what else a stock peer says.
+  const char *protocol;
+  // The NIC matrix, as JSON.
+  const char *topology;
+  // The regions that are open to peers, in order of registration.
+  const weir_buffer_t *buffers;
+  size_t buffer_count;
+} weir_segment_t;
+
+// Either part may have any bytes. A stock peer gets what is not UTF-8 as U+FFFD.
+typedef struct {
+  const char *name;
+  size_t name_len;
+  const char *text;
+  size_t text_len;
+} weir_notice_t;
+
+// In order of arrival. Each part also has a NUL after its length.
+typedef struct {
+  const weir_notice_t *items;
+  size_t count;
+} weir_notices_t;
+
+// One NIC that memory at `location` may use. A location with none has one entry, whose `nic` is NULL.
+typedef struct {
+  const char *location;
+  const char *nic;
+  bool preferred;
+} weir_nic_choice_t;
+
+// Later releases may add fields at the end.
+typedef struct {
+  // The same, as installTransport takes it.
+  const char *json;
+  const weir_nic_choice_t *choices;
+  size_t choice_count;
+} weir_topology_t;
+
+// Later releases may add fields at the end.
+typedef struct {
+  uint16_t rpc_port;
+  bool has_tcp;
+  // The NICs in use. It is 0 unless "rdma" is installed.
+  size_t nic_count;
+  // Their matrix, as JSON.
+  const char *topology;
+} weir_engine_info_t;
+
+typedef struct {
   uintptr_t local_addr;
   uintptr_t remote_addr;
   size_t len;
@@ -125,6 +184,10 @@ int weir_get_transfer_status(transfer_engine_t engine,
 
 // The twin of freeBatchID.
 int weir_free_batch_id(transfer_engine_t engine, batch_id_t batch_id);
+
+// As getTransferStatus, for all of a batch: STATUS_WAITING until every task is final, even if one has
+// failed. An empty batch has completed.
+int weir_batch_status(transfer_engine_t engine, batch_id_t batch_id, transfer_status_t *status);
 
 // The twin of createTransferEngine.
 transfer_engine_t weir_create_transfer_engine(const char *metadata_conn_string,
@@ -160,6 +223,10 @@ void weir_enable_graceful_shutdown(transfer_engine_t engine);
 // This thread's last failure, in words; "" if it has had none. Valid until its next failure.
 const char *weir_last_error(void);
 
+// For code on top of this API that finds a fault itself: logs `sentence` as a warning, and makes it
+// this thread's last error.
+void weir_set_last_error(const char *function, const char *sentence);
+
 // The library's version, such as "0.1.0".
 const char *weir_version(void);
 
@@ -174,6 +241,35 @@ const char *weir_counter_name(size_t index);
 // Weir. Once this returns, the previous one is not running and is never called again.
 int weir_set_log_callback(weir_log_callback_t callback, void *context, int max_level);
 
+// Releases an answer whose function says so, with all that it points to. NULL is ignored.
+void weir_free(void *answer);
+
+// Describes an open segment in `*segment`, for weir_free; or sets it to NULL if the description is still
+// `known_version`. It waits for the peer only the first time, after a lost connection or
+// syncSegmentCache, or with `afresh`. Without `afresh`, a silent peer's last description stands.
+int weir_describe_segment(transfer_engine_t engine,
+                          uint64_t segment_id,
+                          bool afresh,
+                          uint64_t known_version,
+                          weir_segment_t **segment);
+
+// Copies the name that a segment was opened by, cut to fit. 513 bytes hold any. Segment 0 is this engine.
+int weir_segment_name(transfer_engine_t engine, uint64_t segment_id, char *buf_out, size_t buf_len);
+
+// Gives WEIR_ERR_OVERLAP if any byte of the range is registered, and leaves no sentence for that.
+int weir_check_overlap(transfer_engine_t engine, const void *addr, size_t length);
+
+// Gives 0 if the engine of that name answers now. A frozen one takes MC_TRANSFER_TIMEOUT to fail.
+int weir_probe(transfer_engine_t engine, const char *remote_engine);
+
+// Writes this engine's address and descriptor to the metadata store, and fails if that does not take
+// them. With P2PHANDSHAKE there is nothing to do.
+int weir_republish(transfer_engine_t engine);
+
+// For a peer's name, as removeLocalSegment: its records in the store are its own, and stay. For this
+// engine's name, takes its descriptor out of the store until it changes or weir_republish is called.
+int weir_remove_descriptor(transfer_engine_t engine, const char *segment_name);
+
 // The twin of genNotifyInEngine.
 int weir_gen_notify_in_engine(transfer_engine_t engine, uint64_t target_id, notify_msg_t notify_msg);
 
@@ -182,6 +278,19 @@ notify_msg_t *weir_get_notifs_from_engine(transfer_engine_t engine, int *size);
 
 // The twin of freeNotifsMsgBuf.
 int weir_free_notifs_msg_buf(notify_msg_t *msg, int size);
+
+// Returns once the notice is in the inbox of the engine named `remote_engine`. It connects on demand.
+int weir_notify(transfer_engine_t engine, const char *remote_engine, weir_notice_t notice);
+
+// As submitTransferWithNotify, but gives a WEIR_ERR_* code.
+int weir_submit_with_notice(transfer_engine_t engine,
+                            batch_id_t batch_id,
+                            const transfer_request_t *entries,
+                            size_t count,
+                            weir_notice_t notice);
+
+// Empties the inbox into `*notices`, for weir_free; or sets it to NULL if there are none.
+int weir_take_notices(transfer_engine_t engine, weir_notices_t **notices);
 
 // Mooncake Store's call, with the engine for `this`. As registerLocalMemory; unregisterLocalMemory
 // undoes it. Without `update_metadata` it does not wait for a metadata store, but still publishes.
@@ -236,6 +345,20 @@ int weir_sync_segment_cache(transfer_engine_t engine);
 
 // The twin of warmupEfaSegment.
 int weir_warmup_efa_segment(transfer_engine_t engine, const char *segment_name);
+
+// Gives each NUMA node with the NICs that can be opened, for weir_free. `nic_names` is "" for all that
+// MC_TE_FILTERS allows, or some of them with commas between. Finding none is no failure.
+int weir_find_nics(const char *nic_names, weir_topology_t **topology);
+
+// Reads the JSON that installTransport takes, for weir_free.
+int weir_parse_topology(const char *json, weir_topology_t **topology);
+
+// Installs "rdma" on what weir_find_nics finds, or "tcp" if that is nothing. MC_FORCE_TCP, MC_FORCE_HCA
+// and MC_CUSTOM_TOPO_JSON apply as they do to createTransferEngine's auto_discover.
+int weir_auto_install(transfer_engine_t engine, const char *nic_names);
+
+// Says what the engine has installed, for weir_free.
+int weir_describe_engine(transfer_engine_t engine, weir_engine_info_t **info);
 
 // HIXL's call, with the engine for `this`. Moves any number of descriptors between this engine and
 // the one named `remote_engine`, connecting on demand, and gives a WEIR_SYNC_* code. A descriptor that

@@ -22,6 +22,8 @@ pub struct Settings {
     pub same_host: bool,
     pub force_tcp: bool,
     pub force_rdma: bool,
+    /// Answer for a peer's buffers from its last descriptor.
+    pub keep_descriptions: bool,
     /// Speak only version 1 of Mooncake's TCP protocol to stock targets.
     pub stock_v1: bool,
     /// At once to a stock target that takes one request on each.
@@ -135,6 +137,7 @@ impl Settings {
             same_host: source.switch("WEIR_SAME_HOST")?.unwrap_or(true),
             force_tcp: source.is_set("MC_FORCE_TCP"),
             force_rdma: source.is_set("MC_FORCE_HCA"),
+            keep_descriptions: !source.is_set("MC_DISABLE_METACACHE"),
             stock_v1: source.number("MC_TCP_PROTO", 1..=2)? == Some(1),
             stock_connections: connections("MC_TCP_LANES_PER_PEER")?
                 .or(connections("MC_TCP_MAX_CONNECTIONS_PER_PEER")?)

@@ -5,7 +5,8 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::owner::{Claim, Owner};
-use crate::base::error::{Result, error};
+use crate::base::error::{Error, Result, error};
+use crate::base::runtime::destroyed;
 use crate::base::sync::{lock, wait_while};
 use crate::base::sys;
 use crate::wire::descriptor::Descriptor;
@@ -28,6 +29,13 @@ const GATHER: Duration = Duration::from_millis(50);
 /// The descriptor to publish; `None` while no transport is installed, as with stock.
 pub type Describe = Box<dyn Fn() -> Option<Descriptor> + Send>;
 
+/// Whether the store is to have the descriptor. It has the address either way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Listing {
+    Shown,
+    Hidden,
+}
+
 pub struct Publisher {
     shared: Arc<(Mutex<State>, Condvar)>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -40,8 +48,19 @@ struct State {
     awaited: u64,
     /// When the allowance of prompt changes is full again.
     refilled_at: Instant,
-    failing: bool,
+    /// The changes that have been tried, and those that `flush` wants tried at once.
+    tried: u64,
+    demanded: u64,
+    listing: Listing,
+    /// Of the last try.
+    failure: Option<Error>,
     stopping: bool,
+}
+
+impl State {
+    fn is_urgent(&self) -> bool {
+        self.stopping || self.demanded > self.tried
+    }
 }
 
 struct Entries {
@@ -52,7 +71,7 @@ struct Entries {
 
 impl Entries {
     /// Makes the store right, unless another engine has the name by now.
-    fn publish(&self, changed: bool, audit: bool) -> Result<()> {
+    fn publish(&self, changed: bool, audit: bool, listing: Listing) -> Result<()> {
         let (Claim { registry, name, .. }, owner) = (&self.claim, self.claim.owner()?);
         let (store, meta_key, descriptor_key) =
             (&registry.store, registry.keys.rpc_meta(name), registry.keys.descriptor(name));
@@ -64,6 +83,9 @@ impl Entries {
         let is_new = !matches!(owner, Owner::This);
         if is_new {
             store.put(&meta_key, &encode_json(&self.meta))?;
+        }
+        if listing == Listing::Hidden {
+            return if changed { store.delete(&descriptor_key) } else { Ok(()) };
         }
         let is_due = changed || is_new || (audit && store.get(&descriptor_key)?.is_none());
         match is_due.then(&self.describe).flatten() {
@@ -84,13 +106,15 @@ impl Entries {
     fn keep(&self, (state, changed): &(Mutex<State>, Condvar)) {
         let (mut gather_until, mut audit_at) = (Instant::now(), Instant::now() + AUDIT);
         loop {
-            let idle =
-                |state: &mut State| !state.stopping && (state.failing || state.changes == state.published);
+            let idle = |state: &mut State| {
+                !state.is_urgent() && (state.failure.is_some() || state.changes == state.published)
+            };
             let guard = wait_while(changed, lock(state), Some(Instant::now() + HEARTBEAT), idle);
             let guard = wait_while(changed, guard, Some(gather_until), |state| {
-                !state.stopping && state.awaited <= state.published
+                !state.is_urgent() && state.awaited <= state.published
             });
-            let State { changes, published, failing, stopping, .. } = *guard;
+            let State { changes, published, listing, stopping, .. } = *guard;
+            let failing = guard.failure.is_some();
             drop(guard);
             if stopping {
                 return self
@@ -102,7 +126,7 @@ impl Entries {
             if audit {
                 audit_at = began + AUDIT;
             }
-            let result = self.publish(changes != published || failing, audit);
+            let result = self.publish(changes != published || failing, audit, listing);
             // A large descriptor or a slow store gets a fifth of the time at most.
             gather_until = Instant::now() + (4 * began.elapsed()).clamp(GATHER, HEARTBEAT);
             match (&result, failing) {
@@ -113,8 +137,8 @@ impl Entries {
                 _ => {}
             }
             let mut state = lock(state);
-            state.failing = result.is_err();
             state.published = if result.is_ok() { changes } else { published };
+            (state.tried, state.failure) = (changes, result.err());
             changed.notify_all();
         }
     }
@@ -124,13 +148,16 @@ impl Publisher {
     /// Publishes once before it returns, and fails if that does.
     pub fn start(claim: Claim, meta: RpcMeta, describe: Describe) -> Result<Self> {
         let entries = Entries { claim, meta, describe };
-        entries.publish(true, false).inspect_err(|_| _ = entries.withdraw())?;
+        entries.publish(true, false, Listing::Shown).inspect_err(|_| _ = entries.withdraw())?;
         let state = State {
             changes: 0,
             published: 0,
             awaited: 0,
             refilled_at: Instant::now(),
-            failing: false,
+            tried: 0,
+            demanded: 0,
+            listing: Listing::Shown,
+            failure: None,
             stopping: false,
         };
         let shared = Arc::new((Mutex::new(state), Condvar::new()));
@@ -144,8 +171,19 @@ impl Publisher {
 
     /// Notes that the descriptor has changed. Never waits.
     pub fn changed(&self) {
-        lock(&self.shared.0).changes += 1;
+        let mut state = lock(&self.shared.0);
+        (state.changes, state.listing) = (state.changes + 1, Listing::Shown);
         self.shared.1.notify_all();
+    }
+
+    /// Makes the store right at once, and gives the result. The store's client bounds the wait.
+    pub fn flush(&self, listing: Listing) -> Result<()> {
+        let mut state = lock(&self.shared.0);
+        let change = state.changes + 1;
+        (state.changes, state.demanded, state.listing) = (change, change, listing);
+        self.shared.1.notify_all();
+        let state = wait_while(&self.shared.1, state, None, |state| state.tried < change && !state.stopping);
+        if state.published >= change { Ok(()) } else { Err(state.failure.clone().unwrap_or_else(destroyed)) }
     }
 
     /// Waits for the store to have the changes so far, unless they come thick and fast or it is down.
@@ -156,7 +194,7 @@ impl Publisher {
             self.shared.1.notify_all();
             (state.refilled_at, state.awaited) = (refilled_at, change);
             let unpublished =
-                |state: &mut State| state.published < change && !state.failing && !state.stopping;
+                |state: &mut State| state.published < change && state.failure.is_none() && !state.stopping;
             drop(wait_while(&self.shared.1, state, Some(now + PROMPT_LIMIT), unpublished));
         }
     }

@@ -185,14 +185,38 @@ impl Batch {
             (_, Some(link)) if link.assist() => self.state_of(task)?.0,
             (state, _) => state,
         };
-        // A program written for Mooncake asks for no reason, so the log must have one.
-        if let TaskState::Failed(why) = &state
+        self.log_failure(&state, format_args!("task {task}"));
+        Ok(state)
+    }
+
+    /// As `poll`, for all the tasks together. Even a failure shows only once each of them has ended.
+    pub fn poll_all(&self) -> TaskState {
+        let mut tasks = lock(&self.tasks);
+        if tasks.waiting > 0 {
+            let link = tasks.link_to_drive();
+            drop(tasks);
+            link.inspect(|link| _ = link.assist());
+            tasks = lock(&self.tasks);
+        }
+        if tasks.waiting > 0 {
+            return TaskState::Waiting;
+        }
+        let total = || tasks.lengths.iter().fold(0u64, |total, &length| total.saturating_add(length));
+        let state =
+            tasks.result().map_or_else(TaskState::Failed, |()| TaskState::Completed { bytes: total() });
+        drop(tasks);
+        self.log_failure(&state, format_args!("a batch"));
+        state
+    }
+
+    /// A program written for Mooncake asks for no reason, so the log must have one.
+    fn log_failure(&self, state: &TaskState, what: std::fmt::Arguments<'_>) {
+        if let TaskState::Failed(why) = state
             && why.kind() != ErrorKind::Cancelled
             && !self.logged.swap(true, Relaxed)
         {
-            log::warn!("task {task} failed: {why}");
+            log::warn!("{what} failed: {why}");
         }
-        Ok(state)
     }
 
     /// How many tasks are unfinished, and how many there are.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Engine;
 use crate::base::error::Result;
 use crate::directory::owner::Claim;
-use crate::directory::publisher::Publisher;
+use crate::directory::publisher::{Listing, Publisher};
 use crate::memory::Region;
 use crate::wire::descriptor::{Buffer, Descriptor, Extension};
 use crate::wire::{mooncake_tcp, record};
@@ -83,6 +83,11 @@ impl Engine {
     pub(super) fn republish(&self) {
         self.publisher.get().into_iter().for_each(Publisher::changed);
         self.await_publication();
+    }
+
+    /// Returns once the store, if there is one, has both of this engine's records.
+    pub fn publish_now(&self) -> Result<()> {
+        self.publisher.get().map_or(Ok(()), |publisher| publisher.flush(Listing::Shown))
     }
 
     /// Gives a metadata store a moment to take the latest changes, for stock peers that read them there.

@@ -5,9 +5,11 @@
 mod batch;
 mod batch_table;
 mod describing;
+mod descriptions;
 mod inbox;
 mod links;
 mod notices;
+mod overview;
 mod peer;
 mod ports;
 mod registration;
@@ -21,6 +23,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 pub use batch::TaskState;
+pub use notices::check_notice_size;
+pub use overview::find_nics;
 pub use transfers::{Request, Span, Spans};
 
 use crate::base::counters::Counters;

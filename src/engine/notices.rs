@@ -23,7 +23,11 @@ pub struct Announcement {
 }
 
 pub(super) fn check_size(notice: &Notice) -> Result<()> {
-    match notice.bytes() {
+    check_notice_size(notice.bytes())
+}
+
+pub fn check_notice_size(bytes: usize) -> Result<()> {
+    match bytes {
         ..=Notice::MAX_BYTES => Ok(()),
         bytes => Err(error!(
             Limit,
@@ -36,7 +40,16 @@ pub(super) fn check_size(notice: &Notice) -> Result<()> {
 impl Engine {
     /// Returns once the notice is in the peer's inbox.
     pub fn notify(self: &Arc<Self>, segment: i32, notice: Notice) -> Result<()> {
-        let (engine, peer) = (self.clone(), self.segment(segment)?);
+        self.notify_peer(self.segment(segment)?, notice)
+    }
+
+    /// As `notify`, and connects on demand.
+    pub fn notify_by_name(self: &Arc<Self>, peer: &str, notice: Notice) -> Result<()> {
+        self.notify_peer(self.peer_named(peer)?, notice)
+    }
+
+    fn notify_peer(self: &Arc<Self>, peer: Arc<Peer>, notice: Notice) -> Result<()> {
+        let engine = self.clone();
         check_size(&notice)?;
         self.runtime.block_on(async move { engine.send_notice(&peer, notice, None).await })
     }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use super::Engine;
+use super::descriptions::Described;
 use super::serving::Presence;
 use super::session::{self, Connected, Way};
 use crate::base::error::{Error, ErrorKind, Result, error};
@@ -21,6 +22,7 @@ pub struct Peer {
     pub key: u64,
     pub name: Arc<str>,
     state: Mutex<State>,
+    pub(super) described: Mutex<Option<Described>>,
 }
 
 /// How a peer that has answered takes notices.
@@ -54,6 +56,10 @@ struct Bound {
 pub struct Era(Arc<OnceLock<(Start, u64)>>);
 
 impl Era {
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn differs_from(&self, other: &Self) -> bool {
         self.0.get().zip(other.0.get()).is_some_and(|(one, other)| one != other)
     }
@@ -85,7 +91,7 @@ struct Session {
 
 impl Peer {
     pub fn new(key: u64, name: &str) -> Self {
-        Self { key, name: name.into(), state: Mutex::default() }
+        Self { key, name: name.into(), state: Mutex::default(), described: Mutex::default() }
     }
 
     /// The engine itself, which needs no connection.

@@ -101,10 +101,14 @@ impl Engine {
 
     /// RDMA if there is a device, else TCP. `MC_FORCE_TCP` and `MC_FORCE_HCA` leave no choice.
     pub fn install_best(&self) -> Result<()> {
+        self.install_best_of(|| Ok(Topology::default()))
+    }
+
+    pub(super) fn install_best_of(&self, nics: impl FnOnce() -> Result<Topology>) -> Result<()> {
         if self.settings.force_tcp {
             return Ok(());
         }
-        if let Err(why) = self.install_rdma(Topology::default()) {
+        if let Err(why) = nics().and_then(|nics| self.install_rdma(nics)) {
             if self.settings.force_rdma {
                 return Err(why.context("MC_FORCE_HCA is set"));
             } else if why.kind() == ErrorKind::Invalid {

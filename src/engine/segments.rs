@@ -9,6 +9,7 @@ use super::peer::Peer;
 use crate::base::error::{Result, error};
 use crate::base::promise::Promise;
 use crate::base::sync::{read, write};
+use crate::directory::publisher::Listing;
 use crate::link::transfer::Selection;
 
 /// The engine's own segment.
@@ -90,6 +91,10 @@ impl Engine {
         read(&self.peers).by_id.get(&id).cloned().ok_or_else(unknown)
     }
 
+    pub fn segment_name(&self, id: i32) -> Result<Arc<str>> {
+        Ok(self.segment(id)?.name.clone())
+    }
+
     fn known(&self, name: &str) -> Option<(Arc<Peer>, Option<i32>)> {
         read(&self.peers).by_name.get(trimmed(name)).cloned()
     }
@@ -130,6 +135,7 @@ impl Engine {
 
     /// A peer that does not answer is no error here: its transfers say so.
     fn refresh(self: &Arc<Self>, peers: &[Arc<Peer>]) -> Result<()> {
+        peers.iter().for_each(|peer| peer.outdate_description());
         let start = |peer: &Arc<Peer>| {
             let (engine, peer, done) = (self.clone(), peer.clone(), Promise::default());
             let when_done = done.clone();
@@ -171,6 +177,14 @@ impl Engine {
             peer.abandon(self, &error!(Cancelled, "its segment was removed"));
         }
         Ok(())
+    }
+
+    /// Takes this engine's descriptor out of the store, or forgets a peer.
+    pub fn remove_descriptor(&self, name: &str) -> Result<()> {
+        match self.publisher.get().filter(|_| trimmed(name) == self.own.name) {
+            Some(publisher) => publisher.flush(Listing::Hidden),
+            None => self.remove_segment(name),
+        }
     }
 
     /// Ends all work that was submitted to this peer. On return none of it touches local memory.

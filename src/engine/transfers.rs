@@ -223,6 +223,10 @@ impl Engine {
         self.batches.get(batch)?.poll(task)
     }
 
+    pub fn batch_state(&self, batch: u64) -> Result<TaskState> {
+        Ok(self.batches.get(batch)?.poll_all())
+    }
+
     /// Gives the batch's first failure, if it had one. Running out of time stops nothing.
     pub fn wait(&self, batch: u64, limit: Option<Duration>) -> Result<()> {
         let batch = self.batches.get(batch)?;

@@ -14,5 +14,6 @@ mod boundary;
 mod codes;
 mod handles;
 pub mod mooncake;
+mod parcel;
 mod signals;
 pub mod weir;

@@ -1,12 +1,24 @@
-//! Twins of the batch calls.
+//! Twins of the batch calls, and the state of a whole batch.
 
 use std::ffi::c_int;
 
 use crate::engine::TaskState;
 use crate::ffi::arguments::{array, notice, output, request};
 use crate::ffi::boundary::{remember, status, with_engine};
-use crate::ffi::codes::positive;
+use crate::ffi::codes::{negative, positive};
 use crate::ffi::mooncake::*;
+
+fn status_of(state: TaskState) -> transfer_status_t {
+    let (status, transferred_bytes) = match state {
+        TaskState::Waiting => (STATUS_WAITING, 0),
+        TaskState::Completed { bytes } => (STATUS_COMPLETED, bytes),
+        TaskState::Failed(why) => {
+            remember(&why);
+            (STATUS_FAILED, 0)
+        }
+    };
+    transfer_status_t { status, transferred_bytes }
+}
 
 /// The twin of allocateBatchID.
 #[unsafe(no_mangle)]
@@ -58,15 +70,7 @@ pub unsafe extern "C" fn weir_get_transfer_status(
     with_engine("getTransferStatus", engine, positive, |engine| {
         // SAFETY: the contract in `ffi`.
         let place = unsafe { output(status, "status") }?;
-        let (status, transferred_bytes) = match engine.task_state(batch_id, task_id)? {
-            TaskState::Waiting => (STATUS_WAITING, 0),
-            TaskState::Completed { bytes } => (STATUS_COMPLETED, bytes),
-            TaskState::Failed(why) => {
-                remember(&why);
-                (STATUS_FAILED, 0)
-            }
-        };
-        place.write(transfer_status_t { status, transferred_bytes });
+        place.write(status_of(engine.task_state(batch_id, task_id)?));
         Ok(0)
     })
 }
@@ -75,4 +79,19 @@ pub unsafe extern "C" fn weir_get_transfer_status(
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_free_batch_id(engine: transfer_engine_t, batch_id: batch_id_t) -> c_int {
     status("freeBatchID", engine, positive, |engine| engine.free_batch(batch_id))
+}
+
+/// As getTransferStatus, for all of a batch: STATUS_WAITING until every task is final, even if one has
+/// failed. An empty batch has completed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weir_batch_status(
+    engine: transfer_engine_t,
+    batch_id: batch_id_t,
+    status: *mut transfer_status_t,
+) -> c_int {
+    with_engine("weir_batch_status", engine, negative, |engine| {
+        // SAFETY: the contract in `ffi`.
+        unsafe { output(status, "status") }?.write(status_of(engine.batch_state(batch_id)?));
+        Ok(0)
+    })
 }

@@ -19,6 +19,15 @@ pub extern "C" fn weir_last_error() -> *const c_char {
     last_error()
 }
 
+/// For code on top of this API that finds a fault itself: logs `sentence` as a warning, and makes it
+/// this thread's last error.
+#[unsafe(no_mangle)]
+pub extern "C" fn weir_set_last_error(function: FfiStr<'_>, sentence: FfiStr<'_>) {
+    boundary(function.as_opt_str().unwrap_or("weir_set_last_error"), drop, || {
+        Err(error!(Invalid, "{}", text(&sentence, "the sentence")?))
+    });
+}
+
 /// The library's version, such as "0.1.0".
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_version() -> *const c_char {

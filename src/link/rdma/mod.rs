@@ -10,6 +10,7 @@ mod mend;
 pub mod nic;
 mod path;
 mod rail;
+pub mod survey;
 pub mod verbs;
 
 use std::collections::HashMap;
