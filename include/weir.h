@@ -16,6 +16,19 @@
 #include <stdint.h>
 #include "transfer_engine_c.h"
 
+#define WEIR_ADXL_MEM_DEVICE 0
+
+#define WEIR_ADXL_MEM_HOST 1
+
+// A request's states. Only a vendor gives WEIR_ADXL_TIMEOUT.
+#define WEIR_ADXL_WAITING 0
+
+#define WEIR_ADXL_COMPLETED 1
+
+#define WEIR_ADXL_TIMEOUT 2
+
+#define WEIR_ADXL_FAILED 3
+
 // A bad argument, setting or handle. The codes down to -303 are Mooncake's.
 #define WEIR_ERR_INVALID -1
 
@@ -88,8 +101,14 @@ typedef enum {
   WEIR_WRITE = 1,
 } weir_op_t;
 
-// `line` is one line of UTF-8 with no newline, valid during the call.
-typedef void (*weir_log_callback_t)(void *context, int level, const char *line);
+// The engine behind an adxl::AdxlEngine or a hixl::Hixl. The weir_adxl_* functions are those classes'
+// methods: each gives a WEIR_SYNC_* code, or the vendor's in guard mode, and logs one line if it fails.
+typedef void *weir_adxl_t;
+
+typedef struct {
+  const char *key;
+  const char *value;
+} weir_option_t;
 
 typedef struct {
   const char *location;
@@ -156,9 +175,88 @@ typedef struct {
   size_t len;
 } weir_op_desc_t;
 
+// One engine of a vendor's library. Each function is the weir_adxl_* one of its name, with `context` for
+// the engine, and may run on any thread. The table is copied; `context` is used until `finalize`.
+typedef struct {
+  // sizeof(weir_adxl_vendor_t), so that it can grow.
+  size_t size;
+  void *context;
+  uint32_t (*initialize)(void*);
+  void (*finalize)(void*);
+  uint32_t (*register_mem)(void*, uintptr_t, size_t, int, void**);
+  uint32_t (*deregister_mem)(void*, void*);
+  uint32_t (*connect)(void*, const char*, int32_t);
+  uint32_t (*disconnect)(void*, const char*, int32_t);
+  uint32_t (*transfer_sync)(void*, const char*, weir_op_t, const weir_op_desc_t*, size_t, int32_t);
+  uint32_t (*transfer_async)(void*, const char*, weir_op_t, const weir_op_desc_t*, size_t, void**);
+  uint32_t (*get_transfer_status)(void*, void*, int*);
+} weir_adxl_vendor_t;
+
+// `line` is one line of UTF-8 with no newline, valid during the call.
+typedef void (*weir_log_callback_t)(void *context, int level, const char *line);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Starts an engine that listens at `name`, and writes it to `*adxl`, which must hold NULL or a finalized
+// one. `vendor` is NULL, or turns on guard mode. The option "weir.FailTogether" = "1" makes a request that
+// is reported as failed stop every other request to its peer.
+uint32_t weir_adxl_initialize(weir_adxl_t *adxl,
+                              const char *name,
+                              const weir_option_t *options,
+                              size_t option_count,
+                              const weir_adxl_vendor_t *vendor);
+
+// Ends all transfers and fences the regions that are left. Does nothing if the engine is not running.
+void weir_adxl_finalize(weir_adxl_t adxl);
+
+// `mem_type` is a WEIR_ADXL_MEM_* value. Weir itself asks the device's runtime instead.
+uint32_t weir_adxl_register_mem(weir_adxl_t adxl,
+                                uintptr_t addr,
+                                size_t len,
+                                int mem_type,
+                                void **mem_handle);
+
+// A fence, as unregisterLocalMemory is.
+uint32_t weir_adxl_deregister_mem(weir_adxl_t adxl, void *mem_handle);
+
+// Succeeds at once if the link exists. Transfers need no call to this.
+uint32_t weir_adxl_connect(weir_adxl_t adxl, const char *remote_engine, int32_t timeout_ms);
+
+// Ends the earlier transfers to a peer, connected or not. Those that are moving get time to complete.
+uint32_t weir_adxl_disconnect(weir_adxl_t adxl, const char *remote_engine, int32_t timeout_ms);
+
+// As TransferSync.
+uint32_t weir_adxl_transfer_sync(weir_adxl_t adxl,
+                                 const char *remote_engine,
+                                 weir_op_t op,
+                                 const weir_op_desc_t *descs,
+                                 size_t count,
+                                 int32_t timeout_ms);
+
+// Starts a transfer. `*request` is never NULL after success, and never a value that it has been before.
+uint32_t weir_adxl_transfer_async(weir_adxl_t adxl,
+                                  const char *remote_engine,
+                                  weir_op_t op,
+                                  const weir_op_desc_t *descs,
+                                  size_t count,
+                                  void **request);
+
+// Writes WEIR_ADXL_WAITING, WEIR_ADXL_COMPLETED or WEIR_ADXL_FAILED. The last two free the request.
+uint32_t weir_adxl_get_transfer_status(weir_adxl_t adxl, void *request, int *state);
+
+// Host memory from the Ascend runtime, for the calling thread's device. It needs no engine.
+uint32_t weir_adxl_malloc_mem(int mem_type, size_t size, void **ptr);
+
+// Undoes weir_adxl_malloc_mem, from any thread.
+uint32_t weir_adxl_free_mem(void *ptr);
+
+// Fills the 128 bytes of an aclrtMemFabricHandle for memory from weir_adxl_malloc_mem.
+uint32_t weir_adxl_export_mem(void *ptr, void *fabric_handle);
+
+// Opens the library that WEIR_ADXL_VENDOR names, and writes its dlopen handle, or NULL if none is named.
+uint32_t weir_adxl_open_vendor(void **library);
 
 // The twin of allocateBatchID.
 batch_id_t weir_allocate_batch_id(transfer_engine_t engine, size_t batch_size);

@@ -1,8 +1,9 @@
 //! Weir moves KV cache between the processes and hosts of an LLM serving cluster.
 //!
-//! Each module imports only those below it in this list: `ffi`, `engine`, `link`, `directory`,
-//! `flow`, `memory`, `wire`, `base`. The stable interface is the C one, in `ffi`.
+//! Each module imports only those below it in this list: `ffi`, `adxl`, `engine`, `link`,
+//! `directory`, `flow`, `memory`, `wire`, `base`. The stable interface is the C one, in `ffi`.
 
+pub mod adxl;
 pub mod base;
 pub mod directory;
 pub mod engine;

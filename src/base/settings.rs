@@ -17,6 +17,8 @@ pub struct Settings {
     pub rpc_ports: RangeInclusive<u16>,
     /// For a peer's name that has no port.
     pub default_port: u16,
+    /// Fail if the port in the name is taken. No variable sets it.
+    pub exact_port: bool,
     pub rpc_max_bytes: usize,
     pub bind: Option<IpAddr>,
     pub same_host: bool,
@@ -28,6 +30,8 @@ pub struct Settings {
     pub stock_v1: bool,
     /// At once to a stock target that takes one request on each.
     pub stock_connections: usize,
+    /// Descriptors that guard mode lets into the vendor's library at once.
+    pub guard_credits: u32,
     pub store: StoreSettings,
     pub rdma: RdmaSettings,
 }
@@ -99,6 +103,11 @@ pub fn log_level() -> Result<LevelFilter> {
     Source(&environment).log_level()
 }
 
+/// The library that guard mode hands the work to.
+pub fn adxl_vendor() -> Option<String> {
+    Source(&environment).text("WEIR_ADXL_VENDOR")
+}
+
 impl Settings {
     pub fn from_environment() -> Result<Self> {
         Self::from_source(&environment)
@@ -130,6 +139,7 @@ impl Settings {
             connect_timeout: seconds("MC_HANDSHAKE_CONNECT_TIMEOUT", 5)?,
             rpc_ports: lowest..=highest,
             default_port: source.number("MC_HANDSHAKE_PORT", 1..=u16::MAX)?.unwrap_or(12001),
+            exact_port: false,
             rpc_max_bytes: source.number("MC_HANDSHAKE_MAX_LENGTH", 1 << 20..=128 << 20)?.unwrap_or(1 << 20),
             bind: source.parsed("WEIR_BIND", "an IP address, such as 0.0.0.0 or ::", |text| {
                 text.trim_start_matches('[').trim_end_matches(']').parse().ok()
@@ -142,6 +152,7 @@ impl Settings {
             stock_connections: connections("MC_TCP_LANES_PER_PEER")?
                 .or(connections("MC_TCP_MAX_CONNECTIONS_PER_PEER")?)
                 .unwrap_or(16),
+            guard_credits: source.number("WEIR_ADXL_CREDITS", 1..=1 << 20)?.unwrap_or(1024),
             store: StoreSettings::from_source(&source)?,
             rdma: RdmaSettings::from_source(&source)?,
         })

@@ -1,6 +1,8 @@
 //! The name, the host and the two ports that an engine starts with.
 
-use crate::base::error::{Result, error};
+use std::time::Duration;
+
+use crate::base::error::{ErrorKind, Result, error};
 use crate::base::name::Name;
 use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
@@ -23,11 +25,26 @@ fn place_of(name: &str) -> u64 {
         .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
+/// Mooncake's processes each test a port by binding it for a moment, so a taken one is tried again.
+fn listen_exactly(name: &Name, port: u16, settings: &Settings) -> Result<(Socket, u16)> {
+    let only = Settings { rpc_ports: port..=port, ..settings.clone() };
+    for _ in 0..10 {
+        match listen(name, &[], 0, &only) {
+            Err(why) if why.kind() == ErrorKind::Limit => std::thread::sleep(Duration::from_millis(20)),
+            result => return result,
+        }
+    }
+    Err(error!(Busy, "the port of {name} is taken or forbidden, and peers would look there; use another"))
+}
+
 impl Ports {
     /// The name is the address.
     pub fn without_store(name: &str, settings: &Settings) -> Result<Self> {
         let name = Name::parse(name)?;
-        let (rpc, port) = listen(&name, name.port.as_slice(), sys::random(), settings)?;
+        let (rpc, port) = match name.port.filter(|&port| port != 0 && settings.exact_port) {
+            Some(port) => listen_exactly(&name, port, settings)?,
+            None => listen(&name, name.port.as_slice(), sys::random(), settings)?,
+        };
         let address = Name { port: Some(port), ..name };
         Self::with_data_port(place_of(&address.to_string()), address, rpc, None, settings)
     }

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Engine;
 use super::links::Links;
 use super::peer::Peer;
-use crate::base::error::{Result, error};
+use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
+use crate::base::runtime::within;
 use crate::base::sync::{read, write};
 use crate::directory::publisher::Listing;
 use crate::link::transfer::Selection;
@@ -120,6 +122,22 @@ impl Engine {
         let reached = self.runtime.block_on(async move { answer.get().await });
         reached.map_err(|why| why.context(format_args!("cannot open {}", peer.name)))?;
         write(&self.peers).give_id(&peer.name)
+    }
+
+    /// Makes the link that a transfer to `name` would make, unless it exists.
+    pub fn connect(self: &Arc<Self>, name: &str, timeout: Duration) -> Result<()> {
+        let peer = self.peer_named(name)?;
+        let answer = peer.reach(self);
+        let silent =
+            move || error!(Timeout, "it did not answer within {timeout:?}; is it frozen or cut off?");
+        let reached =
+            self.runtime.block_on(async move { within(timeout, answer.get()).await.ok_or_else(silent)? });
+        reached.map(drop).map_err(|why| why.context(format_args!("cannot connect to {}", peer.name)))
+    }
+
+    /// Drops the peer's connection. Work that was on it goes again on a new one.
+    pub fn reconnect(&self, name: &str, why: &Error) {
+        self.known(name).inspect(|(peer, _)| peer.suspect(why));
     }
 
     /// As `open_segment`, but first finds out who has the name now.

@@ -241,7 +241,11 @@ impl Engine {
 
     /// On return every task is final, and none touches local memory.
     pub fn cancel(&self, batch: u64) -> Result<()> {
-        self.end_batch(&*self.batches.get(batch)?, &error!(Cancelled, "the batch was cancelled"));
+        self.cancel_because(batch, &error!(Cancelled, "the batch was cancelled"))
+    }
+
+    pub fn cancel_because(&self, batch: u64, why: &Error) -> Result<()> {
+        self.end_batch(&*self.batches.get(batch)?, why);
         Ok(())
     }
 

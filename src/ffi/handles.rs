@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Once, RwLock};
 
 use super::mooncake::transfer_engine_t;
+use crate::adxl::Adxl;
 use crate::base::error::{Error, Result, error};
 use crate::base::sync::{read, write};
 use crate::base::sys;
@@ -12,6 +13,7 @@ use crate::engine::Engine;
 
 struct Table {
     engines: BTreeMap<usize, Arc<Engine>>,
+    adxl_engines: BTreeMap<usize, Arc<Adxl>>,
     last_handle: usize,
 }
 
@@ -33,7 +35,11 @@ fn table() -> &'static RwLock<Table> {
         AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) });
         // At random, so that a handle from another copy of the library, or from the parent, is unknown here.
         let last_handle = (sys::random() as usize >> 18 | 1 << 45) & !0xf;
-        let fresh = Box::leak(Box::new(RwLock::new(Table { engines: BTreeMap::new(), last_handle })));
+        let fresh = Box::leak(Box::new(RwLock::new(Table {
+            engines: BTreeMap::new(),
+            adxl_engines: BTreeMap::new(),
+            last_handle,
+        })));
         let _ = TABLE.compare_exchange(std::ptr::null_mut(), fresh, Ordering::Release, Ordering::Relaxed);
     }
 }
@@ -65,6 +71,21 @@ pub fn destroy(handle: transfer_engine_t) -> Result<()> {
     get(handle)?.destroy();
     write(table()).engines.remove(&handle.addr());
     Ok(())
+}
+
+pub fn insert_adxl(adxl: Adxl) -> usize {
+    let table = &mut *write(table());
+    table.last_handle += 0x10;
+    table.adxl_engines.insert(table.last_handle, Arc::new(adxl));
+    table.last_handle
+}
+
+pub fn get_adxl(handle: usize) -> Option<Arc<Adxl>> {
+    read(table()).adxl_engines.get(&handle).cloned()
+}
+
+pub fn remove_adxl(handle: usize) {
+    write(table()).adxl_engines.remove(&handle);
 }
 
 pub fn destroy_all() {

@@ -43,6 +43,12 @@ impl Share {
     }
 }
 
+/// How many of the `free` credits a peer that has `held` may take. It leaves about as much free as it
+/// holds, so each stalled peer can take only half of what the ones before it left.
+pub fn fair_share(free: u32, held: u32) -> u32 {
+    free.saturating_sub(held).div_ceil(2)
+}
+
 impl Credits {
     pub fn new(limits: Limits, counters: Counters, gauges: Gauges) -> Self {
         assert!(
@@ -65,9 +71,7 @@ impl Credits {
         if share.bytes + u64::from(self.limits.burst_bytes) > self.limits.lane_bytes {
             return 0;
         }
-        // A lane leaves about as much free as it holds, so each stalled peer can take only half of
-        // what the ones before it left.
-        let fair = (self.limits.pool_slices - self.in_use).saturating_sub(share.slices).div_ceil(2);
+        let fair = fair_share(self.limits.pool_slices - self.in_use, share.slices);
         fair.min(self.limits.lane_slices - share.slices).min(self.limits.burst_slices)
     }
 

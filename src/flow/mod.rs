@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use credits::Credits;
-pub use credits::{Gauges, Limits};
+pub use credits::{Gauges, Limits, fair_share};
 use lane::Lane;
 pub use progress::Tracked;
 

@@ -94,6 +94,10 @@ impl Region {
         self.state.load(Ordering::Acquire) & CLOSED != 0
     }
 
+    pub fn is_leased(&self) -> bool {
+        self.state.load(Ordering::Acquire) & !CLOSED != 0
+    }
+
     /// `None` once the region is closed.
     pub fn lease(self: &Arc<Self>) -> Option<Lease> {
         let add_one = |state| (state & CLOSED == 0).then_some(state + 1);

@@ -55,6 +55,7 @@ pub unsafe extern "C" fn getLocalIpAndPort(
 
 /// Installs "tcp", which includes shared memory, or "rdma"; gives NULL on failure. `args` or `args[0]`
 /// may be NULL; else `args[0]` is JSON that chooses the NICs: {"cpu:0": [["preferred"], ["fallback"]]}.
+/// "ascend" chooses between the two as auto_discover does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn installTransport(
     engine: transfer_engine_t,

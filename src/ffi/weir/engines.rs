@@ -74,7 +74,7 @@ pub unsafe extern "C" fn weir_install_transport(
     proto: FfiStr<'_>,
     args: *mut *mut c_void,
 ) -> transport_t {
-    static TOKENS: [u8; 2] = [0; 2];
+    static TOKENS: [u8; 3] = [0; 3];
     with_engine(
         "installTransport",
         engine,
@@ -92,10 +92,11 @@ pub unsafe extern "C" fn weir_install_transport(
                     &TOKENS[0]
                 }
                 "rdma" => engine.install_rdma(topology).map(|()| &TOKENS[1])?,
+                "ascend" => engine.install_best().map(|()| &TOKENS[2])?,
                 other => {
                     return Err(error!(
                         Unsupported,
-                        "there is no transport {other:?}; install \"tcp\" or \"rdma\""
+                        "there is no transport {other:?}; install \"tcp\", \"rdma\" or \"ascend\""
                     ));
                 }
             };

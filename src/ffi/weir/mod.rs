@@ -1,5 +1,8 @@
 //! Weir's own C API, and a `weir_*` twin for each function that has another project's name.
 
+mod adxl;
+mod adxl_memory;
+mod adxl_vendor;
 mod batches;
 mod engines;
 mod insight;
@@ -11,6 +14,9 @@ mod topology;
 mod transfers;
 mod types;
 
+pub use adxl::*;
+pub use adxl_memory::*;
+pub use adxl_vendor::*;
 pub use batches::*;
 pub use engines::*;
 pub use insight::*;

@@ -1,0 +1,84 @@
+//! `TransferSync`: one piece after another on the caller's thread, all within its one timeout.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::vendor::TIMEOUT;
+use super::{Core, DISCONNECT_TIMEOUT, finalized};
+use crate::adxl::{Descriptor, Failure, Outcome};
+use crate::base::error::error;
+use crate::base::sync::lock;
+use crate::wire::Op;
+
+impl Core {
+    pub(super) fn transfer(&self, peer: &Arc<str>, op: Op, all: &[Descriptor], timeout: Duration) -> Outcome {
+        let deadline = Instant::now() + timeout;
+        // Kept back for a `Disconnect` of the guard's own.
+        let reserve = if self.auto_connects { DISCONNECT_TIMEOUT.min(timeout / 10) } else { Duration::ZERO };
+        self.mend(peer, Instant::now() + reserve);
+
+        let is_stopped = lock(&self.calls).entry(peer.clone()).or_default().clone();
+        let result = self.feed(peer, op, all, deadline - reserve, &is_stopped);
+        drop(is_stopped);
+        lock(&self.calls).retain(|_, flag| Arc::strong_count(flag) > 1);
+        // Even if the vendor has overrun its time: it must not go on using the caller's memory.
+        result.inspect_err(|_| self.mend(peer, deadline.max(Instant::now() + reserve)))
+    }
+
+    fn feed(
+        &self,
+        peer: &Arc<str>,
+        op: Op,
+        all: &[Descriptor],
+        deadline: Instant,
+        is_stopped: &AtomicBool,
+    ) -> Outcome {
+        let (leases, mut rest) = (self.lease(peer, all)?, all);
+        let gives_up = || is_stopped.load(Relaxed) || self.is_stopping.load(Relaxed);
+        while !rest.is_empty() {
+            let claim = self.credits.ask(peer, rest.len());
+            let granted = claim.wait(deadline, gives_up);
+            let left = deadline.saturating_duration_since(Instant::now());
+            let result = match granted.filter(|_| !left.is_zero()) {
+                _ if self.is_stopping.load(Relaxed) => Err(finalized().into()),
+                _ if gives_up() => Err(error!(Cancelled, "Disconnect stopped the transfer").into()),
+                None => Err(self.out_of_time()),
+                Some(count) => self
+                    .call("TransferSync", |vendor| vendor.transfer(peer, op, &rest[..count], left))
+                    .map(|()| rest = &rest[count..]),
+            };
+            if let Err(failure) = result {
+                if failure.vendor_status == Some(TIMEOUT) {
+                    self.strand(peer, claim, &leases);
+                }
+                let (unfinished, all) = (rest.len(), all.len());
+                return Err(
+                    failure.context(format_args!("{unfinished} of {all} descriptors to {peer} are left"))
+                );
+            }
+            self.pieces_completed.fetch_add(1, Relaxed);
+        }
+        Ok(())
+    }
+
+    pub(super) fn out_of_time(&self) -> Failure {
+        let stranded = Vec::from_iter(self.stranded_peers(|_| true));
+        if stranded.is_empty() {
+            error!(Timeout, "time ran out; raise the timeout, or WEIR_ADXL_CREDITS from {}", self.pool)
+        } else {
+            error!(
+                Timeout,
+                "time ran out while timed-out calls hold credits; Disconnect {}",
+                stranded.join(", ")
+            )
+        }
+        .into()
+    }
+
+    /// The blocking calls to `peer` that are under way send no further piece.
+    pub(super) fn stop_calls(&self, peer: &str) {
+        lock(&self.calls).remove(peer).inspect(|is_stopped| is_stopped.store(true, Relaxed));
+        self.credits.wake();
+    }
+}

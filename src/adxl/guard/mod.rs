@@ -1,0 +1,192 @@
+//! Guard mode: the vendor's library moves the bytes, but only through Weir's credits and leases.
+//!
+//! A transfer holds a lease on each region that it uses, and enters the vendor a piece at a time, each
+//! under a claim of credits. A piece that the vendor has not provably finished is *stranded*: it keeps
+//! its credits and leases until the vendor has disconnected its peer.
+
+mod background;
+mod blocking;
+mod credits;
+mod ledger;
+mod regions;
+mod stranded;
+#[cfg(test)]
+mod tests;
+mod vendor;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, RwLock, Weak};
+use std::time::{Duration, Instant};
+
+pub use vendor::{Answer, State, Vendor, open_library};
+
+use super::acl::Context;
+use super::requests::Request;
+use super::{Descriptor, Failure, Memory, Mover, Outcome, next_handle, unknown_region};
+use crate::base::error::{Error, error};
+use crate::base::settings::Settings;
+use crate::base::sync::{lock, read, write};
+use crate::memory::{Lease, Region};
+use crate::wire::Op;
+use background::Background;
+use credits::Credits;
+use regions::Regions;
+use stranded::Stranded;
+use vendor::{ALREADY_CONNECTED, checked};
+
+/// For a `Disconnect` of the guard's own that no caller's timeout bounds. Mooncake allows as much.
+const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Every guard of the process, because one's transfer may reach another's region.
+static GUARDS: Mutex<Vec<Weak<Core>>> = Mutex::new(Vec::new());
+
+pub(super) struct Guard(Arc<Core>);
+
+struct Core {
+    name: String,
+    /// Read for each call into it, and `None` once it is finalized.
+    vendor: RwLock<Option<Box<dyn Vendor>>>,
+    context: Context,
+    /// The vendor connects on demand, so no `Disconnect` follows a failure unless the guard sends it.
+    auto_connects: bool,
+    patience: Duration,
+    pool: u32,
+    credits: Arc<Credits>,
+    regions: Regions,
+    /// Each region and the vendor's handle for it, by the guard's.
+    handles: Mutex<HashMap<u64, (Arc<Region>, usize)>>,
+    stranded: Mutex<Vec<Stranded>>,
+    /// For each peer with blocking calls, the flag that stops them.
+    calls: Mutex<HashMap<Arc<str>, Arc<AtomicBool>>>,
+    background: Background,
+    pieces_completed: AtomicU64,
+    is_stopping: AtomicBool,
+}
+
+fn guards() -> Vec<Arc<Core>> {
+    lock(&GUARDS).iter().filter_map(Weak::upgrade).collect()
+}
+
+fn finalized() -> Error {
+    error!(Cancelled, "the engine was finalized")
+}
+
+impl Guard {
+    pub fn start(
+        name: &str,
+        vendor: Box<dyn Vendor>,
+        auto_connects: bool,
+        settings: &Settings,
+    ) -> Outcome<Self> {
+        checked("Initialize", vendor.initialize())?;
+        let core = Arc::new(Core {
+            name: name.to_owned(),
+            vendor: RwLock::new(Some(vendor)),
+            context: Context::current(),
+            auto_connects,
+            patience: settings.patience,
+            pool: settings.guard_credits,
+            credits: Credits::new(settings.guard_credits),
+            regions: Regions::default(),
+            handles: Mutex::default(),
+            stranded: Mutex::default(),
+            calls: Mutex::default(),
+            background: Background::default(),
+            pieces_completed: AtomicU64::new(0),
+            is_stopping: AtomicBool::new(false),
+        });
+        lock(&GUARDS).push(Arc::downgrade(&core));
+        log::info!("{name} guards the vendor's library, with {} descriptors in flight at most", core.pool);
+        Ok(Self(core))
+    }
+}
+
+impl Core {
+    fn call<T>(&self, name: &str, call: impl FnOnce(&dyn Vendor) -> Answer<T>) -> Outcome<T> {
+        checked(name, call(read(&self.vendor).as_deref().ok_or_else(finalized)?))
+    }
+
+    /// On the local regions, and on the remote ones too if the peer is in this process.
+    fn lease(&self, peer: &str, descriptors: &[Descriptor]) -> Outcome<Arc<[Lease]>> {
+        let mut leases = Vec::new();
+        self.regions.lease(descriptors.iter().map(|each| (each.local, each.length)), &mut leases)?;
+        for sibling in guards().iter().filter(|guard| guard.name == peer) {
+            sibling.regions.lease(descriptors.iter().map(|each| (each.remote, each.length)), &mut leases)?;
+        }
+        Ok(leases.into())
+    }
+}
+
+/// The region takes no new lease meanwhile.
+fn wait_for_transfers(region: &Arc<Region>) -> Outcome {
+    while region.is_leased() {
+        guards().iter().try_for_each(|guard| guard.free_stranded_on(region))?;
+        std::thread::sleep(Duration::from_micros(500));
+    }
+    Ok(())
+}
+
+impl Mover for Guard {
+    unsafe fn register(&self, memory: Memory) -> Outcome<u64> {
+        let core = &self.0;
+        let region = core.regions.insert(memory.start as u64, memory.length as u64)?;
+        let registered = core.call("RegisterMem", |vendor| vendor.register(memory));
+        let (handle, vendors) = (next_handle(), registered.inspect_err(|_| core.regions.remove(&region))?);
+        lock(&core.handles).insert(handle, (region, vendors));
+        Ok(handle)
+    }
+
+    /// After a failure the region is as it was, and the call can be made again.
+    fn deregister(&self, handle: u64) -> Outcome {
+        let core = &self.0;
+        let (region, vendors) = lock(&core.handles).remove(&handle).ok_or_else(|| unknown_region(handle))?;
+        let _barred = core.regions.bar(&region);
+        wait_for_transfers(&region)
+            .and_then(|()| core.call("DeregisterMem", |vendor| vendor.deregister(vendors)))
+            .map(|()| core.regions.remove(&region))
+            .inspect_err(|_| _ = lock(&core.handles).insert(handle, (region.clone(), vendors)))
+    }
+
+    fn connect(&self, peer: &str, timeout: Duration) -> Outcome {
+        self.0.call("Connect", |vendor| match vendor.connect(peer, timeout) {
+            // Mooncake takes this for a failure.
+            Err(ALREADY_CONNECTED) => Ok(()),
+            answer => answer,
+        })
+    }
+
+    fn disconnect(&self, peer: &str, is_busy: bool, deadline: Instant) -> Outcome {
+        if is_busy {
+            self.0.stop_calls(peer);
+        }
+        self.0.disconnect(peer, deadline)
+    }
+
+    unsafe fn transfer(&self, peer: &str, op: Op, descriptors: &[Descriptor], timeout: Duration) -> Outcome {
+        self.0.transfer(&peer.into(), op, descriptors, timeout)
+    }
+
+    unsafe fn start(&self, peer: &str, op: Op, descriptors: &[Descriptor]) -> Outcome<Arc<dyn Request>> {
+        self.0.start(peer.into(), op, descriptors)
+    }
+
+    fn recover(&self, peer: &str, _: &Failure) {
+        self.0.mend(peer, Instant::now() + DISCONNECT_TIMEOUT);
+    }
+
+    fn progress(&self) -> u64 {
+        self.0.pieces_completed.load(Relaxed)
+    }
+
+    fn stop(&self) {
+        let core = &self.0;
+        core.is_stopping.store(true, Relaxed);
+        core.credits.wake();
+        core.background.stop();
+        let vendor = write(&core.vendor).take();
+        vendor.inspect(|vendor| vendor.finalize());
+        lock(&core.stranded).clear();
+        lock(&GUARDS).retain(|guard| guard.as_ptr() != Arc::as_ptr(core));
+    }
+}
