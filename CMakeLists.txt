@@ -30,6 +30,8 @@ foreach(name transfer_engine transfer_engine_static weir)
   add_dependencies(Weir::${name} weir_libraries)
 endforeach()
 
+include(cmake/Ascend.cmake)
+
 if(WEIR_INSTALL)
   include(cmake/Install.cmake)
 endif()

@@ -18,4 +18,8 @@ function(_weir_import_targets lib_dir include_dir system_libraries)
 
   set_target_properties(Weir::transfer_engine Weir::transfer_engine_static Weir::weir PROPERTIES
     INTERFACE_INCLUDE_DIRECTORIES "${include_dir}")
+
+  # hixl/hixl.h is all inline.
+  add_library(Weir::hixl INTERFACE IMPORTED ${ARGN})
+  set_target_properties(Weir::hixl PROPERTIES INTERFACE_LINK_LIBRARIES Weir::weir)
 endfunction()
