@@ -1,0 +1,206 @@
+// Scatter transfers, on ordinary batches: one for each peer, so that a slow one delays no other's callbacks.
+#ifndef WEIR_BRIDGE_SCATTER_H
+#define WEIR_BRIDGE_SCATTER_H
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <map>
+#include <utility>
+
+#include "engine.h"
+
+#pragma GCC visibility push(hidden)
+namespace weir::bridge {
+
+// It holds only Weir's handles, so it may outlive its engine: what is left then fails.
+class Scatter {
+ public:
+  using Range = mooncake::TransferEngine::ScatterTransferRange;
+
+  Scatter(transfer_engine_t engine, const std::vector<Range> &ranges) : engine_(engine) {
+    std::map<std::string, Share> shares;
+    for (const Range &range : ranges) {
+      callbacks_.push_back(range.on_fragment_complete);
+      add(range, callbacks_.size() - 1, shares[range.remote_segment]);
+    }
+    running_.reserve(shares.size());
+    for (auto &[name, share] : shares) {
+      if (!share.requests.empty()) launch(name, share);
+    }
+  }
+
+  ~Scatter() { wait(std::chrono::nanoseconds::max()); }
+
+  // Running out of time stops nothing.
+  Status wait(std::chrono::nanoseconds limit) {
+    using std::chrono::milliseconds;
+    const auto began = std::chrono::steady_clock::now();
+    for (milliseconds pause{0};;) {
+      for (Share &share : running_) collect(share, std::exchange(pause, {}));
+      std::erase_if(running_, [](const Share &share) { return share.reported == share.fragments.size(); });
+      if (running_.empty()) return first_failure_;
+      std::chrono::nanoseconds waited = std::chrono::steady_clock::now() - began;
+      if (waited >= limit) return Status::Clock("the scatter transfer is still running; wait for it again");
+      pause = std::min(std::chrono::duration_cast<milliseconds>(limit - waited), kLongestPause);
+    }
+  }
+
+ private:
+  // How late a callback may be while other fragments are still on their way.
+  static constexpr std::chrono::milliseconds kLongestPause{5};
+
+  struct Fragment {
+    size_t range, index;
+  };
+
+  // The fragments that go to one peer.
+  struct Share {
+    std::vector<Fragment> fragments;
+    std::vector<transfer_request_t> requests;
+    batch_id_t batch = INVALID_BATCH;
+    size_t reported = 0;
+  };
+
+  static bool fits(uint64_t base, size_t size, size_t offset, size_t length) {
+    return offset <= size && length <= size - offset && offset + length <= UINT64_MAX - base;
+  }
+
+  static const char *fault_of(const Range &range) {
+    if (range.remote_offsets.size() != range.local_offsets.size() ||
+        range.lengths.size() != range.local_offsets.size()) {
+      return "a scatter range needs as many lengths and remote offsets as local offsets";
+    }
+    if (!range.local_buffer || range.remote_segment.empty()) {
+      return "a scatter range needs a local buffer and a remote segment";
+    }
+    return nullptr;
+  }
+
+  void add(const Range &range, size_t number, Share &share) {
+    const char *fault = fault_of(range);
+    if (fault) note(Status::InvalidArgument(fault));
+    auto local = reinterpret_cast<uintptr_t>(range.local_buffer);
+    for (size_t i = 0; i < range.local_offsets.size(); ++i) {
+      if (fault) {
+        report({number, i}, Status::InvalidArgument(fault));
+      } else if (!fits(local, range.local_capacity, range.local_offsets[i], range.lengths[i]) ||
+                 !fits(range.remote_base_offset, range.remote_size, range.remote_offsets[i], range.lengths[i])) {
+        report({number, i}, Status::InvalidArgument("scatter fragment " + std::to_string(i) +
+                                                    " runs past local_capacity or remote_size"));
+      } else if (range.lengths[i] == 0) {
+        report({number, i}, Status::OK());
+      } else {
+        share.fragments.push_back({number, i});
+        share.requests.push_back({range.opcode, reinterpret_cast<void *>(local + range.local_offsets[i]), -1,
+                                  range.remote_base_offset + range.remote_offsets[i], range.lengths[i]});
+      }
+    }
+  }
+
+  void launch(const std::string &name, Share &share) {
+    segment_id_t segment = engine_ ? weir_open_segment(engine_, c_string(name)) : -1;
+    if (segment < 0) return fail(share, status_of(WEIR_ERR_INVALID));
+    for (transfer_request_t &request : share.requests) request.target_id = segment;
+    share.batch = weir_allocate_batch_id(engine_, share.requests.size());
+    if (share.batch == INVALID_BATCH) return fail(share, status_of(WEIR_ERR_LIMIT));
+    if (int result = weir_submit_transfer(engine_, share.batch, share.requests.data(), share.requests.size())) {
+      Status failure = status_of(result);
+      weir_free_batch_id(engine_, share.batch);
+      return fail(share, failure);
+    }
+    std::vector<transfer_request_t>().swap(share.requests);
+    running_.push_back(std::move(share));
+  }
+
+  void fail(Share &share, const Status &failure) {
+    while (share.reported < share.fragments.size()) report(share.fragments[share.reported++], failure);
+  }
+
+  // Reports in order, as far as the first fragment that is still on its way.
+  void collect(Share &share, std::chrono::milliseconds pause) {
+    bool all_arrived = weir_wait(engine_, share.batch, static_cast<int32_t>(pause.count())) == 0;
+    while (share.reported < share.fragments.size()) {
+      transfer_status_t task{STATUS_COMPLETED, 0};
+      if (!all_arrived && weir_get_transfer_status(engine_, share.batch, share.reported, &task) != 0) {
+        return fail(share, Status::Context("the engine was freed while the scatter transfer ran"));
+      }
+      if (task.status == STATUS_WAITING) return;
+      report(share.fragments[share.reported++],
+             task.status == STATUS_COMPLETED ? Status::OK() : Status::Socket(weir_last_error()));
+    }
+    weir_free_batch_id(engine_, share.batch);
+  }
+
+  void note(const Status &status) {
+    if (first_failure_.ok() && !status.ok()) first_failure_ = status;
+  }
+
+  void report(Fragment fragment, const Status &status) {
+    note(status);
+    if (!callbacks_[fragment.range]) return;
+#ifdef __cpp_exceptions
+    // Leaving now would give the caller its buffers back while Weir still uses them.
+    try {
+      callbacks_[fragment.range](fragment.index, status);
+    } catch (...) {
+      note(Status::Context("a scatter callback threw an exception"));
+    }
+#else
+    callbacks_[fragment.range](fragment.index, status);
+#endif
+  }
+
+  const transfer_engine_t engine_;
+  std::vector<std::function<void(size_t, const Status &)>> callbacks_;
+  std::vector<Share> running_;
+  Status first_failure_;
+};
+
+}  // namespace weir::bridge
+#pragma GCC visibility pop
+
+namespace mooncake {
+
+// Its member has no type of the bridge's, because this class cannot be hidden as they are.
+class TransferEngine::ScatterTransferOperation::Impl {
+ public:
+  __attribute__((visibility("hidden"))) ~Impl() {}
+
+  std::shared_ptr<void> scatter;
+};
+
+WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation::ScatterTransferOperation(std::unique_ptr<Impl> impl)
+    : impl_(std::move(impl)) {}
+
+WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation::ScatterTransferOperation(
+    ScatterTransferOperation &&) noexcept = default;
+
+WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation &TransferEngine::ScatterTransferOperation::operator=(
+    ScatterTransferOperation &&) noexcept = default;
+
+WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation::~ScatterTransferOperation() = default;
+
+WEIR_BRIDGE_METHOD Status TransferEngine::ScatterTransferOperation::wait() {
+  return waitFor(std::chrono::nanoseconds::max());
+}
+
+WEIR_BRIDGE_METHOD Status TransferEngine::ScatterTransferOperation::waitFor(std::chrono::nanoseconds timeout) {
+  if (!impl_) return Status::InvalidArgument("this scatter operation was moved from");
+  return static_cast<weir::bridge::Scatter *>(impl_->scatter.get())->wait(timeout);
+}
+
+WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation TransferEngine::submitScatter(
+    const std::vector<ScatterTransferRange> &ranges) {
+  auto impl = std::make_unique<ScatterTransferOperation::Impl>();
+  impl->scatter = std::make_shared<weir::bridge::Scatter>(weir::bridge::state(impl_).running("submitScatter"), ranges);
+  return ScatterTransferOperation(std::move(impl));
+}
+
+WEIR_BRIDGE_METHOD Status TransferEngine::transferScatter(const std::vector<ScatterTransferRange> &ranges) {
+  return submitScatter(ranges).wait();
+}
+
+}  // namespace mooncake
+
+#endif
