@@ -117,6 +117,7 @@ SIGNATURES = {
     "syncSegmentCache": (c_int, c_void_p),
     "weir_wait": (c_int, c_void_p, c_uint64, c_int32),
     "weir_cancel": (c_int, c_void_p, c_uint64),
+    "weir_probe": (c_int, c_void_p, c_char_p),
     "weir_counter": (c_int, c_void_p, c_char_p, c_void_p),
     "weir_last_error": (c_char_p,),
 }
@@ -147,6 +148,9 @@ class Weir(Engine):
 
     def can_open(self, peer: str) -> bool:
         return self.api.openSegment(self.engine, peer.encode()) >= 0
+
+    def probe(self, peer: str) -> int:
+        return self.api.weir_probe(self.engine, peer.encode())
 
     def sync(self) -> None:
         self._require(self.api.syncSegmentCache(self.engine) == 0)

@@ -1,0 +1,35 @@
+# Builds what the bridge's tests load and run. `run` calls this, and sets OUT, LIBRARY and WHEEL.
+
+FLAGS := -Wall -Wextra -Wpedantic -Wshadow -Werror -pthread -I../../include
+LINK := -L"$(LIBRARY)" -lweir
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+HEADERS := $(wildcard ../../include/*.h ../../include/*/*.h ../../include/*/*/*.h) Makefile
+CASES := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard cases/*.cpp))
+
+.PHONY: all wheel
+.DELETE_ON_ERROR:
+all: wheel $(OUT)/cases/run $(OUT)/guest.so
+wheel: $(OUT)/preload.so $(OUT)/tripwires.so $(OUT)/loopback.so
+
+$(OUT)/preload.so: preload.cpp preload.map $(HEADERS) | $(OUT)/cases
+	$(CXX) -std=c++20 -O2 $(FLAGS) -shared -fPIC -o $@ $< $(LINK) -Wl,--version-script=preload.map,-Bsymbolic,-z,defs \
+	  -Wl,--wrap=weir_create_transfer_engine,--wrap=weir_republish
+
+$(OUT)/tripwires.so: tripwires | $(OUT)/cases
+	./tripwires "$(WHEEL)"/mooncake/engine.so "$(WHEEL)"/mooncake/store.so >$@.c
+	$(CC) -shared -fPIC -o $@ $@.c
+
+$(OUT)/loopback.so: ../stores/loopback.c | $(OUT)/cases
+	$(CC) -shared -fPIC -o $@ $<
+
+$(OUT)/guest.so: guest.cpp $(HEADERS) | $(OUT)/cases
+	$(CXX) -std=c++17 -fno-exceptions -fno-rtti $(FLAGS) -shared -fPIC -o $@ $< $(LINK) -Wl,-z,defs
+
+$(OUT)/cases/run: $(CASES)
+	$(CXX) $(SANITIZE) -pthread -o $@ $^ $(LINK)
+
+$(OUT)/cases/%.o: cases/%.cpp cases/harness.h $(HEADERS) | $(OUT)/cases
+	$(CXX) -std=c++20 -g1 $(SANITIZE) $(FLAGS) -c -o $@ $<
+
+$(OUT)/cases:
+	mkdir -p $@

@@ -1,0 +1,138 @@
+// Scatter transfers.
+#include "harness.h"
+
+using namespace std::chrono_literals;
+
+// A range with its arrays, and each fragment's result.
+struct Scatter {
+  TransferEngine::ScatterTransferRange range(TransferRequest::OpCode op, Bytes &local, const std::string &peer,
+                                             const Bytes &remote) {
+    auto note = [this](size_t fragment, const Status &status) { CHECK_THAT(results.emplace(fragment, status).second); };
+    return {op, peer, address_of(remote), remote.size(), local.data(), local.size(), here, there, lengths, note};
+  }
+
+  bool ended(const std::vector<Status::Code> &wanted) const {
+    std::vector<Status::Code> codes;
+    for (const auto &[fragment, status] : results) codes.push_back(status.code());
+    return codes == wanted;
+  }
+
+  std::vector<size_t> here, there, lengths;
+  std::map<size_t, Status> results = {};
+};
+
+constexpr auto kOk = Status::Code::kOk, kInvalid = Status::Code::kInvalidArgument;
+
+TEST(fragments_go_to_several_peers_both_ways) {
+  Node node, source, sink;
+  Scatter in{{0, 100}, {7, 2000}, {10, 500}}, out{{1000, 2000, 3000}, {5, 0, 50}, {20, 0, 1}};
+  Bytes mine = node.bytes, theirs = sink.bytes;
+  std::copy_n(&source.bytes[7], 10, &mine[0]);
+  std::copy_n(&source.bytes[2000], 500, &mine[100]);
+  std::copy_n(&mine[1000], 20, &theirs[5]);
+  theirs[50] = mine[3000];
+  CHECK_OK(node.engine.transferScatter(
+      {in.range(kRead, node.bytes, source.name, source.bytes), out.range(kWrite, node.bytes, sink.name, sink.bytes)}));
+  CHECK_THAT(node.bytes == mine && sink.bytes == theirs && in.ended({kOk, kOk}) && out.ended({kOk, kOk, kOk}));
+  CHECK_THAT(node.engine.transferScatter({}).ok() && counter(node.engine, "batches") == 0);
+}
+
+TEST(a_fragment_out_of_bounds_fails_alone) {
+  Node node, peer;
+  // The bounds are tighter than the regions, so only the scatter's own check can refuse these.
+  Scatter scatter{{95, 0, SIZE_MAX, 0, 101, 90, 0}, {0, 95, 0, SIZE_MAX, 0, 90, 0}, {6, 6, 2, 2, 0, 10, SIZE_MAX}};
+  auto range = scatter.range(kRead, node.bytes, peer.name, peer.bytes);
+  range.local_capacity = range.remote_size = 100;
+  Bytes wanted = node.bytes;
+  std::copy_n(&peer.bytes[90], 10, &wanted[90]);
+  CHECK_THAT(node.engine.transferScatter({range}).IsInvalidArgument() && node.bytes == wanted);
+  CHECK_THAT(scatter.ended({kInvalid, kInvalid, kInvalid, kInvalid, kInvalid, kOk, kInvalid}));
+}
+
+TEST(every_kind_of_failure_calls_back_once) {
+  Node node, peer;
+  Scatter uneven{{0, 1}, {0}, {1, 1}}, one{{0}, {0}, {1}}, null = one, nameless = one, nobody = one, wraps = one;
+  Scatter refused{{0, 1}, {0, 1 << 30}, {1, 1}};
+  std::vector ranges{uneven.range(kRead, node.bytes, peer.name, peer.bytes),
+                     null.range(kRead, node.bytes, peer.name, peer.bytes),
+                     nameless.range(kRead, node.bytes, "", peer.bytes),
+                     nobody.range(kRead, node.bytes, "127.0.0.1:1", peer.bytes),
+                     wraps.range(kRead, node.bytes, peer.name, peer.bytes),
+                     refused.range(kRead, node.bytes, peer.name, peer.bytes)};
+  ranges[1].local_buffer = nullptr;
+  ranges[4].remote_base_offset = UINT64_MAX;
+  ranges[5].remote_size = SIZE_MAX / 2;
+  CHECK_THAT(node.engine.transferScatter(ranges).IsInvalidArgument());
+  CHECK_THAT(uneven.ended({kInvalid, kInvalid}) && refused.ended({kOk, Status::Code::kSocket}));
+  for (Scatter *each : {&null, &nameless, &nobody, &wraps}) CHECK_THAT(each->ended({kInvalid}));
+
+  TransferEngine idle, bare;
+  CHECK_THAT(bare.init(P2PHANDSHAKE, "127.0.0.1:0") == 0);
+  for (TransferEngine *engine : {&idle, &bare}) {
+    one.results.clear();
+    CHECK_THAT(!engine->transferScatter({one.range(kRead, node.bytes, peer.name, peer.bytes)}).ok());
+    CHECK_THAT(one.ended({kInvalid}));
+  }
+  CHECK_THAT(counter(bare, "batches") == 0 && counter(node.engine, "batches") == 0);
+}
+
+TEST(a_callback_that_throws_stops_no_other) {
+  Node node, peer;
+  Scatter scatter{{0, 1, 2}, {0, 1, 2}, {1, 1, 1}};
+  auto range = scatter.range(kRead, node.bytes, peer.name, peer.bytes);
+  int calls = 0;
+  range.on_fragment_complete = [&](size_t, const Status &) { throw ++calls; };
+  CHECK_THAT(node.engine.transferScatter({range}).IsContext() && calls == 3);
+  range.on_fragment_complete = nullptr;
+  CHECK_OK(node.engine.transferScatter({range}));
+}
+
+TEST(a_timeout_cancels_nothing_and_a_frozen_peer_delays_no_other) {
+  Remote remote;
+  Node node, quick;
+  Bytes elsewhere(kSize);
+  Scatter slow{{0}, {0}, {kSize}}, fast = slow;
+  CHECK_THAT(node.engine.openSegment(remote.name) != kAllOnes);
+  remote.freeze();
+  auto operation = node.engine.submitScatter({slow.range(kRead, node.bytes, remote.name, remote.bytes),
+                                              fast.range(kRead, elsewhere, quick.name, quick.bytes)});
+  // The arrays are not read again.
+  slow.lengths = slow.here = slow.there = std::vector<size_t>();
+  for (std::chrono::nanoseconds limit : {std::chrono::nanoseconds::min(), 0ns, 1000ns, 20000000ns}) {
+    CHECK_THAT(operation.waitFor(limit).IsClock());
+  }
+  while (fast.results.empty()) CHECK_THAT(operation.waitFor(1ms).IsClock());
+  CHECK_THAT(slow.results.empty() && elsewhere == quick.bytes);
+  auto moved = std::move(operation);
+  CHECK_THAT(operation.wait().IsInvalidArgument());
+  remote.thaw();
+  CHECK_THAT(moved.wait().ok() && moved.waitFor(0ns).ok() && slow.ended({kOk}) && node.bytes == remote.bytes);
+}
+
+TEST(the_destructor_waits) {
+  Remote remote;
+  Node node;
+  Scatter scatter{{0}, {0}, {kSize}};
+  CHECK_THAT(node.engine.openSegment(remote.name) != kAllOnes);
+  remote.freeze();
+  std::jthread thawing;
+  {
+    auto operation = node.engine.submitScatter({scatter.range(kRead, node.bytes, remote.name, remote.bytes)});
+    thawing = std::jthread([&] {
+      std::this_thread::sleep_for(50ms);
+      remote.thaw();
+    });
+  }
+  CHECK_THAT(scatter.ended({kOk}) && node.bytes == remote.bytes);
+}
+
+TEST(an_operation_may_outlive_its_engine) {
+  Remote remote;
+  auto node = std::make_unique<Node>();
+  Scatter scatter{{0, 1}, {0, 1}, {1, 1}};
+  CHECK_THAT(node->engine.openSegment(remote.name) != kAllOnes);
+  remote.freeze();
+  auto operation = node->engine.submitScatter({scatter.range(kRead, node->bytes, remote.name, remote.bytes)});
+  node.reset();
+  CHECK_THAT(operation.wait().IsContext() && scatter.ended({Status::Code::kContext, Status::Code::kContext}));
+}
