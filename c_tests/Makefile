@@ -6,10 +6,21 @@ HEADERS := $(wildcard harness/*.h ../include/*.h) Makefile
 HARNESS := $(patsubst %.c,$(OUT)/%.o,$(wildcard harness/*.c))
 PROGRAMS := $(patsubst %.c,$(OUT)/%,$(wildcard *.c))
 
-all: $(PROGRAMS)
+DOUBLES := $(foreach version,12000 12080 13000,$(OUT)/cuda-$(version)/libcuda.so.1) $(OUT)/ascend/libascendcl.so
+DOUBLE_FLAGS := -std=c++17 -O1 -Wall -Wextra -Werror -shared -fPIC -pthread
+
+all: $(PROGRAMS) $(DOUBLES)
+
+$(OUT)/cuda-%/libcuda.so.1: doubles/cuda.cpp
+	mkdir -p $(@D)
+	$(CXX) $(DOUBLE_FLAGS) -DCUDA_VERSION=$* -Wl,-soname,$(@F) -o $@ $<
+
+$(OUT)/ascend/libascendcl.so: ../tests/ascend/acl_double.cpp
+	mkdir -p $(@D)
+	$(CXX) $(DOUBLE_FLAGS) -Wl,-soname,$(@F) -o $@ $<
 
 $(PROGRAMS): %: %.o $(HARNESS)
-	$(CC) -pthread -no-pie $(LDFLAGS) -o $@ $^ -L"$(LIBRARY)" -lweir
+	$(CC) -pthread -no-pie $(LDFLAGS) -o $@ $^ -L"$(LIBRARY)" -lweir -ldl
 
 $(OUT)/%.o: %.c $(HEADERS)
 	mkdir -p $(@D)

@@ -34,7 +34,7 @@ TEST_BOTH_WAYS(unregistered_local_buffers) {
     CHECK_MOVES(move);
     unmap_buffer(move.local);
   }
-  CHECK_EQ(counter(self, "rdma.bounced_bytes"), BY_LINK(0, 2 * size));
+  CHECK_EQ(counter(self, "rdma.bounced_bytes"), on_rdma() && !on_device() ? 2 * size : 0);
 
   char stack[100];
   buffer_t on_stack = {.owner = self, .start = stack, .size = sizeof stack};

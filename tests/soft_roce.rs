@@ -75,15 +75,16 @@ fn a_port_that_goes_down_is_reported_and_cannot_be_opened() {
 }
 
 #[test]
-fn depths_are_clamped_to_the_device_and_one_queue_is_open_at_a_time() {
+fn depths_are_clamped_to_the_device_and_one_queue_takes_its_events() {
     let nic = open("rxe0", &OPTIONS);
     let mut queues = nic.open_queues(u32::MAX).unwrap();
     assert!((1024..1 << 24).contains(&queues.depth()), "{}", queues.depth());
     let pair = queues.create_pair(u32::MAX).unwrap();
     assert!((1024..1 << 24).contains(&pair.depth), "{pair:?}");
-    assert_eq!(nic.open_queues(16).err().unwrap().kind(), ErrorKind::Busy);
+    assert_eq!((queues.wake_fds().len(), nic.open_queues(16).unwrap().wake_fds().len()), (2, 1));
     drop(queues);
-    assert!(nic.open_queues(16).unwrap().depth() >= 16);
+    let next = nic.open_queues(16).unwrap();
+    assert!(next.depth() >= 16 && next.wake_fds().len() == 2);
 }
 
 #[test]

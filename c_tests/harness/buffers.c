@@ -23,10 +23,23 @@ static uint64_t word_at(const char *place) {
 
 static void paint_here(void *argument) {
   buffer_t buffer = *(buffer_t *)argument;
+  char *bytes = buffer.is_on_device ? malloc(buffer.size) : buffer.start;
+  CHECK(bytes);
   size_t at = 0;
-  for (; at + 8 <= buffer.size; at += 8)
-    memcpy(buffer.start + at, &(uint64_t){pattern_at(buffer.origin + at)}, 8);
-  for (; at < buffer.size; at++) buffer.start[at] = (char)pattern_at(buffer.origin + at);
+  for (; at + 8 <= buffer.size; at += 8) memcpy(bytes + at, &(uint64_t){pattern_at(buffer.origin + at)}, 8);
+  for (; at < buffer.size; at++) bytes[at] = (char)pattern_at(buffer.origin + at);
+  if (!buffer.is_on_device) return;
+  copy_with_device(buffer.start, bytes, buffer.size);
+  free(bytes);
+}
+
+// The buffer's bytes where the CPU can read them, until the next call.
+static const char *view_of(buffer_t buffer) {
+  static _Thread_local char *copy;
+  if (!buffer.is_on_device) return buffer.start;
+  CHECK((copy = realloc(copy, buffer.size)));
+  copy_with_device(copy, buffer.start, buffer.size);
+  return copy;
 }
 
 void repaint(buffer_t *buffer) {
@@ -37,6 +50,10 @@ void repaint(buffer_t *buffer) {
 
 static void map_here(void *argument) {
   buffer_t *buffer = argument;
+  if (buffer->is_on_device) {
+    buffer->start = allocate_on_device(buffer->size);
+    return;
+  }
   size_t page = getpagesize();
   char *mapping = mmap(NULL, buffer->size + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   CHECK(mapping != MAP_FAILED);
@@ -44,12 +61,16 @@ static void map_here(void *argument) {
   CHECK_EQ(mprotect(buffer->start, buffer->size, PROT_READ | PROT_WRITE), 0);
 }
 
-buffer_t new_buffer(node_t *owner, size_t size) {
-  buffer_t buffer = {.owner = owner, .size = size};
+static buffer_t allocate(node_t *owner, size_t size, bool is_on_device) {
+  buffer_t buffer = {.owner = owner, .size = size, .is_on_device = is_on_device};
   RUN_IN(owner, map_here, &buffer);
   repaint(&buffer);
   return buffer;
 }
+
+buffer_t new_buffer(node_t *owner, size_t size) { return allocate(owner, size, on_device()); }
+
+buffer_t new_host_buffer(node_t *owner, size_t size) { return allocate(owner, size, false); }
 
 buffer_t new_region(node_t *owner, size_t size) {
   buffer_t buffer = new_buffer(owner, size);
@@ -58,7 +79,7 @@ buffer_t new_region(node_t *owner, size_t size) {
 }
 
 buffer_t part_of(buffer_t buffer, size_t offset, size_t size) {
-  return (buffer_t){buffer.owner, buffer.start + offset, size, buffer.origin + offset};
+  return (buffer_t){buffer.owner, buffer.start + offset, size, buffer.origin + offset, buffer.is_on_device};
 }
 
 struct registration {
@@ -69,7 +90,8 @@ struct registration {
 static void register_here(void *argument) {
   struct registration *asked = argument;
   buffer_t buffer = asked->buffer;
-  CHECK_EQ(RegisterLocalMemory(engine, buffer.start, buffer.size, "cpu:0", asked->remote_accessible, true),
+  const char *location = buffer.is_on_device ? "*" : "cpu:0";
+  CHECK_EQ(RegisterLocalMemory(engine, buffer.start, buffer.size, location, asked->remote_accessible, true),
            0);
 }
 
@@ -86,6 +108,10 @@ void unregister_buffer(buffer_t buffer) { RUN_IN(buffer.owner, unregister_here, 
 
 static void unmap_here(void *argument) {
   buffer_t *buffer = argument;
+  if (buffer->is_on_device) {
+    free_on_device(buffer->start);
+    return;
+  }
   CHECK_EQ(munmap(buffer->start, buffer->size), 0);
   // Keep the hole, or a later mapping could fill it and hide a stray access.
   (void)mmap(buffer->start, buffer->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1,
@@ -117,11 +143,12 @@ static size_t first_difference(const char *start, size_t size, uint64_t origin) 
 
 static void compare_here(void *argument) {
   struct comparison *c = argument;
+  const char *bytes = view_of(c->buffer);
   size_t blocks = c->buffer.size / c->block;
   for (size_t i = 0; i < blocks; i++) {
     size_t ordered = i * c->block, scattered = scattered_place(i, blocks) * c->block;
     size_t to = c->is_ordered ? ordered : scattered, from = c->is_ordered ? scattered : ordered;
-    size_t at = first_difference(c->buffer.start + to, c->block, c->source.origin + from);
+    size_t at = first_difference(bytes + to, c->block, c->source.origin + from);
     if (at < c->block) fail_at(c->file, c->line, "byte %zu of %zu is wrong", to + at, c->buffer.size);
   }
 }
@@ -139,8 +166,9 @@ void check_holds(const char *file, int line, buffer_t buffer, buffer_t source) {
 
 static void search_here(void *argument) {
   struct comparison *c = argument;
+  const char *bytes = view_of(c->buffer);
   for (size_t at = 0; at + 8 <= c->buffer.size; at += 8) {
-    if (word_at(c->buffer.start + at) == pattern_at(c->source.origin + at)) {
+    if (word_at(bytes + at) == pattern_at(c->source.origin + at)) {
       fail_at(c->file, c->line, "the word at %zu of %zu has leaked", at, c->buffer.size);
     }
   }

@@ -1,7 +1,8 @@
-// main: PROGRAM LINK [FILTER] runs each case whose "program/case" contains FILTER, and prints a line
-// for it. Exits with 0 if all passed, else 1.
+// main: PROGRAM LINK[+MEMORY] [FILTER] runs each case whose "program/case" matches the regular
+// expression FILTER, and prints a line for it. Exits with 0 if all passed, else 1.
 #include <errno.h>
 #include <poll.h>
+#include <regex.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -11,7 +12,7 @@
 
 #define CASE_LIMIT_MS BY_LINK(90000, 180000)
 // A NIC always has work posted in mid-transfer, so there one round is enough.
-#define CUT_ROUNDS BY_LINK(5, 1)
+#define CUT_ROUNDS (on_device() ? BY_LINK(2, 1) : BY_LINK(5, 1))
 
 static struct test_case {
   const char *name;
@@ -20,7 +21,7 @@ static struct test_case {
 } cases[64];
 static size_t case_count;
 
-const char *link_name;
+const char *link_name, *setting_name;
 
 bool on_rdma(void) { return strcmp(link_name, "rdma") == 0; }
 
@@ -95,19 +96,30 @@ static bool run_case(const struct test_case *test, const char *title) {
   int status = 0, rounds = test->is_cut ? CUT_ROUNDS : 1;
   while (status == 0 && rounds--) status = run_once(test, fileno(output));
 
-  printf("%s %-4s %s (%.1f s)\n", status ? "FAIL" : "ok  ", link_name, title, (now_ms() - began) / 1e3);
+  printf("%s %-4s %s (%.1f s)\n", status ? "FAIL" : "ok  ", setting_name, title, (now_ms() - began) / 1e3);
   if (status) show(output);
   fflush(stdout);
   fclose(output);
   return status == 0;
 }
 
+static bool matches(const char *text, const char *pattern) {
+  regex_t compiled;
+  if (regcomp(&compiled, pattern, REG_EXTENDED | REG_NOSUB)) FAIL("%s is no regular expression", pattern);
+  bool found = regexec(&compiled, text, 0, NULL, 0) == 0;
+  regfree(&compiled);
+  return found;
+}
+
 int main(int argc, char **argv) {
-  link_name = argc > 1 ? argv[1] : "";
-  if (argc > 3 || (strcmp(link_name, "tcp") && strcmp(link_name, "shm") && !on_rdma())) {
-    fprintf(stderr, "usage: %s tcp|shm|rdma [FILTER]\n", argv[0]);
+  static char words[32];
+  snprintf(words, sizeof words, "%s", setting_name = argc > 1 ? argv[1] : "");
+  if (argc > 3 || !matches(setting_name, "^(tcp|shm|rdma)([+](cuda|ascend))?$")) {
+    fprintf(stderr, "usage: %s tcp|shm|rdma[+cuda|+ascend] [FILTER]\n", argv[0]);
     return 2;
   }
+  link_name = strtok(words, "+");
+  memory_name = strtok(NULL, "+");
   const char *filter = argc > 2 ? argv[2] : "";
   if (!strcmp(filter, "--peer")) {
     serve_case(STDIN_FILENO);
@@ -120,7 +132,7 @@ int main(int argc, char **argv) {
   for (size_t i = 0; i < case_count; i++) {
     char title[160];
     snprintf(title, sizeof title, "%s/%s", program_invocation_short_name, cases[i].name);
-    if (strstr(title, filter)) passed &= run_case(&cases[i], title);
+    if (matches(title, filter)) passed &= run_case(&cases[i], title);
   }
   return !passed;
 }

@@ -39,6 +39,8 @@ void add_case(const char *name, void (*body)(void), bool is_cut);
 
 // "tcp", "shm" or "rdma".
 extern const char *link_name;
+// As on the command line: the link, and then "+cuda" or "+ascend" for device memory.
+extern const char *setting_name;
 bool on_rdma(void);
 
 // The emulated guest is about a hundred times slower than a stream, so it gets other sizes and limits.
@@ -133,6 +135,29 @@ segment_id_t open_peer(const node_t *peer);
 void serve_case(int socket);
 void stop_nodes(void);
 
+// ---- Accelerators (devices.c) ----
+
+// "cuda" or "ascend" if new buffers are device memory, else NULL.
+extern const char *memory_name;
+bool on_device(void);
+bool on_cuda(void);
+// Whether the runtime is a test double.
+bool on_double(void);
+long double_count(const char *name);
+// The copies that this process's double is meant to have refused by the end.
+extern long expected_refusals;
+
+// Calls the runtime, and checks that it gives 0. Every argument is an integer or a pointer.
+#define DEVICE_CALL(name, ...) CHECK_EQ(((int (*)())device_function(#name))(__VA_ARGS__), 0)
+void *device_function(const char *name);
+// Gives the calling thread a context.
+void enter_device(void);
+char *allocate_on_device(size_t size);
+void free_on_device(char *start);
+void copy_with_device(char *to, const char *from, size_t size);
+// The engine has gone, and has left nothing with the runtime.
+void check_device_is_released(void);
+
 // ---- Memory (buffers.c) ----
 
 // Every buffer starts with its own stretch of one endless pattern, so a byte in the wrong place shows.
@@ -142,10 +167,13 @@ typedef struct {
   size_t size;
   // Where in the pattern its first byte is.
   uint64_t origin;
+  bool is_on_device;
 } buffer_t;
 
 // Not registered, and with an inaccessible page on each side.
 buffer_t new_buffer(node_t *owner, size_t size);
+// The same, even if the others are on a device.
+buffer_t new_host_buffer(node_t *owner, size_t size);
 // Registered and open to peers.
 buffer_t new_region(node_t *owner, size_t size);
 buffer_t part_of(buffer_t buffer, size_t offset, size_t size);
@@ -220,7 +248,8 @@ void check_canary(const char *file, int line, move_t move, buffer_t ours);
 
 // Nothing was sent twice. This also shows a socket call on unmapped memory, which fails without a
 // crash. RDMA can stop posted work only by replacing the queue pair, so it does send again.
-#define CHECK_STREAM_SURVIVED(initiator) CHECK(on_rdma() || counter(initiator, "slices.replayed") == 0)
+// A burst that waits for a device is put back too.
+#define CHECK_STREAM_SURVIVED(initiator) CHECK(on_rdma() || on_device() || counter(initiator, "slices.replayed") == 0)
 
 // The bytes that the node has read or written over the link under test.
 uint64_t carried(node_t *node, weir_op_t op);

@@ -74,7 +74,7 @@ node_t *spawn_process(void) {
   if (peer->pid == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(sockets[1], STDIN_FILENO);
-    execl("/proc/self/exe", program_invocation_name, link_name, "--peer", (char *)NULL);
+    execl("/proc/self/exe", program_invocation_name, setting_name, "--peer", (char *)NULL);
     _exit(127);
   }
   close(sockets[1]);
@@ -82,6 +82,7 @@ node_t *spawn_process(void) {
 }
 
 static void create_here(void *name) {
+  enter_device();
   engine = createTransferEngine("P2PHANDSHAKE", name, "", 0, 0);
   CHECK(engine);
   CHECK_EQ(getLocalIpAndPort(engine, name, NAME_BYTES), 0);
@@ -129,6 +130,7 @@ static void destroy_here(void *unused) {
   check_other_links_idle(self);
   CHECK_PROMPT(destroyTransferEngine(engine));
   engine = NULL;
+  check_device_is_released();
 }
 
 void destroy_engine(node_t *node) { run_in(node, destroy_here, NULL, 0); }

@@ -2,6 +2,7 @@
 
 pub mod counters;
 pub mod error;
+pub mod library;
 pub mod logging;
 pub mod name;
 pub mod promise;

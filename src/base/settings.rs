@@ -32,6 +32,8 @@ pub struct Settings {
     pub stock_connections: usize,
     /// Descriptors that guard mode lets into the vendor's library at once.
     pub guard_credits: u32,
+    /// The most pinned memory that device bytes pass through.
+    pub staging_bytes: usize,
     pub store: StoreSettings,
     pub rdma: RdmaSettings,
 }
@@ -153,6 +155,7 @@ impl Settings {
                 .or(connections("MC_TCP_MAX_CONNECTIONS_PER_PEER")?)
                 .unwrap_or(16),
             guard_credits: source.number("WEIR_ADXL_CREDITS", 1..=1 << 20)?.unwrap_or(1024),
+            staging_bytes: source.number("WEIR_STAGING_MIB", 2..=1 << 14)?.unwrap_or(64) << 20,
             store: StoreSettings::from_source(&source)?,
             rdma: RdmaSettings::from_source(&source)?,
         })

@@ -10,9 +10,11 @@ use crate::memory::Region;
 use crate::wire::descriptor::{Buffer, Descriptor, Extension};
 use crate::wire::{mooncake_tcp, record};
 
-fn buffer_of(region: &Region, with_keys: bool) -> Buffer {
-    let rkey: Vec<u32> =
-        region.keys.get().filter(|_| with_keys).into_iter().flatten().map(|keys| keys.remote).collect();
+/// `nics` is 0 for a descriptor without RDMA.
+fn buffer_of(region: &Region, nics: usize) -> Buffer {
+    let keys = region.keys.get();
+    // Stock voids a descriptor with a buffer that lacks keys.
+    let rkey: Vec<u32> = (0..nics).map(|nic| keys.map_or(0, |keys| keys[nic].remote)).collect();
     Buffer {
         // Stock voids a descriptor with an unnamed buffer.
         name: if region.spec.location.is_empty() { "*" } else { &region.spec.location }.into(),
@@ -21,6 +23,7 @@ fn buffer_of(region: &Region, with_keys: bool) -> Buffer {
         lkey: vec![0; rkey.len()],
         rkey,
         weir_generation: Some(region.generation),
+        weir_staged: nics > 0 && keys.is_none(),
     }
 }
 
@@ -56,7 +59,7 @@ impl Engine {
         let regions = self.regions.snapshot();
         let open = regions.iter().filter(|region| region.spec.remote_accessible);
         Descriptor {
-            buffers: open.map(|region| buffer_of(region, descriptor.offers_rdma())).collect(),
+            buffers: open.map(|region| buffer_of(region, descriptor.devices.len())).collect(),
             ..descriptor
         }
     }

@@ -67,17 +67,18 @@ impl Links {
         let count = (std::thread::available_parallelism().map_or(1, usize::from) / CORES_PER_WORKER)
             .clamp(1, WORKERS_MAX);
         let (regions, counters) = (|| served.regions.clone(), || served.counters.clone());
+        let staging = || served.staging.clone();
         Ok(Self {
-            local: Pool::start("weir-local", 1, || Ok(Local::new(regions(), counters())))?,
+            local: Pool::start("weir-local", 1, || Local::new(regions(), staging(), counters()))?,
             initiators: Pool::start("weir-initiator", count, || {
-                Initiator::new(settings.patience, counters())
+                Initiator::new(settings.patience, staging(), counters())
             })?,
             targets: Pool::start("weir-target", count, || Target::new(served.clone()))?,
             stock_initiators: Pool::start("weir-to-stock", count, || {
-                mooncake_tcp::initiator::Initiator::new(settings, counters())
+                mooncake_tcp::initiator::Initiator::new(settings, staging(), counters())
             })?,
             stock_targets: Pool::start("weir-from-stock", count, || {
-                mooncake_tcp::target::Target::new(regions(), counters())
+                mooncake_tcp::target::Target::new(regions(), staging(), counters())
             })?,
             rdma: OnceLock::new(),
             moving: RwLock::new(()),

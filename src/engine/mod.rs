@@ -39,7 +39,7 @@ use crate::directory::owner::{Claim, Owner};
 use crate::directory::publisher::Publisher;
 use crate::link::own::Own;
 use crate::link::stream::target::Served;
-use crate::memory::RegionTable;
+use crate::memory::{Locator, RegionTable, Staging};
 use batch_table::BatchTable;
 use inbox::Inbox;
 use links::Links;
@@ -61,6 +61,8 @@ pub struct Engine {
     runtime: Runtime,
     directory: Arc<Directory>,
     regions: Arc<RegionTable>,
+    locator: Locator,
+    staging: Arc<Staging>,
     /// Read to change the regions; written to pin or fence them all. True once destroyed.
     registration: RwLock<bool>,
     links: Links,
@@ -121,6 +123,7 @@ impl Engine {
         let served = Served {
             own: own.clone(),
             regions: regions.clone(),
+            staging: Staging::new(settings.staging_bytes, &counters),
             inbox: inbox.clone(),
             counters: counters.clone(),
         };
@@ -135,6 +138,8 @@ impl Engine {
             runtime,
             directory,
             regions,
+            locator: Locator::new(settings.patience),
+            staging: served.staging,
             registration: RwLock::new(false),
             links,
             tcp_installed: AtomicBool::new(settings.force_tcp),
@@ -160,6 +165,8 @@ impl Engine {
             self.regions.snapshot().iter().filter_map(|region| self.regions.remove(region.start())).collect();
         self.release(&regions).unwrap_or_else(|why| log::error!("{why}"));
         self.batches.clear();
+        self.staging.stop();
+        self.locator.clear();
         drop(is_destroyed);
         self.publisher.get().into_iter().for_each(Publisher::stop);
     }

@@ -13,9 +13,11 @@ use crate::base::promise::Promise;
 use crate::base::sync::{lock, write};
 use crate::directory::Found;
 use crate::flow::{LaneId, Tracked};
+use crate::link::remote::Staged;
 use crate::link::transfer::{Selection, Transfer, fenced, restarted};
-use crate::link::worker::{Carrier, Link};
+use crate::link::worker::Link;
 use crate::wire::Identity;
+use crate::wire::stream::NO_HORIZON;
 
 pub struct Peer {
     /// Never reused. Also the peer's lane in its stream worker.
@@ -37,6 +39,8 @@ pub enum Reach {
 struct State {
     /// Where work goes, if not to the stream. Until the link is known, it waits in the stream's lane.
     route: Option<(Arc<dyn Link>, LaneId)>,
+    /// Work that touches these stays on the stream, whatever the route.
+    staged: Staged,
     /// What all present work is bound to. Work that finds none is bound at the next connection.
     bound: Option<Bound>,
     session: Option<Session>,
@@ -122,8 +126,17 @@ impl Peer {
         lock(&self.state).session.is_none()
     }
 
-    fn route(&self, engine: &Engine, state: &State) -> (Arc<dyn Link>, LaneId) {
-        state.route.clone().unwrap_or_else(|| (engine.links.initiators.of(self.key).clone(), self.key))
+    fn stream(&self, engine: &Engine) -> (Arc<dyn Link>, LaneId) {
+        (engine.links.initiators.of(self.key).clone(), self.key)
+    }
+
+    /// Every lane that can hold work for this peer.
+    fn lanes(&self, engine: &Engine, state: &State) -> impl Iterator<Item = (Arc<dyn Link>, LaneId)> {
+        state.route.clone().into_iter().chain([self.stream(engine)])
+    }
+
+    fn withdraw(&self, engine: &Engine, state: &State, selection: Selection, why: &Error) {
+        self.lanes(engine, state).for_each(|(link, _)| link.withdraw(selection, why));
     }
 
     fn ensure_session(self: &Arc<Self>, engine: &Arc<Engine>, state: &mut State) {
@@ -137,7 +150,8 @@ impl Peer {
     /// Never waits for the peer. Gives the link that took the job.
     pub fn submit(self: &Arc<Self>, engine: &Arc<Engine>, job: Tracked<Transfer>) -> Arc<dyn Link> {
         let mut state = lock(&self.state);
-        let (link, lane) = self.route(engine, &state);
+        let route = state.route.clone().filter(|_| !state.staged.is_touched_by(&job.job));
+        let (link, lane) = route.unwrap_or_else(|| self.stream(engine));
         link.submit(lane, job);
         self.ensure_session(engine, &mut state);
         drop(state);
@@ -157,8 +171,7 @@ impl Peer {
     }
 
     fn has_work(&self, engine: &Engine, state: &State) -> bool {
-        let (link, lane) = self.route(engine, state);
-        link.has_work(lane)
+        self.lanes(engine, state).any(|(link, lane)| link.has_work(lane))
     }
 
     fn disconnect(&self, engine: &Engine, why: &Error) {
@@ -170,8 +183,8 @@ impl Peer {
     }
 
     fn unbind(&self, engine: &Engine, state: &mut State, why: &Error) {
-        self.route(engine, state).0.withdraw(Selection::Peer(self.key), why);
-        state.route = None;
+        self.withdraw(engine, state, Selection::Peer(self.key), why);
+        (state.route, state.staged) = Default::default();
         state.era = Era::default();
         if let Some(Bound { start: Start::Stock(..), .. }) = state.bound.take() {
             let _ = engine
@@ -235,7 +248,7 @@ impl Peer {
         match &state.bound {
             Some(bound) if bound.start != Start::of(&found) => self.unbind(engine, state, &restarted()),
             Some(bound) if bound.epoch != epoch => {
-                self.route(engine, state).0.withdraw(Selection::WritesTo(self.key), &fenced());
+                self.withdraw(engine, state, Selection::WritesTo(self.key), &fenced());
                 state.era = Era::default();
             }
             _ => {}
@@ -249,15 +262,17 @@ impl Peer {
 
         let (alarm, initiator) = (Promise::default(), engine.links.initiators.of(self.key));
         match &way {
-            Way::Local => self.reroute(engine, state, (engine.links.local.of(0).clone(), 0))?,
+            Way::Local => self.reroute(engine, state, (engine.links.local.of(0).clone(), 0)),
             Way::Rdma => {
                 let rdma = engine.links.rdma.get().expect("a transport is never uninstalled");
-                self.reroute(engine, state, rdma.attach(&found, epoch, &alarm)?)?;
+                let route = rdma.attach(&found, epoch, &alarm)?;
+                state.staged = Staged::of(&found.descriptor);
+                self.reroute(engine, state, route);
             }
             &Way::MooncakeTcp(address, dialect) => {
                 let link = engine.links.stock_initiators.of(self.key);
                 link.with(|link| link.attach(self.key, address, dialect, &found, &alarm))?;
-                self.reroute(engine, state, (link.clone(), self.key))?;
+                self.reroute(engine, state, (link.clone(), self.key));
             }
             Way::Stream | Way::None(_) => {}
         }
@@ -277,20 +292,18 @@ impl Peer {
     }
 
     /// Sends the work that waits in the stream's lane, and all later work, another way.
-    fn reroute(
-        &self,
-        engine: &Engine,
-        state: &mut State,
-        (link, lane): (Arc<dyn Link>, LaneId),
-    ) -> Result<()> {
-        let _moving = write(&engine.links.moving);
-        for job in
-            engine.links.initiators.of(self.key).with(|initiator| initiator.flow().take_jobs(self.key))?
-        {
+    /// Work for staged memory stays on the stream, or goes back there.
+    fn reroute(&self, engine: &Engine, state: &mut State, (link, lane): (Arc<dyn Link>, LaneId)) {
+        let (_moving, (stream, stream_lane)) = (write(&engine.links.moving), self.stream(engine));
+        let is_staged = |job: &Tracked<Transfer>| state.staged.is_touched_by(&job.job);
+        // Only the stream knows which regions a job that has begun there meant.
+        for job in stream.take_jobs(stream_lane, &|job| job.job.horizon == NO_HORIZON && !is_staged(job)) {
             link.submit(lane, job);
         }
+        for job in link.take_jobs(lane, &|job| job.is_settled() && is_staged(job)) {
+            stream.submit(stream_lane, job);
+        }
         state.route = Some((link, lane));
-        Ok(())
     }
 
     /// Takes the end of a connection or of an attempt. Gives whether the session is to try again.

@@ -12,7 +12,7 @@ use crate::base::sys;
 use crate::link::rdma::discover::{Discovered, discover};
 use crate::link::rdma::{Rdma, Surroundings};
 use crate::link::transfer::{Selection, locally_unregistered};
-use crate::memory::{Region, RegionSpec};
+use crate::memory::{Device, Region, RegionSpec};
 use crate::wire::topology::Topology;
 
 /// Pins all the regions or none.
@@ -22,27 +22,47 @@ fn pin_all(rdma: &Rdma, regions: &[Arc<Region>]) -> Result<()> {
     Ok(())
 }
 
+/// Finds out where a range lies. The runtimes are believed over the location, which callers get wrong.
+fn resolve(spec: &mut RegionSpec, survey: impl Fn(u64) -> Result<Option<Arc<dyn Device>>>) -> Result<()> {
+    let RegionSpec { start, length, .. } = *spec;
+    let cannot = format!("cannot register {length} bytes at {start:#x} ({:?})", spec.location);
+    let says_host = spec.location.starts_with("cpu");
+    let [first, last] = [start, start + length - 1]
+        .map(|at| survey(at).or_else(|why| if says_host { Ok(None) } else { Err(why.context(&cannot)) }));
+    let (first, last) = (first?, last?);
+    if first.as_ref().map(|device| device.name()) != last.as_ref().map(|device| device.name()) {
+        return Err(error!(Invalid, "{cannot}: its ends are not on one device; check the length"));
+    }
+    match &first {
+        Some(device) if matches!(spec.location.as_str(), "*" | "") => spec.location = device.name().into(),
+        // Taking an unknown device's address for the host's would crash the process at the first copy.
+        None if !says_host && !sys::is_readable(start) => {
+            return Err(error!(
+                Unsupported,
+                "{cannot}: it is not host, CUDA or Ascend memory; check the address"
+            ));
+        }
+        _ => {}
+    }
+    spec.device = first;
+    Ok(())
+}
+
 impl Engine {
     /// Registers all of `specs`, or none.
     ///
     /// # Safety
     /// Each range stays mapped, and may be read and written by Weir at any time, until it has been
     /// unregistered or the engine destroyed.
-    pub unsafe fn register(&self, specs: Vec<RegionSpec>) -> Result<()> {
+    pub unsafe fn register(&self, mut specs: Vec<RegionSpec>) -> Result<()> {
         let is_destroyed = read(&self.registration);
         if *is_destroyed {
             return Err(destroyed());
         }
+        specs.iter().try_for_each(RegionSpec::check)?;
+        let survey = self.locator.survey();
+        specs.iter_mut().filter(|spec| spec.device.is_none()).try_for_each(|spec| resolve(spec, &survey))?;
         let new = self.regions.prepare(specs)?;
-        for RegionSpec { start, location, device, .. } in new.iter().map(|region| &region.spec) {
-            // Taking a GPU's address for the host's would crash the process at the first copy.
-            if device.is_none() && !location.starts_with("cpu") && !sys::is_readable(*start) {
-                return Err(error!(
-                    Unsupported,
-                    "{start:#x} ({location:?}) is not host memory, and Weir cannot move device memory"
-                ));
-            }
-        }
         let rdma = self.links.rdma.get();
         rdma.map_or(Ok(()), |rdma| pin_all(rdma, &new))?;
         self.counters.add(Counter::Regions, new.len() as u64);
@@ -133,6 +153,7 @@ impl Engine {
             let around = Surroundings {
                 own: self.own.clone(),
                 settings: self.settings.clone(),
+                staging: self.staging.clone(),
                 counters: self.counters.clone(),
                 runtime: self.runtime.clone(),
                 directory: self.directory.clone(),

@@ -171,6 +171,6 @@ impl Handlers for Server {
     }
 
     async fn stream(&self, socket: Socket) -> Result<()> {
-        self.engine.accept(greeting::greet_tcp(socket).await?)
+        self.engine.accept(greeting::greet_tcp(socket, self.engine.links.rdma.get()).await?)
     }
 }

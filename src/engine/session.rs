@@ -15,6 +15,7 @@ use crate::base::name::Name;
 use crate::base::runtime::{back_off, sleep};
 use crate::directory::Found;
 use crate::link::mooncake_tcp::Dialect;
+use crate::link::remote::Staged;
 use crate::link::stream::greeting::{Welcomed, dial_shm, dial_tcp};
 use crate::link::transfer::LinkKind;
 use crate::wire::descriptor::Descriptor;
@@ -67,6 +68,9 @@ pub async fn run(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
         if was_up && why.kind() == ErrorKind::Unreachable {
             why = why.context("the peer has gone").with_kind(ErrorKind::PeerLost);
         }
+        if why.kind() == ErrorKind::Stale {
+            let _ = engine.directory.patiently(hang_up_between_notices(&engine, &peer, session, &why)).await;
+        }
         if !peer.lose(&engine, session, &why, may_pass) {
             return;
         }
@@ -76,6 +80,17 @@ pub async fn run(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
             failures += 1;
         }
     }
+}
+
+/// A healthy stream is replaced when its peer has new device memory, and that must lose no notice.
+async fn hang_up_between_notices(engine: &Engine, peer: &Peer, session: u64, why: &Error) -> Result<()> {
+    let initiator = engine.links.initiators.of(peer.key);
+    while peer.has_session(session)
+        && !initiator.with(|initiator| initiator.disconnect_between_notices(Instant::now(), peer.key, why))?
+    {
+        sleep(Duration::from_millis(1)).await;
+    }
+    Ok(())
 }
 
 async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
@@ -93,6 +108,11 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     let mut channel = DefaultHasher::new();
     peer.name.hash(&mut channel);
     let (name, identity) = (engine.own.name.clone(), engine.own.identity);
+    let staged = Staged::of(&found.descriptor);
+    let rdma = engine.links.rdma.get().filter(|_| over_rdma && !staged.is_empty());
+    let no_ring = |why: &Error| log::warn!("cannot offer {} a ring: {why}", peer.name);
+    let (rings, ring) =
+        rdma.and_then(|rdma| rdma.offer_ring(&found.descriptor).inspect_err(no_ring).ok()).unzip();
     let hello = Hello {
         versions: vec![VERSION],
         name,
@@ -100,6 +120,7 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
         channel: channel.finish(),
         attempt,
         auth: Vec::new(),
+        ring,
     };
 
     let mut stream = None;
@@ -109,10 +130,16 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     }
     let stream = match stream {
         Some(stream) => stream,
-        None => dial_tcp(&engine.directory, found.address, &hello).await?,
+        None => dial_tcp(&engine.directory, found.address, &hello, rings).await?,
     };
     if stream.identity != weir.identity {
         return Err(error!(PeerLost, "it restarted while it was being opened"));
+    }
+    if rdma.is_some() && stream.pipe.kind() != LinkKind::Rdma {
+        log::warn!(
+            "using TCP for the device memory of {}: one side could not set up an RDMA ring",
+            peer.name
+        );
     }
     log_choice(engine, &found, if over_rdma { LinkKind::Rdma } else { stream.pipe.kind() });
     Ok(Connected { found, stream: Some(stream), way: if over_rdma { Way::Rdma } else { Way::Stream } })

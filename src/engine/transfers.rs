@@ -1,5 +1,6 @@
 //! Submitting transfers, and waiting for, cancelling and freeing their batches.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -59,7 +60,7 @@ impl Plan {
     fn bind(&mut self, engine: &Engine, spans: impl Iterator<Item = (usize, Span)>) -> Result<()> {
         /// So that a huge submit does not keep unregistering waiting.
         const SPANS_PER_VIEW: u32 = 4096;
-        let mut binder = engine.regions.binder();
+        let (mut binder, survey) = (engine.regions.binder(), LazyCell::new(|| engine.locator.survey()));
         for (task, (job, Span { local, remote, length })) in (0..).zip(spans) {
             if task % SPANS_PER_VIEW == SPANS_PER_VIEW - 1 {
                 drop(binder);
@@ -74,7 +75,11 @@ impl Plan {
                 |why: &str| error!(Invalid, "request {task}: the {length} local bytes at {local:#x} {why}");
             let binding = match binder.bind(&mut job.bindings, local, length) {
                 Ok(binding) => binding,
-                Err(Miss::Outside) => Binding::UNREGISTERED,
+                Err(Miss::Outside) => match survey(local) {
+                    Ok(None) => Binding::UNREGISTERED,
+                    Ok(Some(device)) => job.bindings.bind_loose(local, length, device),
+                    Err(why) => return Err(bad(&format!("are not host memory, and {why}"))),
+                },
                 Err(Miss::Partial) => {
                     return Err(bad("lie only partly in registered memory; register all of them or none"));
                 }

@@ -92,11 +92,13 @@ impl<J: Job> Lane<J> {
         }
     }
 
-    pub fn take_jobs(&mut self) -> Vec<Tracked<J>> {
-        assert!(self.share.is_empty(), "jobs cannot leave their bursts behind");
-        (self.lines, self.turns, self.held) = Default::default();
-        let mut jobs: Vec<_> = std::mem::take(&mut self.jobs).into_values().collect();
+    pub fn take_jobs(&mut self, chosen: impl Fn(&Tracked<J>) -> bool) -> Vec<Tracked<J>> {
+        let taken = self.jobs.extract_if(.., |_, job| !job.has_bursts_out() && chosen(job));
+        let mut jobs: Vec<_> = taken.map(|(_, job)| job).collect();
         jobs.iter_mut().for_each(|job| job.standing = Standing::Aside);
+        self.held.retain(|id| self.jobs.contains_key(id));
+        // This drops from the lines the jobs that have gone.
+        self.visit(None, |_| ());
         jobs
     }
 

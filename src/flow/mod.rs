@@ -151,9 +151,9 @@ impl<J: Job> Flow<J> {
         self.change(lane, |lane, _| lane.release());
     }
 
-    /// Takes the jobs off a lane that has no burst out.
-    pub fn take_jobs(&mut self, lane: LaneId) -> Vec<Tracked<J>> {
-        self.change(lane, |lane, _| lane.take_jobs())
+    /// Takes the chosen jobs off a lane, but for those that have a burst out.
+    pub fn take_jobs(&mut self, lane: LaneId, chosen: impl Fn(&Tracked<J>) -> bool) -> Vec<Tracked<J>> {
+        self.change(lane, |lane, _| lane.take_jobs(chosen))
     }
 
     pub fn next_turn(&mut self) -> Option<Turn> {
@@ -204,6 +204,10 @@ impl<J: Job> Flow<J> {
             }
             lane.settle(burst.job);
         });
+    }
+
+    pub fn job_of(&self, turn: &Turn) -> &Tracked<J> {
+        &self.lanes[&turn.lane].jobs[&turn.job]
     }
 
     pub fn job(&self, burst: &Burst) -> &Tracked<J> {

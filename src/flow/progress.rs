@@ -83,6 +83,15 @@ impl<J: Job> Tracked<J> {
         self.descriptors[descriptor as usize].bytes_left < self.job.bytes(descriptor)
     }
 
+    pub fn has_bursts_out(&self) -> bool {
+        self.bursts > 0
+    }
+
+    /// Whether every slice that was ever cut has been answered, so that none can still land.
+    pub fn is_settled(&self) -> bool {
+        self.bursts == 0 && self.replay.is_empty()
+    }
+
     /// Fails the chosen descriptors, each as soon as none of its slices is out.
     pub fn fail(&mut self, why: &Error, chosen: impl Fn(&J, u32) -> bool) {
         self.end_chosen(why, chosen, |progress| progress.slices_out == 0);

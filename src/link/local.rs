@@ -1,16 +1,19 @@
 //! Transfers whose peer is this engine: a copy, under the same rules as on any other link.
 
+use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::admit::admit;
 use super::transfer::{LinkKind, Selection, Transfer, locally_unregistered, refusal};
+use super::wake_ups::WakeUps;
 use super::worker::{Carrier, Machine, Pace};
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result};
-use crate::flow::{Cut, Flow, Gauges, LaneId, Limits, Outcome, Slice, Tracked};
-use crate::memory::{Bindings, Chunk, RegionTable};
+use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Limits, Outcome, Slice, Tracked};
+use crate::memory::{BLOCK_BYTES, Bindings, Chunk, Dock, RegionTable, Staging};
 use crate::wire::Op;
 use crate::wire::stream::Verdict;
 
@@ -18,72 +21,155 @@ use crate::wire::stream::Verdict;
 const LIMITS: Limits = Limits {
     pool_slices: 512,
     lane_slices: 256,
-    lane_bytes: 1 << 20,
+    lane_bytes: BLOCK_BYTES as u64,
     burst_slices: 256,
-    burst_bytes: 1 << 20,
+    burst_bytes: BLOCK_BYTES as u32,
 };
 
 pub struct Local {
+    // Before `flow`, so that a device copy ends before its job does.
+    staged: Option<(Burst, Ends)>,
     flow: Flow<Transfer>,
     regions: Arc<RegionTable>,
     counters: Counters,
+    wake_ups: WakeUps,
+    dock: Dock,
+}
+
+/// Both sides of some slices.
+#[derive(Default)]
+struct Ends {
+    source: Chunk,
+    target: Chunk,
+}
+
+impl Ends {
+    fn is_staged(&self) -> bool {
+        self.source.is_staged() || self.target.is_staged()
+    }
+
+    /// Gives whether the two ranges overlap.
+    fn add(&mut self, regions: &RegionTable, job: &Transfer, mut slice: Slice) -> Result<bool> {
+        let descriptor = job.descriptor(slice.descriptor);
+        let overlaps = descriptor.local.abs_diff(descriptor.remote) < descriptor.length;
+        // As `memmove` does, copy from the end when the target lies above the source.
+        if overlaps && (descriptor.local < descriptor.remote) == (job.op == Op::Write) {
+            slice.offset = descriptor.length - slice.offset - u64::from(slice.bytes);
+        }
+        let Self { source, target } = self;
+        let (local, remote) = if job.op == Op::Write { (source, target) } else { (target, source) };
+        match admit(&regions.binder(), &mut Bindings::default(), remote, 0, job.entry(slice), job.horizon) {
+            Verdict::Done if job.add_local(local, 0, slice) => Ok(overlaps),
+            Verdict::Done => Err(locally_unregistered()),
+            verdict => Err(refusal(verdict)),
+        }
+    }
+
+    /// Copies a slice of host memory at once.
+    fn copy(&mut self, overlaps: bool) {
+        if overlaps {
+            self.source.set_aside();
+        }
+        self.target.fill_from(&mut self.source);
+    }
+
+    fn has_begun_to_write(&self) -> bool {
+        self.target.remaining() == 0
+    }
+
+    fn poll(&mut self, dock: &Dock) -> Poll<Result<()>> {
+        if !self.has_begun_to_write() {
+            ready!(self.source.load(dock))?;
+            if !self.target.make_room(dock) {
+                return Poll::Pending;
+            }
+            self.target.fill_from(&mut self.source);
+            self.source.clear();
+        }
+        self.target.store(dock)
+    }
 }
 
 impl Local {
-    pub fn new(regions: Arc<RegionTable>, counters: Counters) -> Self {
-        Self {
-            flow: Flow::new(LIMITS, Duration::MAX, counters.clone(), Gauges::default()),
-            regions,
-            counters,
-        }
+    pub fn new(regions: Arc<RegionTable>, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
+        let flow = Flow::new(LIMITS, Duration::MAX, counters.clone(), Gauges::default());
+        let wake_ups = WakeUps::new(staging)?;
+        Ok(Self { staged: None, flow, regions, counters, dock: wake_ups.dock(0), wake_ups })
     }
-}
 
-fn copy(regions: &RegionTable, job: &Transfer, mut slice: Slice, chunks: &mut [Chunk; 2]) -> Result<()> {
-    let descriptor = job.descriptor(slice.descriptor);
-    let overlaps = descriptor.local.abs_diff(descriptor.remote) < descriptor.length;
-    // As `memmove` does, copy from the end when the target lies above the source.
-    if overlaps && (descriptor.local < descriptor.remote) == (job.op == Op::Write) {
-        slice.offset = descriptor.length - slice.offset - u64::from(slice.bytes);
+    fn begin(&mut self, now: Instant) {
+        let Some(turn) = self.flow.next_turn() else { return };
+        let (mut one, mut staged, mut stages) = (Ends::default(), Ends::default(), None);
+        let burst = self.flow.cut(now, turn, |job, slice| {
+            let cut = match one.add(&self.regions, job, slice) {
+                Err(why) => Cut::Refuse(why),
+                // A staged burst may be given back, so it holds no slice that is already copied.
+                Ok(_) if *stages.get_or_insert(one.is_staged()) != one.is_staged() => Cut::Full,
+                Ok(_) if one.is_staged() => {
+                    staged.source.append(&mut one.source);
+                    staged.target.append(&mut one.target);
+                    Cut::Take(slice.bytes)
+                }
+                Ok(overlaps) => {
+                    one.copy(overlaps);
+                    Cut::Take(slice.bytes)
+                }
+            };
+            one.source.clear();
+            one.target.clear();
+            cut
+        });
+        self.staged = burst.map(|burst| (burst, staged));
     }
-    let [local, remote] = chunks;
-    let verdict =
-        admit(&regions.binder(), &mut Bindings::default(), remote, 0, job.entry(slice), job.horizon);
-    if verdict != Verdict::Done {
-        return Err(refusal(verdict));
-    } else if !job.add_local(local, 0, slice) {
-        return Err(locally_unregistered());
+
+    /// Gives whether no burst is out any more.
+    fn finish(&mut self, now: Instant) -> bool {
+        let Some((_, ends)) = &mut self.staged else { return true };
+        let Poll::Ready(result) = ends.poll(&self.dock) else { return false };
+        let burst = self.staged.take().expect("it was just polled").0;
+        self.retire(now, burst, result);
+        true
     }
-    let (source, target) = if job.op == Op::Write { (local, remote) } else { (remote, local) };
-    source.load()?;
-    if overlaps {
-        source.set_aside();
+
+    fn retire(&mut self, now: Instant, burst: Burst, result: Result<()>) {
+        if result.is_ok() {
+            self.counters.add(LinkKind::Local.counter(self.flow.job(&burst).job.op), burst.bytes());
+        }
+        self.flow.retire(now, burst, |_| result.clone().map_or_else(Outcome::Failed, |()| Outcome::Done));
     }
-    target.fill_from(source);
-    target.store()
 }
 
 impl Machine for Local {
     fn turn(&mut self, now: Instant) -> Pace {
-        let Some(turn) = self.flow.next_turn() else { return Pace::Asleep(None) };
-        let mut chunks = Default::default();
-        let burst = self.flow.cut(now, turn, |job, slice| {
-            let result = copy(&self.regions, job, slice, &mut chunks);
-            chunks.iter_mut().for_each(Chunk::clear);
-            result.map_or_else(Cut::Refuse, |()| Cut::Take(slice.bytes))
-        });
-        if let Some(burst) = burst {
-            self.counters.add(LinkKind::Local.counter(self.flow.job(&burst).job.op), burst.bytes());
-            self.flow.retire(now, burst, |_| Outcome::Done);
+        self.wake_ups.take();
+        if self.staged.is_none() {
+            if !self.flow.has_turns() {
+                return Pace::Asleep(None);
+            }
+            self.begin(now);
         }
-        Pace::Moved
+        if self.finish(now) { Pace::Moved } else { Pace::Asleep(None) }
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
-        Vec::new()
+        vec![self.wake_ups.fd()]
     }
 
-    fn withdraw(&mut self, _: Instant, selection: Selection, why: &Error) {
+    fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {
+        let is_touched = |(burst, ends): &mut (Burst, Ends)| {
+            selection.touches(&self.flow.job(burst).job)
+                || ends.source.uses_closed_region()
+                || ends.target.uses_closed_region()
+        };
+        if let Some((burst, mut ends)) = self.staged.take_if(is_touched) {
+            // A copy within one range cannot be made twice, so one that has begun to write is finished.
+            let stored = ends.has_begun_to_write().then(|| ends.target.store_now());
+            drop(ends);
+            match stored {
+                Some(result) => self.retire(now, burst, result),
+                None => self.flow.retire(now, burst, |_| Outcome::Again),
+            }
+        }
         for lane in self.flow.busy_lanes() {
             selection.fail(&mut self.flow, lane, why);
         }

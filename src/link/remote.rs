@@ -8,6 +8,7 @@ use crate::base::error::{Error, error};
 use crate::directory::Found;
 use crate::flow::{Cut, Flow, LaneId, Slice};
 use crate::memory::RUN_REGIONS_MAX;
+use crate::wire::descriptor::Descriptor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteRegion {
@@ -15,6 +16,7 @@ pub struct RemoteRegion {
     pub end: u64,
     pub key: u32,
     generation: Option<u64>,
+    pub is_staged: bool,
 }
 
 pub struct RemoteMap {
@@ -23,6 +25,33 @@ pub struct RemoteMap {
     last_hit: Cell<usize>,
     /// Every registration that returned before this is in the map.
     pub asked_at: Instant,
+}
+
+/// The ranges of an RDMA peer that no NIC reaches. A job that touches one goes on the Weir stream, whole.
+#[derive(Default)]
+pub struct Staged(Vec<(u64, u64)>);
+
+impl Staged {
+    pub fn of(descriptor: &Descriptor) -> Self {
+        let staged = descriptor.buffers.iter().filter(|buffer| buffer.weir_staged);
+        let mut ranges: Vec<_> =
+            staged.map(|buffer| (buffer.addr, buffer.addr.saturating_add(buffer.length))).collect();
+        ranges.sort_unstable();
+        Self(ranges)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn is_touched_by(&self, job: &Transfer) -> bool {
+        !self.is_empty()
+            && job.descriptors.iter().any(|descriptor| {
+                let starting_below =
+                    self.0.partition_point(|range| range.0 < descriptor.remote + descriptor.length);
+                starting_below > 0 && self.0[starting_below - 1].1 > descriptor.remote
+            })
+    }
 }
 
 impl RemoteRegion {
@@ -43,6 +72,7 @@ impl RemoteMap {
                 end,
                 key: column.map_or(Some(0), |column| buffer.rkey.get(column?).copied())?,
                 generation: buffer.weir_generation,
+                is_staged: buffer.weir_staged,
             })
         });
         let mut regions: Vec<_> = usable.collect();

@@ -73,6 +73,8 @@ pub trait Driven: Send + Sync {
 /// A worker that takes transfers, as the engine sees it.
 pub trait Link: Driven {
     fn submit(&self, lane: LaneId, job: Tracked<Transfer>);
+    /// Gives up the chosen jobs that have no burst out.
+    fn take_jobs(&self, lane: LaneId, chosen: &dyn Fn(&Tracked<Transfer>) -> bool) -> Vec<Tracked<Transfer>>;
     fn has_work(&self, lane: LaneId) -> bool;
     /// Takes a turn unless someone else is taking one. Gives whether anything moved.
     fn assist(&self) -> bool;
@@ -237,6 +239,10 @@ impl<M: Carrier> Link for Worker<M> {
         if let (Err(why), Some(mut job)) = (result, job) {
             job.abandon(&why, |_, _| true);
         }
+    }
+
+    fn take_jobs(&self, lane: LaneId, chosen: &dyn Fn(&Tracked<Transfer>) -> bool) -> Vec<Tracked<Transfer>> {
+        self.with(|machine| machine.flow().take_jobs(lane, chosen)).unwrap_or_default()
     }
 
     fn has_work(&self, lane: LaneId) -> bool {

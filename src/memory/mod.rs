@@ -3,11 +3,17 @@
 //! Registered memory is touched only under a [`Lease`]. Unregistering closes the region, has every
 //! link give its leases up, and waits for the last one. An unregistered buffer has no lease: its
 //! submitter keeps it mapped, and the links let go of it before its descriptor ends.
+//!
+//! Device memory follows the same rules. Its bytes pass through the blocks of a [`Staging`].
 
 mod chunk;
+mod device;
 mod region;
+mod staging;
 mod table;
 
 pub use chunk::Chunk;
-pub use region::{Device, DeviceCopy, Keys, Lease, Region, RegionSpec};
+pub use device::{Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory};
+pub use region::{Keys, Lease, Region, RegionSpec};
+pub use staging::{BLOCK_BYTES, Dock, Stage, Staging};
 pub use table::{Binder, Binding, Bindings, Miss, RUN_REGIONS_MAX, RegionTable};

@@ -4,22 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::Device;
 use crate::base::error::{Result, error};
-
-/// Memory that the CPU cannot address. Links reach it through a staging buffer, a chunk at a time.
-pub trait Device: Send + Sync {
-    /// Fills `staging` from the device.
-    fn gather(&self, copies: &[DeviceCopy], staging: &mut [u8]) -> Result<()>;
-    /// Returns once the bytes are on the device.
-    fn scatter(&self, copies: &[DeviceCopy], staging: &[u8]) -> Result<()>;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeviceCopy {
-    pub address: u64,
-    pub staging_offset: usize,
-    pub bytes: usize,
-}
 
 #[derive(Clone)]
 pub struct RegionSpec {
@@ -59,7 +45,7 @@ impl RegionSpec {
         Self { start, length, location: location.to_owned(), remote_accessible, device: None }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         let Self { start, length, .. } = *self;
         if start == 0 || length == 0 || start.checked_add(length).is_none() {
             Err(error!(

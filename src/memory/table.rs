@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
-use super::{Region, RegionSpec};
+use super::{Device, Region, RegionSpec};
 use crate::base::error::{Result, error};
 use crate::base::sync::{read, write};
 
@@ -156,6 +156,13 @@ impl Binder<'_> {
 }
 
 impl Bindings {
+    /// Binds a range of device memory that is not registered, to a region that no table holds.
+    pub fn bind_loose(&mut self, start: u64, length: u64, device: Arc<dyn Device>) -> Binding {
+        let spec = RegionSpec { device: Some(device), ..RegionSpec::host(start, length, "", false) };
+        self.0.push(Arc::new(Region::new(spec, 0)));
+        Binding(self.0.len() as u32 - 1)
+    }
+
     /// The regions under `bytes` bytes at `address`, a part of the range that was bound.
     pub fn under(&self, binding: Binding, address: u64, bytes: u64) -> impl Iterator<Item = &Arc<Region>> {
         let run = self.0.get(binding.0 as usize..).unwrap_or_default();

@@ -54,6 +54,9 @@ pub struct Buffer {
     /// Tells two registrations of one address apart.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weir_generation: Option<u64>,
+    /// No NIC reaches it, so its keys are void and it is served on the Weir stream.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub weir_staged: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

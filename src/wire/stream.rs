@@ -33,6 +33,51 @@ pub struct Hello {
     /// The ways of authenticating that the initiator can do. None is defined yet.
     #[serde(default)]
     pub auth: Vec<String>,
+    /// Asks for the stream to run over RDMA.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ring: Option<RingOffer>,
+}
+
+pub const RING_BYTES: u64 = 1 << 20;
+pub const MARKS_BYTES: usize = 20;
+pub const INLINE_MAX_BYTES: u32 = 16 << 10;
+
+/// One side's queue pair, and the ring that the other side reads its bytes from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RingOffer {
+    pub nic: String,
+    pub far_nic: String,
+    pub gid: String,
+    pub lid: u16,
+    pub mtu: u32,
+    pub pair: u32,
+    pub address: u64,
+    pub key: u32,
+}
+
+/// How many bytes of the stream a side has sent, and received, since the welcome.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Marks {
+    pub sent: u64,
+    pub received: u64,
+    /// The last this many of those sent follow the marks, and are not in the ring.
+    pub inline: u32,
+}
+
+impl Marks {
+    pub fn encode(self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.sent.to_le_bytes());
+        out.extend_from_slice(&self.received.to_le_bytes());
+        out.extend_from_slice(&self.inline.to_le_bytes());
+    }
+
+    pub fn decode(bytes: &[u8; MARKS_BYTES]) -> Self {
+        Self {
+            sent: u64::from_le_bytes(field(bytes, 0)),
+            received: u64::from_le_bytes(field(bytes, 8)),
+            inline: u32::from_le_bytes(field(bytes, 16)),
+        }
+    }
 }
 
 /// The target's answer to a `Hello`.
@@ -45,6 +90,9 @@ pub enum Answer {
         identity: Identity,
         epoch: u64,
         horizon: u64,
+        /// Present if the target takes up the hello's.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        ring: Option<RingOffer>,
     },
     Refusal {
         reason: String,
@@ -221,8 +269,13 @@ mod tests {
         assert_eq!(frame, [&[3, 0, 0, 0, 7, 0, 0, 0][..], &word(0), b"\x01\0\0\0ab\0"].concat());
         assert_eq!(decode_notice(&frame[HEADER_BYTES..]).unwrap(), notice);
 
-        let welcome =
-            encode_greeting(&Answer::Welcome { version: 1, identity: Identity(255), epoch: 2, horizon: 3 });
+        let welcome = encode_greeting(&Answer::Welcome {
+            version: 1,
+            identity: Identity(255),
+            epoch: 2,
+            horizon: 3,
+            ring: None,
+        });
         let json =
             br#"{"answer":"welcome","version":1,"identity":"000000000000000000000000000000ff","epoch":2,"horizon":3}"#;
         assert_eq!(welcome, [b"WEIRSTRM", &[json.len() as u8, 0, 0, 0][..], json].concat());

@@ -1,13 +1,15 @@
 //! What the C suite cannot reach: the Rust API, and faults that need a hand on the wire.
 
+mod accelerator;
 mod every_link;
 mod node;
 mod port;
 mod replay;
+mod staging;
 
 use std::sync::Arc;
 
-use every_link::{Accelerator, DEVICE_START};
+use accelerator::{Accelerator, DEVICE_START};
 use node::{Node, eventually, pattern};
 use weir::base::error::ErrorKind;
 use weir::base::settings::Settings;
@@ -26,14 +28,6 @@ fn shm(memory: Vec<u8>) -> Node {
 fn a_fence_stops_old_writes_and_nothing_else() {
     every_link::a_fence_stops_old_writes_and_nothing_else(tcp, "tcp");
     every_link::a_fence_stops_old_writes_and_nothing_else(shm, "shm");
-}
-
-#[test]
-fn memory_behind_a_device_is_staged() {
-    for on_initiator in [true, false] {
-        every_link::memory_behind_a_device_is_staged(tcp, on_initiator);
-        every_link::memory_behind_a_device_is_staged(shm, on_initiator);
-    }
 }
 
 #[test]

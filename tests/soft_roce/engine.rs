@@ -1,5 +1,7 @@
 //! The engine on Soft-RoCE, through a NIC that passes everything on but can be told to misbehave.
 
+#[path = "../engine/accelerator.rs"]
+mod accelerator;
 #[path = "../engine/every_link.rs"]
 mod every_link;
 #[path = "../engine/node.rs"]
@@ -7,13 +9,18 @@ mod node;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::os::fd::RawFd;
-use std::sync::Arc;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 
+use accelerator::{Accelerator, DEVICE_START};
 use node::{Node, pattern};
 use weir::base::error::{Error, ErrorKind, Result};
+use weir::engine::Span;
 use weir::link::rdma::discover::Discovered;
 use weir::link::rdma::nic::*;
+use weir::memory::{DmaBuf, RegionSpec};
 use weir::wire::descriptor::encode_gid;
 use weir::wire::handshake::Handshake;
 use weir::wire::topology::Topology;
@@ -28,6 +35,9 @@ enum Fault {
     PartialPosts,
     /// Every request carries a wrong remote key.
     WrongKeys,
+    /// It reaches device memory as a real NIC does with dmabuf, or with a peer-memory driver.
+    TakesDmaBufs,
+    TakesPeerMemory,
 }
 
 struct FaultyNic(Arc<dyn Nic>, Fault);
@@ -38,13 +48,62 @@ struct FaultyQueues {
     posts: u32,
 }
 
+/// Where device memory that a NIC can reach appears to be. Nothing is mapped there but during a pin.
+const WINDOW: u64 = 0x5555_0000_0000 - (1 << 40);
+static PEER_MEMORY: OnceLock<DmaBuf> = OnceLock::new();
+
+impl FaultyNic {
+    /// Soft-RoCE keeps the pages that it has pinned, so the CPU's view of them can go again at once.
+    unsafe fn pin_through(
+        &self,
+        pages: &DmaBuf,
+        address: u64,
+        length: u64,
+        remote: bool,
+    ) -> Result<Box<dyn Pin>> {
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE);
+        // SAFETY: nothing else is mapped there, and the caller's contract.
+        unsafe {
+            let view =
+                libc::mmap(address as _, length as _, access, flags, pages.fd.as_raw_fd(), pages.offset as _);
+            assert_eq!(view as u64, address);
+            let pin = self.0.pin(address, length, remote);
+            libc::munmap(view, length as _);
+            pin
+        }
+    }
+}
+
 impl Nic for FaultyNic {
     fn info(&self) -> &NicInfo {
         self.0.info()
     }
     unsafe fn pin(&self, address: u64, length: u64, remote: bool) -> Result<Box<dyn Pin>> {
+        let is_window = self.1 == Fault::TakesPeerMemory && address == WINDOW;
+        let pages = PEER_MEMORY.get().filter(|_| is_window);
         // SAFETY: the same contract.
-        unsafe { self.0.pin(address, length, remote) }
+        unsafe {
+            match pages {
+                Some(pages) => self.pin_through(pages, address, length, remote),
+                None => self.0.pin(address, length, remote),
+            }
+        }
+    }
+    unsafe fn pin_dmabuf(
+        &self,
+        dmabuf: &DmaBuf,
+        address: u64,
+        length: u64,
+        remote: bool,
+    ) -> Result<Box<dyn Pin>> {
+        // SAFETY: the same contract.
+        unsafe {
+            match self.1 {
+                Fault::TakesDmaBufs => self.pin_through(dmabuf, address, length, remote),
+                _ => self.0.pin_dmabuf(dmabuf, address, length, remote),
+            }
+        }
     }
     fn open_queues(&self, depth: u32) -> Result<Box<dyn Queues>> {
         Ok(Box::new(FaultyQueues { real: self.0.open_queues(depth)?, fault: self.1, posts: 0 }))
@@ -111,9 +170,67 @@ fn a_fence_stops_old_writes_and_nothing_else() {
     every_link::a_fence_stops_old_writes_and_nothing_else(rdma, "rdma");
 }
 
+/// Moves all of `host`'s buffer to or from the device memory at `start` of `owner`.
+fn exchange(
+    owner: &Node,
+    start: u64,
+    host: &Node,
+    bytes: u64,
+    to_device: bool,
+    by_owner: bool,
+) -> Result<()> {
+    let (initiator, target, local, remote) =
+        if by_owner { (owner, host, start, host.address) } else { (host, owner, host.address, start) };
+    let op = if to_device == by_owner { Op::Read } else { Op::Write };
+    initiator.transfer(target.engine.name(), op, &[Span { local, remote, length: bytes }])
+}
+
 #[test]
-fn the_initiators_device_memory_is_bounced() {
-    every_link::memory_behind_a_device_is_staged(rdma, true);
+fn device_memory_that_a_nic_takes_is_never_staged() {
+    const BYTES: usize = 1 << 18;
+    let path = std::env::temp_dir().join("weir-device-pages");
+    let pages = std::fs::File::options().read(true).write(true).create_new(true).open(&path).unwrap();
+    std::fs::remove_file(path).unwrap();
+    pages.set_len(4096 + BYTES as u64).unwrap();
+    let share = || DmaBuf { fd: pages.try_clone().unwrap().into(), offset: 4096 };
+    PEER_MEMORY.get_or_init(share);
+    for (seed, fault) in [(1, Fault::TakesDmaBufs), (2, Fault::TakesPeerMemory)] {
+        let (owner, mut host) = (faulty(fault, "4096", vec![0]), rdma(pattern(seed, BYTES)));
+        let device = Arc::new(Accelerator { pages: Some(share()), ..Accelerator::default() });
+        let spec = RegionSpec::host(WINDOW, BYTES as u64, "cuda:0", true);
+        // SAFETY: the range is reached only through the NIC.
+        unsafe { owner.engine.register(vec![RegionSpec { device: Some(device.clone()), ..spec }]) }.unwrap();
+        for by_owner in [true, false] {
+            let mut held = vec![0; BYTES];
+            pages.write_all_at(&held, 4096).unwrap();
+            assert_eq!(exchange(&owner, WINDOW, &host, BYTES as u64, true, by_owner), Ok(()));
+            pages.read_exact_at(&mut held, 4096).unwrap();
+            assert!(held == pattern(seed, BYTES));
+            host.memory().fill(0);
+            assert_eq!(exchange(&owner, WINDOW, &host, BYTES as u64, false, by_owner), Ok(()));
+            assert!(host.memory() == pattern(seed, BYTES));
+        }
+        assert_eq!((device.calls.load(SeqCst), owner.counter("staging.bytes")), (0, 0));
+        owner.engine.unregister(&[WINDOW]).unwrap();
+        assert!(exchange(&owner, WINDOW, &host, BYTES as u64, true, false).is_err());
+    }
+}
+
+#[test]
+fn a_fence_stops_writes_to_staged_memory_too() {
+    const BYTES: usize = 1 << 20;
+    let (owner, writer) = (rdma(vec![0]), rdma(pattern(1, BYTES)));
+    let device = Arc::new(Accelerator::holding(vec![0; BYTES]));
+    device.register_with(&owner);
+    let whole = Span { local: writer.address, remote: DEVICE_START, length: BYTES as u64 };
+    let endless = writer.start(owner.engine.name(), Op::Write, &[whole; 20_000]);
+    node::eventually("the first write", || owner.counter("rdma.served_bytes") > 0);
+    owner.engine.fence(writer.engine.name());
+    device.memory.lock().unwrap().fill(0xee);
+    assert!(writer.finish(endless).unwrap_err().message().contains("fenced"));
+    assert!(device.memory.lock().unwrap().iter().all(|&byte| byte == 0xee));
+    assert_eq!(exchange(&owner, DEVICE_START, &writer, BYTES as u64, true, false), Ok(()));
+    assert!(*device.memory.lock().unwrap() == pattern(1, BYTES));
 }
 
 #[test]

@@ -89,9 +89,23 @@ impl Bell {
         // SAFETY: the pointer and the count describe `fds`.
         unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, milliseconds) };
         if fds[0].revents != 0 {
-            let _ = (&self.0).read(&mut [0; 8]);
+            self.clear();
         }
     }
+
+    pub fn clear(&self) {
+        let _ = (&self.0).read(&mut [0; 8]);
+    }
+
+    /// Readable from a ring until the next `clear`.
+    pub fn fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+pub fn page_bytes() -> usize {
+    // SAFETY: the call has no precondition.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 /// Whether the CPU can read `address`, found out without touching it.

@@ -1,6 +1,7 @@
 //! One connection to a stock target: the requests of each burst, and the bytes due in answer.
 
 use std::collections::VecDeque;
+use std::task::Poll;
 use std::time::Instant;
 
 use super::Dialect;
@@ -8,9 +9,10 @@ use crate::base::counters::Counters;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::sys;
 use crate::flow::{Burst, Cut, Flow, LaneId, Outcome, Slice};
-use crate::link::pipe::switchboard::Line;
+use crate::link::pipe::loading::Loading;
+use crate::link::pipe::{self, switchboard::Line};
 use crate::link::remote::RemoteMap;
-use crate::link::transfer::{LinkKind, Transfer, locally_unregistered, refusal, unmapped};
+use crate::link::transfer::{LinkKind, Selection, Transfer, locally_unregistered, refusal, unmapped};
 use crate::wire::Op;
 use crate::wire::mooncake_tcp::{ACCEPTED, REFUSED, Request};
 use crate::wire::stream::Verdict;
@@ -20,6 +22,7 @@ pub struct Exchange {
     pub dialect: Dialect,
     pub opened: Instant,
     pub half_closed: bool,
+    pub loading: Loading,
     /// Answers come in this order.
     awaited: VecDeque<Burst>,
     /// For each slice of the first awaited burst, once `incoming` is laid out for its answer.
@@ -33,13 +36,14 @@ impl Exchange {
             dialect,
             opened: now,
             half_closed: false,
+            loading: Loading::default(),
             awaited: VecDeque::new(),
             outcomes: Vec::new(),
         }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.awaited.is_empty()
+        self.awaited.is_empty() && self.loading.is_empty()
     }
 }
 
@@ -51,7 +55,7 @@ fn request(job: &Transfer, slice: Slice, dialect: Dialect) -> Request {
 impl Line<Exchange> {
     /// Adds the request for a slice that has passed the range check.
     pub(super) fn offer(&mut self, job: &Transfer, slice: Slice) -> Cut {
-        let chunk = &mut self.channel.outgoing;
+        let chunk = &mut self.state.loading.next;
         if self.state.dialect == Dialect::V1Once && chunk.remaining() > 0 {
             return Cut::Full;
         }
@@ -65,18 +69,24 @@ impl Line<Exchange> {
     }
 
     /// Takes the burst whose slices were offered.
-    pub(super) fn post(&mut self, now: Instant, flow: &mut Flow<Transfer>, burst: Burst) {
-        let (chunk, job) = (&mut self.channel.outgoing, &flow.job(&burst).job);
-        if let Err(why) = chunk.load() {
-            chunk.clear();
-            return flow.retire(now, burst, |_| Outcome::Failed(why.clone()));
-        }
+    pub(super) fn post(&mut self, flow: &Flow<Transfer>, burst: Burst) {
+        let (chunk, job) = (&mut self.state.loading.next, &flow.job(&burst).job);
         if (self.state.dialect, job.op) == (Dialect::V1, Op::Write) {
             // Requests run strictly in turn, so this one's answer proves the writes before it.
             let last = request(job, burst.slices()[burst.slices().len() - 1], Dialect::V1);
             chunk.add_framing(&Request { length: 1, op: Op::Read, ..last }.encode());
         }
-        self.state.awaited.push_back(burst);
+        self.state.loading.push(burst);
+    }
+
+    /// Sends what is loaded, as far as the socket takes it.
+    pub(super) fn send(&mut self, now: Instant, flow: &mut Flow<Transfer>) -> Result<()> {
+        self.channel.flush()?;
+        while let Some(burst) = self.state.loading.pop(now, flow, &mut self.channel) {
+            self.state.awaited.push_back(burst);
+            self.channel.flush()?;
+        }
+        Ok(())
     }
 
     /// Lays `incoming` out for the answer to the first awaited burst.
@@ -145,14 +155,16 @@ impl Line<Exchange> {
         counters: &Counters,
     ) -> Result<usize> {
         let mut retired = 0;
-        while !self.state.is_idle() {
+        while !self.state.awaited.is_empty() {
             if self.state.outcomes.is_empty() {
                 self.expect(flow);
             }
             if !self.is_answered(flow)? {
                 return Ok(retired);
             }
-            let stored = self.channel.incoming.store();
+            let Poll::Ready(stored) = self.channel.incoming.store(&self.channel.dock) else {
+                return Ok(retired);
+            };
             self.channel.incoming.clear();
             let burst = self.state.awaited.pop_front().expect("the exchange is not idle");
             let mut outcomes = std::mem::take(&mut self.state.outcomes);
@@ -168,7 +180,7 @@ impl Line<Exchange> {
 
     pub(super) fn discard_unwanted(&mut self, flow: &Flow<Transfer>) {
         if let Some(burst) = self.state.awaited.front() {
-            self.channel.discard_unwanted(flow, burst, &mut self.state.outcomes);
+            pipe::discard_unwanted(&mut self.channel.incoming, flow, burst, &mut self.state.outcomes);
         }
     }
 
@@ -182,9 +194,10 @@ impl Line<Exchange> {
     ) -> bool {
         let refused =
             self.first_odd_status().filter(|(_, status)| *status == REFUSED).map(|(place, _)| place);
-        let Self { channel, state, .. } = self;
+        let Self { channel, mut state, .. } = self;
         let unmapped_burst = channel.faulty_burst(state.awaited.len());
         drop(channel);
+        state.loading.take_back(now, flow, Selection::All);
         if let Some(place) = refused {
             // The descriptor is out of date, and each further request there would cost a connection.
             let (job, slice) = (&flow.job(&state.awaited[0]).job, state.awaited[0].slices()[place]);

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Dialect;
@@ -23,6 +24,7 @@ use crate::link::remote::RemoteMap;
 use crate::link::tcp::TcpPipe;
 use crate::link::transfer::{LinkKind, Selection, Transfer, no_progress};
 use crate::link::worker::{Carrier, Machine, Pace};
+use crate::memory::Staging;
 
 /// After this many broken connections with no answer between them, the peer's work fails.
 const BREAKS_MAX: u32 = 4;
@@ -59,10 +61,10 @@ struct Target {
 }
 
 impl Initiator {
-    pub fn new(settings: &Settings, counters: Counters) -> io::Result<Self> {
+    pub fn new(settings: &Settings, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
         let gauges = Gauges { in_use: Some(Counter::StreamCreditsInUse), high_water: None };
         Ok(Self {
-            board: Switchboard::new(counters.clone())?,
+            board: Switchboard::new(staging, counters.clone())?,
             flow: Flow::new(LIMITS, settings.patience, counters.clone(), gauges),
             targets: BTreeMap::new(),
             counters,
@@ -116,7 +118,9 @@ impl Initiator {
     fn tend(&mut self, lane: LaneId) {
         let has_room = |target: &Target| match (target.dialect, target.lines.first()) {
             (Dialect::V1Once, _) => target.lines.len() < self.connections_max,
-            (_, line) => line.is_none_or(|line| self.board.lines[line].channel.takes_frames()),
+            (_, line) => line
+                .map(|line| &self.board.lines[line])
+                .is_none_or(|line| line.state.loading.takes_bursts(&line.channel)),
         };
         self.flow
             .set_open(lane, self.targets.get(&lane).is_some_and(|target| !target.stale && has_room(target)));
@@ -161,7 +165,7 @@ impl Initiator {
                 cut
             }
         });
-        burst.into_iter().for_each(|burst| line.post(now, &mut self.flow, burst));
+        burst.into_iter().for_each(|burst| line.post(&self.flow, burst));
         self.pump(now, id);
     }
 
@@ -169,7 +173,7 @@ impl Initiator {
         let Some(line) = self.board.lines.get_mut(&id) else { return };
         let lane = line.state.lane;
         let target = self.targets.get_mut(&lane).expect("a line has a target");
-        let (sent, awaited_end) = (line.channel.flush(), line.awaits_end(&self.flow));
+        let (sent, awaited_end) = (line.send(now, &mut self.flow), line.awaits_end(&self.flow));
         // A refusal can still be read after sending has failed because of it.
         match line.receive(now, &mut self.flow, &self.counters).and_then(|retired| sent.map(|()| retired)) {
             Err(why) => {
@@ -279,10 +283,14 @@ impl Machine for Initiator {
         self.board.wake_fds()
     }
 
-    fn withdraw(&mut self, _: Instant, selection: Selection, why: &Error) {
+    fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {
         for lane in self.flow.busy_lanes() {
             let mut lines: Vec<_> =
                 self.board.lines.values_mut().filter(|line| line.state.lane == lane).collect();
+            for line in lines.iter_mut().filter(|line| !line.state.loading.is_empty()) {
+                line.state.loading.take_back(now, &mut self.flow, selection);
+                line.channel.dock.waker.wake_by_ref();
+            }
             pipe::abandon(
                 &mut self.flow,
                 lane,

@@ -5,6 +5,7 @@
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use crate::base::counters::{Counter, Counters};
@@ -17,7 +18,7 @@ use crate::link::pipe::{CONNECTIONS_MAX, LIMITS};
 use crate::link::tcp::TcpPipe;
 use crate::link::transfer::Selection;
 use crate::link::worker::{Machine, Pace};
-use crate::memory::{Binding, Bindings, RegionTable};
+use crate::memory::{Binding, Bindings, Chunk, RegionTable, Staging};
 use crate::wire::Op;
 use crate::wire::mooncake_tcp::{ACCEPTED, REFUSED, REQUEST_BYTES, Request};
 use crate::wire::stream::NO_HORIZON;
@@ -32,6 +33,8 @@ pub struct Target {
 #[derive(Default)]
 struct Connection {
     serving: Option<Serving>,
+    /// A read's next bytes, until a device has given them.
+    loading: Chunk,
     /// Why it is closed once what is due has been sent.
     refused: Option<Error>,
     /// Nothing is read while an answer waits for room.
@@ -50,8 +53,8 @@ fn unregistered() -> Error {
 }
 
 impl Target {
-    pub fn new(regions: Arc<RegionTable>, counters: Counters) -> io::Result<Self> {
-        Ok(Self { board: Switchboard::new(counters.clone())?, regions, counters, last_id: 0 })
+    pub fn new(regions: Arc<RegionTable>, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
+        Ok(Self { board: Switchboard::new(staging, counters.clone())?, regions, counters, last_id: 0 })
     }
 
     pub fn accept(&mut self, socket: Socket) -> Result<()> {
@@ -87,9 +90,8 @@ impl Line<Connection> {
     /// Moves the request on by one chunk. Gives whether it can go on at once.
     fn serve(&mut self, counters: &Counters) -> Result<bool> {
         let Some(Serving { request, bindings, binding }) = &mut self.state.serving else { return Ok(false) };
-        let chunk =
-            if request.op == Op::Read { &mut self.channel.outgoing } else { &mut self.channel.incoming };
-        if chunk.remaining() == 0 {
+        let chunk = if request.op == Op::Read { &mut self.state.loading } else { &mut self.channel.incoming };
+        if chunk.is_empty() {
             let bytes = request.length.min(LIMITS.burst_bytes.into());
             if !chunk.add(0, bindings, *binding, request.address, bytes as u32) {
                 return Err(unregistered());
@@ -98,9 +100,10 @@ impl Line<Connection> {
             counters.add(Counter::MooncakeTcpServedBytes, bytes);
         }
         if request.op == Op::Read {
-            self.channel.outgoing.load()?;
+            let Poll::Ready(()) = self.state.loading.load(&self.channel.dock)? else { return Ok(false) };
+            std::mem::swap(&mut self.channel.outgoing, &mut self.state.loading);
         } else if self.channel.receive_payload()? {
-            self.channel.incoming.store()?;
+            let Poll::Ready(()) = self.channel.incoming.store(&self.channel.dock)? else { return Ok(false) };
             self.channel.incoming.clear();
             self.channel.heads.extend(
                 (request.with_status && request.length == 0).then_some(ACCEPTED).into_iter().flatten(),
@@ -142,7 +145,9 @@ impl Machine for Target {
                 self.board.remove(id);
             }
         }
-        self.board.end_turn(now, |connection| !connection.blocked).unwrap_or(Pace::Asleep(None))
+        self.board
+            .end_turn(now, |connection| !connection.blocked && connection.loading.is_empty())
+            .unwrap_or(Pace::Asleep(None))
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
@@ -152,11 +157,13 @@ impl Machine for Target {
     /// A target has no jobs, so only closed regions concern it.
     fn withdraw(&mut self, _: Instant, _: Selection, _: &Error) {
         let mut cut = Vec::new();
-        for (&id, Line { channel, .. }) in &mut self.board.lines {
+        for (&id, Line { channel, state, .. }) in &mut self.board.lines {
             if channel.outgoing.uses_closed_region() {
                 channel.outgoing.set_aside();
             }
-            cut.extend(channel.incoming.uses_closed_region().then_some(id));
+            cut.extend(
+                (channel.incoming.uses_closed_region() || state.loading.uses_closed_region()).then_some(id),
+            );
         }
         cut.into_iter().for_each(|id| drop(self.board.remove(id)));
     }

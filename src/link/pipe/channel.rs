@@ -5,9 +5,7 @@ use std::io;
 use super::{Needs, Pipe, TURN_BYTES};
 use crate::base::error::{Error, Result, error};
 use crate::base::sys::vector;
-use crate::flow::{Burst, Flow, Outcome};
-use crate::link::transfer::{Transfer, locally_unregistered};
-use crate::memory::Chunk;
+use crate::memory::{Chunk, Dock};
 use crate::wire::Op;
 
 /// Read past what is needed, so that a small frame and its payload take one call.
@@ -24,6 +22,9 @@ pub struct Channel {
     ahead: Vec<u8>,
     unread: std::ops::Range<usize>,
     pub incoming: Chunk,
+    pub dock: Dock,
+    /// Its peer has sat on staging blocks that others need, so the next `flush` ends the connection.
+    pub evicted: bool,
     /// The kernel could not reach the user memory of `outgoing`, for a write, or of `incoming`.
     fault: Option<Op>,
     /// In this turn.
@@ -47,7 +48,7 @@ fn blame(fault: &mut Option<Op>, op: Op, failure: io::Error) -> Error {
 }
 
 impl Channel {
-    pub fn new(pipe: Box<dyn Pipe>) -> Self {
+    pub fn new(pipe: Box<dyn Pipe>, dock: Dock) -> Self {
         let (heads, outgoing, incoming) = Default::default();
         let ahead = vec![0; READ_AHEAD_BYTES];
         Self {
@@ -58,6 +59,8 @@ impl Channel {
             ahead,
             unread: 0..0,
             incoming,
+            dock,
+            evicted: false,
             fault: None,
             sent_bytes: 0,
             received_bytes: 0,
@@ -83,8 +86,18 @@ impl Channel {
         self.heads.is_empty() && self.outgoing.remaining() == 0
     }
 
+    /// Whether it holds a staging block that only its peer can free.
+    pub fn holds_block_for_peer(&self) -> bool {
+        let incoming = &self.incoming;
+        self.dock.has_stages()
+            && (!self.is_flushed() || incoming.remaining() > 0 && !incoming.awaits_staging())
+    }
+
     /// Sends as much as the pipe takes.
     pub fn flush(&mut self) -> Result<()> {
+        if self.evicted {
+            return Err(error!(Timeout, "it stalled while others waited for staging (WEIR_STAGING_MIB)"));
+        }
         while !self.is_flushed() && self.pipe.has_room() {
             let heads = &self.heads[self.heads_sent..];
             let mut vectors = vec![vector(heads.as_ptr(), heads.len())];
@@ -154,6 +167,9 @@ impl Channel {
 
     /// Fills `incoming`, and gives whether it is full.
     pub fn receive_payload(&mut self) -> Result<bool> {
+        if !self.incoming.make_room(&self.dock) {
+            return Ok(false);
+        }
         self.unread.start += self.incoming.fill(&self.ahead[self.unread.clone()]);
         while self.incoming.remaining() > 0 && self.may_receive() {
             let mut vectors = Vec::new();
@@ -171,18 +187,9 @@ impl Channel {
         Ok(self.incoming.remaining() == 0)
     }
 
-    /// Turns the payload of `burst` away from descriptors that have ended, and from closed regions.
-    pub fn discard_unwanted(&mut self, flow: &Flow<Transfer>, burst: &Burst, outcomes: &mut [Outcome]) {
-        let job = flow.job(burst);
-        for place in self.incoming.discard(|place| job.descriptor_has_ended(burst.slices()[place].descriptor))
-        {
-            outcomes[place] = Outcome::Failed(locally_unregistered());
-        }
-    }
-
     /// Arms the wake-ups, and gives whether there is indeed nothing to do until one comes.
     pub fn rest(&mut self, wants_data: bool) -> bool {
-        let needs = Needs { data: wants_data, room: !self.is_flushed() };
+        let needs = Needs { data: wants_data && !self.incoming.awaits_staging(), room: !self.is_flushed() };
         self.pipe.arm(needs);
         !(needs.data && self.pipe.has_data() || needs.room && self.pipe.has_room())
     }

@@ -1,14 +1,16 @@
 //! Byte pipes, and what every protocol over them needs: buffers, wake-ups and cutting in.
 
 pub mod channel;
+pub mod loading;
 pub mod switchboard;
 
 use std::io;
 use std::os::fd::RawFd;
 
-use super::transfer::{LinkKind, Selection, Transfer};
+use super::transfer::{LinkKind, Selection, Transfer, locally_unregistered};
 use crate::base::error::Error;
-use crate::flow::{Flow, LaneId, Limits};
+use crate::flow::{Burst, Flow, LaneId, Limits, Outcome};
+use crate::memory::{BLOCK_BYTES, Chunk};
 use channel::Channel;
 
 pub const LIMITS: Limits = Limits {
@@ -18,8 +20,12 @@ pub const LIMITS: Limits = Limits {
     // Fills 4 GB/s at a round trip of 2 ms, and holds a small transfer up for about as long.
     lane_bytes: 8 << 20,
     burst_slices: 256,
-    burst_bytes: 512 << 10,
+    // So that a device copies a whole block at a time.
+    burst_bytes: BLOCK_BYTES as u32,
 };
+
+/// Chunks of one connection and direction that a device works on while another is on the wire.
+pub const STAGED_AHEAD: usize = 3;
 
 /// That one worker serves.
 pub const CONNECTIONS_MAX: usize = 65_536;
@@ -41,8 +47,13 @@ pub struct Needs {
 pub trait Pipe: Send {
     fn kind(&self) -> LinkKind;
 
-    /// Raises edge-triggered events for `handle_event`.
+    /// The socket.
     fn fd(&self) -> RawFd;
+
+    /// They raise edge-triggered events for `handle_event`.
+    fn event_fds(&self) -> Vec<RawFd> {
+        vec![self.fd()]
+    }
 
     /// Gives how many bytes were taken; 0 if there is no room. Keeps no hold on the memory.
     ///
@@ -68,6 +79,14 @@ pub trait Pipe: Send {
     fn arm(&mut self, needs: Needs);
 }
 
+/// Turns the incoming payload of `burst` away from descriptors that have ended, and from closed regions.
+pub fn discard_unwanted(chunk: &mut Chunk, flow: &Flow<Transfer>, burst: &Burst, outcomes: &mut [Outcome]) {
+    let job = flow.job(burst);
+    for place in chunk.discard(|place| job.descriptor_has_ended(burst.slices()[place].descriptor)) {
+        outcomes[place] = Outcome::Failed(locally_unregistered());
+    }
+}
+
 /// Ends a lane's selected descriptors at once. The caller then turns incoming chunks away from them.
 pub fn abandon<'a>(
     flow: &mut Flow<Transfer>,
@@ -80,7 +99,10 @@ pub fn abandon<'a>(
     flow.visit_group(lane, selection.group(), |job| {
         if selection.touches(&job.job) {
             // A task's memory may be freed the moment it is reported, so copy out of it first.
-            channels.take().into_iter().flatten().for_each(|channel| channel.outgoing.set_aside());
+            for channel in channels.take().into_iter().flatten() {
+                channel.outgoing.set_aside();
+                channel.incoming.recall();
+            }
             job.abandon(why, |job, descriptor| selection.takes(job, descriptor));
         }
     });

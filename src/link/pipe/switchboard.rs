@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
@@ -11,10 +12,15 @@ use mio::{Events, Interest, Poll, Token};
 use super::Pipe;
 use super::channel::Channel;
 use crate::base::counters::{Counter, Counters, Held};
+use crate::flow::DEADLINE_TICK;
+use crate::link::wake_ups::WakeUps;
 use crate::link::worker::{LINGER, Pace};
+use crate::memory::Staging;
 
 /// That one turn serves, which bounds how long the lock is held however many peers are busy.
 const TURN_LINES: usize = 16;
+/// How long a silent peer may keep staging blocks that others are waiting for.
+const STALL_MAX: Duration = Duration::from_secs(1);
 
 pub struct Switchboard<S> {
     poll: Poll,
@@ -22,6 +28,9 @@ pub struct Switchboard<S> {
     pub lines: BTreeMap<u64, Line<S>>,
     /// In the order of their turns.
     awake: VecDeque<u64>,
+    /// The sleeping lines that hold a staging block for their peer, and since when.
+    holding: BTreeMap<u64, Instant>,
+    wake_ups: WakeUps,
     counters: Counters,
 }
 
@@ -36,28 +45,30 @@ pub struct Line<S> {
 }
 
 impl<S> Switchboard<S> {
-    pub fn new(counters: Counters) -> io::Result<Self> {
+    pub fn new(staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
         Ok(Self {
             poll: Poll::new()?,
             events: Events::with_capacity(256),
             lines: BTreeMap::new(),
             awake: VecDeque::new(),
+            holding: BTreeMap::new(),
+            wake_ups: WakeUps::new(staging)?,
             counters,
         })
     }
 
     pub fn wake_fds(&self) -> Vec<RawFd> {
-        vec![self.poll.as_raw_fd()]
+        vec![self.poll.as_raw_fd(), self.wake_ups.fd()]
     }
 
     pub fn add(&mut self, now: Instant, id: u64, pipe: Box<dyn Pipe>, state: S) -> io::Result<()> {
         let interest = Interest::READABLE | Interest::WRITABLE;
-        self.poll.registry().register(&mut SourceFd(&pipe.fd()), Token(id as usize), interest)?;
+        for fd in pipe.event_fds() {
+            self.poll.registry().register(&mut SourceFd(&fd), Token(id as usize), interest)?;
+        }
+        let channel = Channel::new(pipe, self.wake_ups.dock(id));
         let counted = self.counters.hold(Counter::StreamConnections);
-        self.lines.insert(
-            id,
-            Line { channel: Channel::new(pipe), state, moved_at: None, served: false, _counted: counted },
-        );
+        self.lines.insert(id, Line { channel, state, moved_at: None, served: false, _counted: counted });
         self.wake(now, id);
         Ok(())
     }
@@ -66,7 +77,10 @@ impl<S> Switchboard<S> {
     pub fn remove(&mut self, id: u64) -> Option<Line<S>> {
         let line = self.lines.remove(&id)?;
         // Closing is not enough while a forked child holds a copy.
-        let _ = self.poll.registry().deregister(&mut SourceFd(&line.channel.pipe.fd()));
+        for fd in line.channel.pipe.event_fds() {
+            let _ = self.poll.registry().deregister(&mut SourceFd(&fd));
+        }
+        self.holding.remove(&id);
         self.awake.retain(|&awake| awake != id);
         Some(line)
     }
@@ -90,6 +104,8 @@ impl<S> Switchboard<S> {
                 self.awake.extend(line.moved_at.replace(now).is_none().then_some(id));
             }
         }
+        self.wake_ups.take().into_iter().for_each(|id| _ = self.wake(now, id));
+        self.evict_stalled(now);
         let chosen: Vec<u64> = self.awake.iter().copied().take(TURN_LINES).collect();
         self.awake.rotate_left(chosen.len());
         for &id in &chosen {
@@ -98,7 +114,19 @@ impl<S> Switchboard<S> {
         chosen
     }
 
-    /// Puts the lines that have been still for a while to sleep. `None` if all now sleep.
+    /// A Weir peer that comes back sends its work again, so closing its connection loses nothing.
+    fn evict_stalled(&mut self, now: Instant) {
+        if self.holding.is_empty() || !self.wake_ups.staging.is_short() {
+            return;
+        }
+        let stalled: Vec<_> = self.holding.extract_if(.., |_, since| now >= *since + STALL_MAX).collect();
+        for (id, _) in stalled {
+            self.counters.add(Counter::StagingEvictions, 1);
+            self.wake(now, id).expect("a line that is removed leaves the list").channel.evicted = true;
+        }
+    }
+
+    /// Puts the lines that have been still for a while to sleep. `None` if nothing needs another look.
     pub fn end_turn(&mut self, now: Instant, wants_data: impl Fn(&S) -> bool) -> Option<Pace> {
         let mut pace = Pace::Watching;
         self.awake.retain(|id| {
@@ -108,14 +136,21 @@ impl<S> Switchboard<S> {
                 // The turn may have been long, and lingering counts from its end.
                 line.moved_at = Some(Instant::now());
                 pace = Pace::Moved;
+                self.holding.remove(id);
             } else if served
                 && line.moved_at.is_some_and(|at| now >= at + LINGER)
                 && line.channel.rest(wants_data(&line.state))
             {
                 line.moved_at = None;
+                if line.channel.holds_block_for_peer() {
+                    self.holding.entry(*id).or_insert(now);
+                } else {
+                    self.holding.remove(id);
+                }
             }
             line.moved_at.is_some()
         });
-        (!self.awake.is_empty()).then_some(pace)
+        let tick = (!self.holding.is_empty()).then_some(Pace::Asleep(Some(DEADLINE_TICK)));
+        (!self.awake.is_empty()).then_some(pace).or(tick)
     }
 }

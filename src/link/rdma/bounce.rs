@@ -1,68 +1,115 @@
-//! Pinned blocks for local memory that has no key: unregistered buffers and device memory.
+//! Pinned blocks for local memory that has no key: unregistered buffers and staged device memory.
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use super::nic::{Nic, Pin};
 use crate::base::error::Result;
+use crate::memory::{self, Chunk, Device, Direction, Dock, Stage};
 
-pub const BLOCK_BYTES: u32 = 256 << 10;
-const BLOCKS_MAX: usize = 16;
+const HOST_BLOCK_BYTES: u32 = 256 << 10;
+const HOST_BLOCKS_MAX: usize = 16;
 /// So that a few stalled peers leave blocks for the rest.
 pub const BLOCKS_PER_PATH: usize = 4;
 
 /// Belongs to one chain at a time. Blocks are pinned at first need, and then kept.
 pub struct Block {
-    // Before `bytes`, so that the NIC lets go before the memory is freed.
-    pin: Box<dyn Pin>,
-    bytes: Vec<u8>,
-    address: u64,
+    pub address: u64,
+    pub key: u32,
+    memory: Memory,
+}
+
+enum Memory {
+    // The pin comes first, so that the NIC lets go before the memory is freed.
+    Host {
+        _pin: Box<dyn Pin>,
+        bytes: Vec<u8>,
+    },
+    /// Pinned for the device too, so its bytes are copied only once.
+    Staging(Stage),
 }
 
 pub struct BouncePool {
     nic: Arc<dyn Nic>,
+    /// The NIC's place among the engine's.
+    index: usize,
     free: Vec<Block>,
     made: usize,
+    dock: Dock,
+    /// By direction: this NIC's place in the line for a staging block.
+    claims: [Option<Stage>; 2],
 }
 
 impl Block {
-    pub fn address(&self) -> u64 {
-        self.address
+    pub fn is_staging(&self) -> bool {
+        matches!(self.memory, Memory::Staging(_))
     }
 
-    pub fn key(&self) -> u32 {
-        self.pin.local_key()
+    pub fn capacity(&self) -> u32 {
+        if self.is_staging() { memory::BLOCK_BYTES as u32 } else { HOST_BLOCK_BYTES }
     }
 
-    /// Only while no work request that names the block is out.
-    pub fn bytes(&mut self) -> &mut [u8] {
-        &mut self.bytes
+    /// Only while no work request that names the block is out. The NIC meanwhile works on other chains.
+    pub fn copy(&mut self, chunk: &mut Chunk, direction: Direction) -> Result<()> {
+        match &mut self.memory {
+            Memory::Staging(stage) => return chunk.copy_through(stage, direction),
+            Memory::Host { bytes, .. } if direction == Direction::ToDevice => chunk.fill(bytes),
+            Memory::Host { bytes, .. } => chunk.drain(bytes),
+        };
+        Ok(())
     }
 }
 
 impl BouncePool {
-    pub fn new(nic: Arc<dyn Nic>) -> Self {
-        Self { nic, free: Vec::new(), made: 0 }
+    pub fn new(nic: Arc<dyn Nic>, index: usize, dock: Dock) -> Self {
+        Self { nic, index, free: Vec::new(), made: 0, dock, claims: [None, None] }
     }
 
     /// `None` while all are in use.
-    pub fn take(&mut self) -> Result<Option<Block>> {
-        if !self.free.is_empty() || self.made == BLOCKS_MAX {
+    pub fn take_for_host(&mut self) -> Result<Option<Block>> {
+        if !self.free.is_empty() || self.made == HOST_BLOCKS_MAX {
             return Ok(self.free.pop());
         }
-        let mut bytes = vec![0; BLOCK_BYTES as usize];
+        let mut bytes = vec![0; HOST_BLOCK_BYTES as usize];
         let address = bytes.as_mut_ptr() as u64;
         // SAFETY: the block owns the bytes for longer than the pin.
-        match unsafe { self.nic.pin(address, BLOCK_BYTES.into(), false) } {
+        match unsafe { self.nic.pin(address, HOST_BLOCK_BYTES.into(), false) } {
             Ok(pin) => {
                 self.made += 1;
-                Ok(Some(Block { pin, bytes, address }))
+                Ok(Some(Block { address, key: pin.local_key(), memory: Memory::Host { _pin: pin, bytes } }))
             }
             Err(_) if self.made > 0 => Ok(None),
             Err(why) => Err(why.context("cannot pin a bounce buffer for unregistered memory")),
         }
     }
 
+    /// `None` until the dock is woken.
+    pub fn take_for_device(
+        &mut self,
+        device: &Arc<dyn Device>,
+        direction: Direction,
+    ) -> Result<Option<Block>> {
+        let claim = &mut self.claims[direction as usize];
+        let mut stage = claim.take().unwrap_or_else(|| Stage::new(&self.dock, direction));
+        let Poll::Ready(address) = stage.poll_block(device)? else {
+            *claim = Some(stage);
+            return Ok(None);
+        };
+        let key = stage.key_on(self.index, |address, bytes| {
+            // SAFETY: the staging block keeps the pin, and drops it before its memory.
+            let pin = unsafe { self.nic.pin(address, bytes, false) };
+            let pin = pin.map_err(|why| why.context("cannot pin a staging block"))?;
+            Ok((pin.local_key(), Box::new(pin)))
+        })?;
+        Ok(Some(Block { address, key, memory: Memory::Staging(stage) }))
+    }
+
+    /// For when no work waits for a block any more.
+    pub fn drop_claims(&mut self) {
+        self.claims = [None, None];
+    }
+
     pub fn give_back(&mut self, block: Block) {
-        self.free.push(block);
+        self.free.extend(Some(block).filter(|block| !block.is_staging()));
     }
 }

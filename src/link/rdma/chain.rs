@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::bounce::{BLOCK_BYTES, Block, BouncePool};
+use super::bounce::{Block, BouncePool};
 use super::nic::WorkRequest;
 use crate::base::error::Result;
 use crate::flow::{Cut, Slice};
 use crate::link::remote::RemoteMap;
 use crate::link::transfer::{Transfer, locally_unregistered};
-use crate::memory::{Chunk, Lease};
+use crate::memory::{Chunk, Device, Direction, Lease};
 use crate::wire::Op;
 
 /// A work request's id is its endpoint's attempt above this many bits of sequence number. So it
@@ -51,6 +51,8 @@ pub enum Wait {
     /// For a descriptor fetched after this.
     Descriptor(Instant),
     Block,
+    /// To be taken to the Weir stream, because no NIC reaches the remote memory.
+    Stream,
 }
 
 impl Chain {
@@ -66,8 +68,7 @@ impl Chain {
     /// Before posting: copies what a write bounces into the block.
     pub fn copy_out(&mut self) -> Result<()> {
         if let Some(block) = self.block.as_mut().filter(|_| self.requests[0].write) {
-            self.bounced.load()?;
-            self.bounced.drain(block.bytes());
+            block.copy(&mut self.bounced, Direction::FromDevice)?;
             self.bounced.clear();
         }
         Ok(())
@@ -75,9 +76,8 @@ impl Chain {
 
     /// After success: copies what a read bounced to the user.
     pub fn copy_in(&mut self) -> Result<()> {
-        let Some(block) = &mut self.block else { return Ok(()) };
-        self.bounced.fill(block.bytes());
-        self.bounced.store()
+        let block = self.block.as_mut().filter(|_| !self.requests[0].write);
+        block.map_or(Ok(()), |block| block.copy(&mut self.bounced, Direction::ToDevice))
     }
 }
 
@@ -85,6 +85,10 @@ impl ChainBuilder<'_> {
     pub fn offer(&mut self, job: &Transfer, slice: Slice) -> Cut {
         // A key covers one region, so a request ends where a region does on either side.
         let (remote, slice) = match self.remote.place(job, slice) {
+            Ok((remote, _)) if remote.is_staged => {
+                self.wait = Some(Wait::Stream);
+                return Cut::Hold;
+            }
             Ok(placed) => placed,
             Err(cut) => {
                 self.wait = matches!(cut, Cut::Hold).then_some(Wait::Descriptor(job.submitted));
@@ -116,7 +120,14 @@ impl ChainBuilder<'_> {
         let address = descriptor.local + slice.offset;
         let region = job.bindings.under(descriptor.binding, address, 1).next();
         let Some((region, keys)) = region.and_then(|region| Some((region, region.keys.get()?))) else {
-            return self.bounce(job, slice);
+            // The next region may be of another kind.
+            let bytes =
+                region.map_or(slice.bytes, |region| (region.end() - address).min(slice.bytes.into()) as u32);
+            return self.bounce(
+                job,
+                Slice { bytes, ..slice },
+                region.and_then(|region| region.spec.device.as_ref()),
+            );
         };
         if !self.chain.leases.last().is_some_and(|lease| Arc::ptr_eq(lease.region(), region)) {
             self.chain.leases.push(region.lease().ok_or_else(|| Cut::Refuse(locally_unregistered()))?);
@@ -124,22 +135,32 @@ impl ChainBuilder<'_> {
         Ok((address, keys[self.nic].local, (region.end() - address).min(slice.bytes.into()) as u32))
     }
 
-    fn bounce(&mut self, job: &Transfer, slice: Slice) -> std::result::Result<(u64, u32, u32), Cut> {
+    fn bounce(
+        &mut self,
+        job: &Transfer,
+        slice: Slice,
+        device: Option<&Arc<dyn Device>>,
+    ) -> std::result::Result<(u64, u32, u32), Cut> {
         let chain = &mut self.chain;
         if chain.block.is_none() && self.may_take_block {
-            chain.block = self.pool.take().map_err(Cut::Refuse)?;
+            let direction = if job.op == Op::Write { Direction::FromDevice } else { Direction::ToDevice };
+            chain.block = match device {
+                Some(device) => self.pool.take_for_device(device, direction),
+                None => self.pool.take_for_host(),
+            }
+            .map_err(Cut::Refuse)?;
         }
         let Some(block) = &chain.block else {
             self.wait = Some(Wait::Block);
             return Err(Cut::Hold);
         };
-        let bytes = slice.bytes.min(BLOCK_BYTES - chain.bounced_bytes);
-        if bytes == 0 {
+        let bytes = slice.bytes.min(block.capacity() - chain.bounced_bytes);
+        if bytes == 0 || device.is_some() && !block.is_staging() {
             return Err(Cut::Full);
         } else if !job.add_local(&mut chain.bounced, 0, Slice { bytes, ..slice }) {
             return Err(Cut::Refuse(locally_unregistered()));
         }
         chain.bounced_bytes += bytes;
-        Ok((block.address() + u64::from(chain.bounced_bytes - bytes), block.key(), bytes))
+        Ok((block.address + u64::from(chain.bounced_bytes - bytes), block.key, bytes))
     }
 }

@@ -9,11 +9,13 @@ pub mod discover;
 mod mend;
 pub mod nic;
 mod path;
+pub mod pipe;
 mod rail;
 pub mod survey;
 pub mod verbs;
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::own::Own;
@@ -26,14 +28,16 @@ use crate::base::settings::Settings;
 use crate::base::sync::lock;
 use crate::directory::{Directory, Found};
 use crate::flow::LaneId;
-use crate::memory::{Keys, Region};
+use crate::memory::{Exposure, Keys, Region, RegionSpec, Staging};
 use crate::wire::Identity;
 use crate::wire::descriptor::{Descriptor, Device, Extension, encode_gid};
 use crate::wire::handshake::{Handshake, split_nic_path};
+use crate::wire::stream::RingOffer;
 use crate::wire::topology::Topology;
 use discover::Discovered;
 use nic::{Nic, NicInfo, Pin};
 use path::PathKey;
+use pipe::Rings;
 use rail::Rail;
 
 /// What the RDMA link borrows from its engine.
@@ -42,6 +46,7 @@ pub struct Surroundings {
     pub own: Arc<Own>,
     pub settings: Settings,
     pub counters: Counters,
+    pub staging: Arc<Staging>,
     pub runtime: Runtime,
     pub directory: Arc<Directory>,
 }
@@ -53,14 +58,38 @@ pub struct Rdma {
     topology: Topology,
     /// By generation: one pin for each NIC.
     pins: Mutex<HashMap<u64, Vec<Box<dyn Pin>>>>,
+    /// A NIC has refused device memory.
+    has_staged: AtomicBool,
 }
 
 /// A region's pins, before the link keeps them.
 pub struct Pinned(Arc<Region>, Vec<Box<dyn Pin>>);
 
+fn pin_on(nic: &dyn Nic, spec: &RegionSpec, exposure: Option<&Exposure>) -> Result<Box<dyn Pin>> {
+    let NicInfo { name, region_max_bytes, .. } = nic.info();
+    let RegionSpec { start, length, remote_accessible, .. } = *spec;
+    if length > *region_max_bytes {
+        return Err(error!(
+            Device,
+            "{name} takes regions of up to {region_max_bytes} bytes; register it in parts"
+        ));
+    }
+    // SAFETY: the user lends the range until it is unregistered, which drops the pin first.
+    unsafe {
+        let by_address = || nic.pin(start, length, remote_accessible);
+        match exposure.and_then(|exposure| exposure.dmabuf.as_ref()) {
+            Some(dmabuf) => nic.pin_dmabuf(dmabuf, start, length, remote_accessible).or_else(|first| {
+                by_address().map_err(|why| why.context(format_args!("as a dmabuf: {first}; by address")))
+            }),
+            None => by_address(),
+        }
+    }
+}
+
 impl Rdma {
     pub fn start(Discovered { nics, topology }: Discovered, around: &Surroundings) -> Result<Self> {
-        let mut rdma = Self { nics, rails: Vec::new(), topology, pins: Mutex::default() };
+        let mut rdma =
+            Self { nics, rails: Vec::new(), topology, pins: Mutex::default(), has_staged: false.into() };
         let caller = Arc::new(Descriptor {
             name: around.own.name.clone(),
             protocol: "rdma".into(),
@@ -70,8 +99,7 @@ impl Rdma {
             ..Descriptor::default()
         });
         for (index, nic) in rdma.nics.iter().enumerate() {
-            let rail =
-                Rail::new(index, nic.clone(), around.own.clone(), &around.settings, around.counters.clone())?;
+            let rail = Rail::new(index, nic.clone(), around)?;
             let rail = Worker::start("weir-rdma", rail)
                 .map_err(|why| error!(Internal, "cannot start a thread: {why}"))?;
             mend::serve(&rail, around, &caller);
@@ -98,22 +126,24 @@ impl Rdma {
             .collect()
     }
 
-    /// Pins a region on every NIC, or on none. Device memory is not pinned: it goes through bounce buffers.
+    /// Pins a region on every NIC, or on none. Device memory that they cannot take is staged instead.
     pub fn pin(&self, region: &Arc<Region>) -> Result<Pinned> {
         let spec = &region.spec;
-        let pin = |nic: &Arc<dyn Nic>| {
-            let NicInfo { name, region_max_bytes, .. } = nic.info();
-            if spec.length > *region_max_bytes {
-                return Err(error!(
-                    Device,
-                    "{name} takes regions of up to {region_max_bytes} bytes; register it in parts"
-                ));
-            }
-            // SAFETY: the user lends the range until it is unregistered, which drops the pin first.
-            unsafe { nic.pin(spec.start, spec.length, spec.remote_accessible) }
+        let pin_all =
+            |exposure| self.nics.iter().map(|nic| pin_on(&**nic, spec, exposure)).collect::<Result<_>>();
+        let Some(device) = &spec.device else { return Ok(Pinned(region.clone(), pin_all(None)?)) };
+        let refused = |why: &Error| {
+            // A model has a hundred regions, and they all fare alike.
+            let level = if self.has_staged.swap(true, Relaxed) { log::Level::Info } else { log::Level::Warn };
+            log::log!(
+                level,
+                "{} memory goes through the host; load nvidia-peermem or use a driver with dmabuf: {why}",
+                device.name()
+            );
         };
-        let nics = self.nics.iter().filter(|_| spec.device.is_none());
-        Ok(Pinned(region.clone(), nics.map(pin).collect::<Result<_>>()?))
+        let exposure = device.expose(spec.start, spec.length);
+        let pins = exposure.as_ref().and_then(|exposure| pin_all(Some(exposure)).inspect_err(refused).ok());
+        Ok(Pinned(region.clone(), pins.unwrap_or_default()))
     }
 
     /// Publishes the region's keys, and keeps its pins until `unpin`.
@@ -165,6 +195,19 @@ impl Rdma {
         let twins: Vec<_> = ours.iter().filter_map(twin).collect();
         let spread = peer.identity().map_or(0, |identity| identity.0 as usize);
         twins.get(spread % twins.len().max(1)).copied().unwrap_or((ours[0].0, theirs[0].1))
+    }
+
+    /// This side of a stream over RDMA, between the NICs that the peer's other work uses.
+    pub fn offer_ring(&self, peer: &Descriptor) -> Result<(Rings, RingOffer)> {
+        let (ours, theirs) = self.choose_nics(peer);
+        Rings::open(&*self.nics[ours], theirs)
+    }
+
+    pub fn take_up_ring(&self, far: &RingOffer) -> Result<(Rings, RingOffer)> {
+        let nic = self.nics.iter().find(|nic| nic.info().name == far.far_nic);
+        let nic = nic.ok_or_else(|| error!(Invalid, "{:?} is no NIC of this engine", far.far_nic))?;
+        let (mut rings, ours) = Rings::open(&**nic, &far.nic)?;
+        rings.connect(far).map(|()| (rings, ours))
     }
 
     /// Brings the paths to a peer up to date with a descriptor that was fetched anyway.

@@ -4,6 +4,7 @@ use std::os::fd::RawFd;
 
 use crate::base::error::{Error, Result};
 pub use crate::base::settings::NicOptions;
+use crate::memory::DmaBuf;
 
 pub type Gid = [u8; 16];
 
@@ -32,7 +33,19 @@ pub trait Nic: Send + Sync {
     /// Until the pin is dropped, the NIC may read and write the range at any time.
     unsafe fn pin(&self, address: u64, length: u64, remote: bool) -> Result<Box<dyn Pin>>;
 
-    /// Creates the NIC's completion queue. Only one is open at a time, as it takes the device's events.
+    /// As `pin`, for device memory that `dmabuf` holds. Work requests name it by `address`.
+    ///
+    /// # Safety
+    /// As for `pin`.
+    unsafe fn pin_dmabuf(
+        &self,
+        dmabuf: &DmaBuf,
+        address: u64,
+        length: u64,
+        remote: bool,
+    ) -> Result<Box<dyn Pin>>;
+
+    /// Creates a completion queue. The first that is open takes the device's events, and others only wake-ups.
     fn open_queues(&self, depth: u32) -> Result<Box<dyn Queues>>;
 }
 

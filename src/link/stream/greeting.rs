@@ -1,20 +1,21 @@
 //! Opening a stream: the hello and its answer, on the control thread.
 
-use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
 use serde::de::DeserializeOwned;
 
-use crate::base::error::{Result, error};
+use crate::base::error::{Error, Result, error};
 use crate::base::name::NAME_MAX_BYTES;
 use crate::base::runtime::{receive, send_all, when_ready};
 use crate::base::sys::{self, Socket};
 use crate::directory::{Directory, socket_error};
 use crate::link::pipe::Pipe;
+use crate::link::rdma::Rdma;
+use crate::link::rdma::pipe::{RdmaPipe, Rings};
 use crate::link::shm::{self, ShmPipe};
 use crate::link::tcp::TcpPipe;
-use crate::wire::stream::{Answer, GREETING_MAX_BYTES, Hello, MAGIC, VERSION, encode_greeting};
+use crate::wire::stream::{Answer, GREETING_MAX_BYTES, Hello, MAGIC, RingOffer, VERSION, encode_greeting};
 use crate::wire::{Identity, rpc};
 
 /// A connection that the target has welcomed.
@@ -29,6 +30,8 @@ pub struct Welcomed {
 pub struct Caller {
     pub pipe: Box<dyn Pipe>,
     pub hello: Hello,
+    /// This side's, if it takes up the hello's.
+    pub ring: Option<RingOffer>,
 }
 
 async fn read_magic(socket: &Socket) -> Result<()> {
@@ -49,14 +52,14 @@ async fn read_after_magic<T: DeserializeOwned>(socket: &Socket) -> Result<T> {
 }
 
 /// Makes the pipe only once the target has welcomed it.
-async fn read_answer<P: Pipe + 'static>(
+async fn read_answer(
     socket: Socket,
-    pipe: impl FnOnce(Socket) -> io::Result<P>,
+    pipe: impl FnOnce(Socket, Option<RingOffer>) -> Result<Box<dyn Pipe>>,
 ) -> Result<Welcomed> {
     read_magic(&socket).await?;
     match read_after_magic(&socket).await? {
-        Answer::Welcome { version: VERSION, identity, epoch, horizon } => {
-            Ok(Welcomed { pipe: Box::new(pipe(socket).map_err(socket_error)?), identity, epoch, horizon })
+        Answer::Welcome { version: VERSION, identity, epoch, horizon, ring } => {
+            Ok(Welcomed { pipe: pipe(socket, ring)?, identity, epoch, horizon })
         }
         Answer::Welcome { version, .. } => {
             Err(error!(Protocol, "it chose stream version {version}, which was not offered"))
@@ -65,10 +68,23 @@ async fn read_answer<P: Pipe + 'static>(
     }
 }
 
-pub async fn dial_tcp(directory: &Directory, address: SocketAddr, hello: &Hello) -> Result<Welcomed> {
+/// `rings` are those that the hello offers.
+pub async fn dial_tcp(
+    directory: &Directory,
+    address: SocketAddr,
+    hello: &Hello,
+    rings: Option<Rings>,
+) -> Result<Welcomed> {
     let socket = directory.connect(address).await?;
     send_all(&socket, &encode_greeting(hello)).await.map_err(socket_error)?;
-    read_answer(socket, TcpPipe::new).await
+    read_answer(socket, |socket, far| {
+        let tcp = TcpPipe::new(socket).map_err(socket_error)?;
+        let Some(far) = far else { return Ok(Box::new(tcp)) };
+        let mut rings = rings.ok_or_else(|| error!(Protocol, "it took up a ring that was not offered"))?;
+        rings.connect(&far)?;
+        Ok(Box::new(RdmaPipe::new(rings, tcp)))
+    })
+    .await
 }
 
 pub async fn dial_shm(target: Identity, hello: &Hello) -> Result<Welcomed> {
@@ -77,13 +93,23 @@ pub async fn dial_shm(target: Identity, hello: &Hello) -> Result<Welcomed> {
     send_all(&socket, &encode_greeting(hello)).await.map_err(socket_error)?;
     let pass = || sys::send(socket.as_raw_fd(), &[0], Some(memory.as_raw_fd()));
     when_ready(&socket, pass).await.map_err(socket_error)?;
-    read_answer(socket, |socket| ShmPipe::initiator(socket, &memory)).await
+    read_answer(socket, |socket, _| Ok(Box::new(ShmPipe::initiator(socket, &memory).map_err(socket_error)?)))
+        .await
 }
 
 /// The port's server has already read the magic.
-pub async fn greet_tcp(socket: Socket) -> Result<Caller> {
-    let hello = read_after_magic(&socket).await?;
-    Caller::new(TcpPipe::new(socket).map_err(socket_error)?, hello)
+pub async fn greet_tcp(socket: Socket, rdma: Option<&Rdma>) -> Result<Caller> {
+    let mut hello: Hello = read_after_magic(&socket).await?;
+    let tcp = TcpPipe::new(socket).map_err(socket_error)?;
+    let unusable =
+        |why: &Error| log::warn!("{}", why.context(format_args!("{} gets TCP, not RDMA", hello.name)));
+    let taken_up = hello
+        .ring
+        .take()
+        .zip(rdma)
+        .and_then(|(far, rdma)| rdma.take_up_ring(&far).inspect_err(unusable).ok());
+    let Some((rings, ours)) = taken_up else { return Caller::new(tcp, hello) };
+    Ok(Caller { ring: Some(ours), ..Caller::new(RdmaPipe::new(rings, tcp), hello)? })
 }
 
 pub async fn greet_shm(socket: Socket) -> Result<Caller> {
@@ -97,7 +123,7 @@ pub async fn greet_shm(socket: Socket) -> Result<Caller> {
 
 impl Caller {
     fn new(pipe: impl Pipe + 'static, hello: Hello) -> Result<Self> {
-        let caller = Self { pipe: Box::new(pipe), hello };
+        let caller = Self { pipe: Box::new(pipe), hello, ring: None };
         if !caller.hello.versions.contains(&VERSION) {
             caller
                 .refuse(&format!("this engine speaks only version {VERSION} of the Weir stream; upgrade it"))

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::greeting::Welcomed;
@@ -11,10 +13,12 @@ use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
 use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Outcome, Turn};
+use crate::link::pipe::loading::Loading;
 use crate::link::pipe::switchboard::{Line, Switchboard};
-use crate::link::pipe::{self, LIMITS, TURN_BURSTS};
+use crate::link::pipe::{self, LIMITS, STAGED_AHEAD, TURN_BURSTS};
 use crate::link::transfer::{Selection, Transfer, locally_unregistered, no_progress, refusal, unmapped};
 use crate::link::worker::{Carrier, Machine, Pace};
+use crate::memory::{Chunk, Staging};
 use crate::wire::stream::{self as wire, ENTRIES_MAX, Kind, Verdict};
 use crate::wire::{Notice, Op};
 
@@ -37,10 +41,13 @@ pub struct Initiator {
 }
 
 struct Connection {
+    loading: Loading,
     /// Replies come in this order.
     awaited: VecDeque<Awaited>,
     /// The outcomes of the first awaited burst, while its payload comes in.
     receiving: Option<Vec<Outcome>>,
+    /// Reads that have arrived, and are on their way to a device.
+    storing: VecDeque<(Burst, Vec<Outcome>, Chunk)>,
     notices: VecDeque<(Notice, Delivery)>,
     alarm: Promise<Error>,
     /// Reads and writes sent so far.
@@ -55,10 +62,10 @@ enum Awaited {
 }
 
 impl Initiator {
-    pub fn new(patience: Duration, counters: Counters) -> io::Result<Self> {
+    pub fn new(patience: Duration, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
         let gauges = Gauges { in_use: Some(Counter::StreamCreditsInUse), high_water: None };
         let flow = Flow::new(LIMITS, patience, counters.clone(), gauges);
-        Ok(Self { board: Switchboard::new(counters.clone())?, flow, counters })
+        Ok(Self { board: Switchboard::new(staging, counters.clone())?, flow, counters })
     }
 
     /// Gives a lane its connection. `alarm` is set when that ends.
@@ -66,6 +73,8 @@ impl Initiator {
     /// Work that was out on the last one is sent again, so the target must have confirmed that it closed that.
     pub fn connect(&mut self, lane: LaneId, Welcomed { pipe, horizon, .. }: Welcomed, alarm: Promise<Error>) {
         let connection = Connection {
+            loading: Loading::default(),
+            storing: VecDeque::new(),
             awaited: VecDeque::new(),
             receiving: None,
             notices: VecDeque::new(),
@@ -81,10 +90,14 @@ impl Initiator {
 
     /// Closes the lane's connection. Its work waits for the next one.
     pub fn disconnect(&mut self, now: Instant, lane: LaneId, why: &Error) {
-        let Some(Line { channel, state: connection, .. }) = self.board.remove(lane) else { return };
+        let Some(Line { channel, state: mut connection, .. }) = self.board.remove(lane) else { return };
         let culprit = channel.faulty_burst(connection.awaited.len());
         drop(channel);
         self.flow.set_open(lane, false);
+        connection.loading.take_back(now, &mut self.flow, Selection::All);
+        // Every copy stops before any descriptor ends.
+        let unstored: Vec<Burst> = connection.storing.into_iter().map(|(burst, ..)| burst).collect();
+        unstored.into_iter().for_each(|burst| self.flow.retire(now, burst, |_| Outcome::Again));
         for (place, awaited) in connection.awaited.into_iter().enumerate() {
             match awaited {
                 Awaited::Burst(burst) => {
@@ -103,6 +116,18 @@ impl Initiator {
         }
         connection.notices.iter().for_each(|(_, delivery)| delivery.set(Err(why.clone())));
         connection.alarm.set(why.clone());
+    }
+
+    /// As `disconnect`, unless that would fail a notice. Gives whether it did.
+    pub fn disconnect_between_notices(&mut self, now: Instant, lane: LaneId, why: &Error) -> bool {
+        let has_notices = self.board.lines.get(&lane).is_some_and(|Line { state, .. }| {
+            !state.notices.is_empty()
+                || state.awaited.iter().any(|awaited| matches!(awaited, Awaited::Notice(_)))
+        });
+        if !has_notices {
+            self.disconnect(now, lane, why);
+        }
+        !has_notices
     }
 
     /// `None` if the lane has no connection. A notice whose delivery is dropped before its turn is not sent.
@@ -128,9 +153,15 @@ impl Initiator {
     ) {
         let Some(line) = self.board.lines.get_mut(&lane) else { return };
         match step(line, &mut self.flow, &self.counters) {
-            Ok(()) => self.flow.set_open(lane, line.channel.takes_frames()),
+            Ok(()) => self.flow.set_open(lane, line.state.loading.takes_bursts(&line.channel)),
             Err(why) => self.disconnect(now, lane, &why),
         }
+    }
+}
+
+impl Connection {
+    fn wants_data(&self) -> bool {
+        self.storing.len() < STAGED_AHEAD
     }
 }
 
@@ -148,17 +179,23 @@ impl Line<Connection> {
     }
 
     fn post(&mut self, now: Instant, flow: &mut Flow<Transfer>, turn: Turn) -> Result<()> {
-        let chunk = &mut self.channel.outgoing;
+        let chunk = &mut self.state.loading.next;
         let burst = flow.cut(now, turn, |job, slice| match job.op {
             Op::Write if !job.add_local(chunk, 0, slice) => Cut::Refuse(locally_unregistered()),
             _ => Cut::Take(slice.bytes),
         });
-        let Some(burst) = burst else { return Ok(()) };
-        if let Err(why) = chunk.load() {
-            chunk.clear();
-            flow.retire(now, burst, |_| Outcome::Failed(why.clone()));
-            return Ok(());
+        burst.into_iter().for_each(|burst| self.state.loading.push(burst));
+        self.send_loaded(now, flow)
+    }
+
+    fn send_loaded(&mut self, now: Instant, flow: &mut Flow<Transfer>) -> Result<()> {
+        while let Some(burst) = self.state.loading.pop(now, flow, &mut self.channel) {
+            self.send(flow, burst)?;
         }
+        Ok(())
+    }
+
+    fn send(&mut self, flow: &mut Flow<Transfer>, burst: Burst) -> Result<()> {
         let job = flow.job_mut(&burst);
         job.horizon = job.horizon.min(wire::HORIZON_OF_REQUEST | self.state.requests);
         self.state.requests += 1;
@@ -175,7 +212,8 @@ impl Line<Connection> {
 
     fn receive(&mut self, now: Instant, flow: &mut Flow<Transfer>, counters: &Counters) -> Result<()> {
         loop {
-            if self.state.receiving.is_none() && !self.begin_reply(flow)? {
+            self.retire_stored(now, flow, counters);
+            if !self.state.wants_data() || self.state.receiving.is_none() && !self.begin_reply(flow)? {
                 return Ok(());
             } else if self.state.receiving.is_some() {
                 if !self.channel.receive_payload()? {
@@ -224,23 +262,52 @@ impl Line<Connection> {
     }
 
     fn end_reply(&mut self, now: Instant, flow: &mut Flow<Transfer>, counters: &Counters) {
-        let (Some(mut outcomes), Some(Awaited::Burst(burst))) =
+        let (Some(outcomes), Some(Awaited::Burst(burst))) =
             (self.state.receiving.take(), self.state.awaited.pop_front())
         else {
             unreachable!("a payload belongs to the first awaited burst");
         };
-        if let Err(why) = self.channel.incoming.store() {
-            outcomes.fill(Outcome::Failed(why));
+        if self.channel.incoming.is_staged() {
+            return self.state.storing.push_back((
+                burst,
+                outcomes,
+                std::mem::take(&mut self.channel.incoming),
+            ));
         }
         self.channel.incoming.clear();
         self.channel.pipe.kind().retire(now, flow, counters, burst, &outcomes);
+    }
+
+    fn retire_stored(&mut self, now: Instant, flow: &mut Flow<Transfer>, counters: &Counters) {
+        for _ in 0..self.state.storing.len() {
+            let (burst, mut outcomes, mut chunk) = self.state.storing.pop_front().expect("it was counted");
+            let Poll::Ready(stored) = chunk.store(&self.channel.dock) else {
+                self.state.storing.push_back((burst, outcomes, chunk));
+                continue;
+            };
+            drop(chunk);
+            stored.unwrap_or_else(|why| outcomes.fill(Outcome::Failed(why)));
+            self.channel.pipe.kind().retire(now, flow, counters, burst, &outcomes);
+        }
+    }
+
+    /// Stops the device copies that `selection` may concern, before any descriptor ends.
+    fn recall(&mut self, now: Instant, flow: &mut Flow<Transfer>, selection: Selection) {
+        if !self.state.loading.is_empty() {
+            self.state.loading.take_back(now, flow, selection);
+            self.channel.dock.waker.wake_by_ref();
+        }
+        self.state.storing.iter_mut().for_each(|(.., chunk)| chunk.recall());
     }
 
     fn discard_unwanted(&mut self, flow: &Flow<Transfer>) {
         if let (Some(Awaited::Burst(burst)), Some(outcomes)) =
             (self.state.awaited.front(), &mut self.state.receiving)
         {
-            self.channel.discard_unwanted(flow, burst, outcomes);
+            pipe::discard_unwanted(&mut self.channel.incoming, flow, burst, outcomes);
+        }
+        for (burst, outcomes, chunk) in &mut self.state.storing {
+            pipe::discard_unwanted(chunk, flow, burst, outcomes);
         }
     }
 }
@@ -250,7 +317,9 @@ impl Machine for Initiator {
         let mut lanes = self.board.begin_turn(now);
         for &lane in &lanes {
             self.on_line(now, lane, |line, flow, counters| {
-                line.send_notices().and_then(|()| line.receive(now, flow, counters))
+                line.send_notices()?;
+                line.send_loaded(now, flow)?;
+                line.receive(now, flow, counters)
             });
         }
         let mut posted = 0;
@@ -261,7 +330,9 @@ impl Machine for Initiator {
             posted += 1;
         }
         for lane in lanes {
-            self.on_line(now, lane, |line, _, _| line.channel.flush());
+            self.on_line(now, lane, |line, flow, _| {
+                line.channel.flush().and_then(|()| line.send_loaded(now, flow))
+            });
         }
         for lane in self.flow.overdue(now) {
             let link = self.board.lines.get(&lane).map(|line| line.channel.pipe.kind());
@@ -269,7 +340,7 @@ impl Machine for Initiator {
             self.disconnect(now, lane, &why);
             self.flow.expire(now, lane, &why);
         }
-        let pace = self.board.end_turn(now, |_| true);
+        let pace = self.board.end_turn(now, Connection::wants_data);
         if posted > 0 { Pace::Moved } else { pace.unwrap_or_else(|| Pace::asleep_with(&self.flow)) }
     }
 
@@ -277,9 +348,10 @@ impl Machine for Initiator {
         self.board.wake_fds()
     }
 
-    fn withdraw(&mut self, _: Instant, selection: Selection, why: &Error) {
+    fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {
         for lane in self.flow.busy_lanes() {
             let mut line = self.board.lines.get_mut(&lane);
+            line.iter_mut().for_each(|line| line.recall(now, &mut self.flow, selection));
             pipe::abandon(&mut self.flow, lane, selection, why, line.as_mut().map(|line| &mut line.channel));
             if let Some(line) = line {
                 line.discard_unwanted(&self.flow);

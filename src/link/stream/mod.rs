@@ -6,6 +6,7 @@
 pub mod greeting;
 mod horizon;
 pub mod initiator;
+mod replies;
 pub mod target;
 
 use super::pipe::channel::Channel;

@@ -1,7 +1,6 @@
 //! The accepting end of streams: checks each request against the region table, and serves it.
 
 use std::any::Any;
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -10,20 +9,17 @@ use std::time::Instant;
 use super::greeting::Caller;
 use super::horizon::Horizons;
 use super::next_frame;
+use super::replies::{Replies, Reply};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::link::admit::admit;
 use crate::link::own::Own;
 use crate::link::pipe::CONNECTIONS_MAX;
 use crate::link::pipe::switchboard::{Line, Switchboard};
 use crate::link::transfer::{LinkKind, Selection};
 use crate::link::worker::{Machine, Pace};
-use crate::memory::{Bindings, Chunk, RegionTable};
+use crate::memory::{Chunk, RegionTable, Staging};
 use crate::wire::Notice;
-use crate::wire::stream::{self as wire, Answer, Entry, Hello, Kind, VERSION, Verdict};
-
-/// Entries of one connection that await their reply. Past it the target stops reading.
-const BACKLOG_MAX: usize = 8192;
+use crate::wire::stream::{self as wire, Answer, Hello, Kind, VERSION};
 
 pub trait Inbox: Send + Sync {
     /// Calls `acknowledge` with whether the notice was taken, before anyone can collect it: a program
@@ -36,6 +32,7 @@ pub trait Inbox: Send + Sync {
 pub struct Served {
     pub own: Arc<Own>,
     pub regions: Arc<RegionTable>,
+    pub staging: Arc<Staging>,
     pub inbox: Arc<dyn Inbox>,
     pub counters: Counters,
 }
@@ -50,52 +47,18 @@ struct Connection {
     hello: Hello,
     /// The reply to the write whose payload is coming in.
     receiving: Option<Reply>,
-    replies: VecDeque<Reply>,
-    backlog: usize,
+    replies: Replies,
     horizons: Horizons,
     _attached: Box<dyn Any + Send>,
 }
 
-struct Reply {
-    horizon: u64,
-    /// For a write, its entries. For a read, those to serve when the reply's turn comes.
-    entries: Vec<Entry>,
-    /// Empty for a read.
-    verdicts: Vec<Verdict>,
-}
-
-impl Reply {
-    fn weight(&self) -> usize {
-        self.entries.len().max(1)
-    }
-
-    /// Decides each entry. Those that pass go into `chunk`, and `refused` hears of the rest.
-    fn admit(&mut self, regions: &RegionTable, chunk: &mut Chunk, refused: impl Fn(&mut Chunk, u32)) {
-        let (binder, mut bindings) = (regions.binder(), Bindings::default());
-        let decide = |(place, &entry): (usize, &Entry)| {
-            let verdict = admit(&binder, &mut bindings, chunk, place, entry, self.horizon);
-            if verdict != Verdict::Done {
-                refused(chunk, entry.bytes);
-            }
-            verdict
-        };
-        self.verdicts = self.entries.iter().enumerate().map(decide).collect();
-    }
-
-    fn fail(&mut self, why: &Error) {
-        log::warn!("cannot serve a peer: {why}");
-        self.verdicts.fill(Verdict::Failed);
-    }
-
-    fn served_bytes(&self) -> u64 {
-        let done = self.entries.iter().zip(&self.verdicts).filter(|(_, verdict)| **verdict == Verdict::Done);
-        done.map(|(entry, _)| u64::from(entry.bytes)).sum()
-    }
-}
-
 impl Target {
     pub fn new(served: Served) -> io::Result<Self> {
-        Ok(Self { board: Switchboard::new(served.counters.clone())?, served, last_id: 0 })
+        Ok(Self {
+            board: Switchboard::new(served.staging.clone(), served.counters.clone())?,
+            served,
+            last_id: 0,
+        })
     }
 
     /// Answers the hello and serves the connection. `attached` lives as long as the connection does.
@@ -121,13 +84,13 @@ impl Target {
             identity: own.identity,
             epoch: own.epoch_of(&hello.name),
             horizon: self.served.regions.last_generation(),
+            ring: caller.ring.clone(),
         })?;
-        let Caller { pipe, hello } = caller;
+        let Caller { pipe, hello, .. } = caller;
         let connection = Connection {
             hello,
             receiving: None,
-            replies: VecDeque::new(),
-            backlog: 0,
+            replies: Replies::default(),
             horizons: Horizons::default(),
             _attached: attached,
         };
@@ -150,40 +113,30 @@ impl Target {
     }
 }
 
-impl Connection {
-    fn wants_data(&self) -> bool {
-        self.backlog < BACKLOG_MAX
-    }
-
-    fn queue(&mut self, reply: Reply) {
-        self.backlog += reply.weight();
-        self.replies.push_back(reply);
-    }
-}
-
 impl Line<Connection> {
     fn receive(&mut self, served: &Served) -> Result<()> {
-        while self.state.wants_data() {
-            if self.state.receiving.is_some() && !self.channel.receive_payload()? {
-                break;
+        loop {
+            self.state.replies.tend(&served.regions, &self.channel.dock);
+            if !self.state.replies.has_room()
+                || self.state.receiving.is_some() && !self.channel.receive_payload()?
+            {
+                return Ok(());
             }
-            if let Some(mut reply) = self.state.receiving.take() {
-                self.channel.incoming.store().unwrap_or_else(|why| reply.fail(&why));
-                self.channel.incoming.clear();
-                self.state.queue(reply);
+            if let Some(reply) = self.state.receiving.take() {
+                self.state.replies.push_write(reply, &mut self.channel.incoming);
+                continue;
             }
-            let Some((header, body)) = next_frame(&mut self.channel)? else { break };
+            let Some((header, body)) = next_frame(&mut self.channel)? else { return Ok(()) };
             let is_transfer = header.kind != Kind::Notice;
             let horizon = if is_transfer {
                 self.state.horizons.next(header.horizon, served.regions.last_generation())
             } else {
                 0
             };
-            let request = |body| {
-                wire::decode_entries(body).map(|entries| Reply { horizon, entries, verdicts: Vec::new() })
-            };
+            let request =
+                |body| wire::decode_entries(body).map(|entries| Reply::to_request(horizon, entries));
             match header.kind {
-                Kind::Read => self.state.queue(request(body)?),
+                Kind::Read => self.state.replies.push(request(body)?),
                 Kind::Write => {
                     let reply = self.state.receiving.insert(request(body)?);
                     reply.admit(&served.regions, &mut self.channel.incoming, Chunk::add_discarded);
@@ -191,8 +144,7 @@ impl Line<Connection> {
                 Kind::Notice => {
                     let (notice, mut result) = (wire::decode_notice(body)?, Ok(()));
                     served.inbox.deliver(notice, &mut |taken| {
-                        let verdicts = vec![if taken { Verdict::Done } else { Verdict::InboxFull }];
-                        self.state.queue(Reply { horizon, entries: Vec::new(), verdicts });
+                        self.state.replies.push(Reply::to_notice(taken));
                         result = self.send(served);
                     });
                     result?;
@@ -200,31 +152,22 @@ impl Line<Connection> {
                 Kind::Reply => return Err(error!(Protocol, "it sent a reply where a request belongs")),
             }
         }
-        Ok(())
     }
 
     fn send(&mut self, served: &Served) -> Result<()> {
-        let counter = if self.channel.pipe.kind() == LinkKind::Tcp {
-            Counter::TcpServedBytes
-        } else {
-            Counter::ShmServedBytes
+        let counter = match self.channel.pipe.kind() {
+            LinkKind::Tcp => Counter::TcpServedBytes,
+            LinkKind::Rdma => Counter::RdmaServedBytes,
+            _ => Counter::ShmServedBytes,
         };
         loop {
-            while let Some(mut reply) = self.state.replies.pop_front_if(|_| self.channel.takes_frames()) {
-                self.state.backlog -= reply.weight();
-                if reply.verdicts.is_empty() {
-                    let chunk = &mut self.channel.outgoing;
-                    reply.admit(&served.regions, chunk, |_, _| ());
-                    if let Err(why) = chunk.load() {
-                        chunk.clear();
-                        reply.fail(&why);
-                    }
-                }
+            while let Some(reply) = self.state.replies.pop(&served.regions, &mut self.channel) {
                 served.counters.add(counter, reply.served_bytes());
                 wire::encode_reply(&mut self.channel.heads, reply.horizon, &reply.verdicts);
             }
+            let was_full = !self.channel.takes_frames();
             self.channel.flush()?;
-            if self.state.replies.is_empty() || !self.channel.takes_frames() {
+            if !was_full || !self.channel.takes_frames() {
                 return Ok(());
             }
         }
@@ -242,7 +185,7 @@ impl Machine for Target {
                 self.board.remove(id);
             }
         }
-        self.board.end_turn(now, Connection::wants_data).unwrap_or(Pace::Asleep(None))
+        self.board.end_turn(now, |connection| connection.replies.has_room()).unwrap_or(Pace::Asleep(None))
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
@@ -255,13 +198,8 @@ impl Machine for Target {
             if channel.outgoing.uses_closed_region() {
                 channel.outgoing.set_aside();
             }
-            if let Some(reply) = &mut state.receiving {
-                channel
-                    .incoming
-                    .discard(|_| false)
-                    .into_iter()
-                    .for_each(|place| reply.verdicts[place] = Verdict::Unregistered);
-            }
+            state.receiving.iter_mut().for_each(|reply| reply.turn_away(&mut channel.incoming));
+            state.replies.leave_closed_regions(&channel.dock);
         }
     }
 }

@@ -15,19 +15,21 @@ use std::time::{Duration, Instant};
 
 pub use connect::Step;
 
+use super::Surroundings;
 use super::bounce::BouncePool;
 use super::chain::Chain;
 use super::nic::{Completion, Nic, Queues};
 use super::path::{Endpoint, Path, PathKey};
 use crate::base::counters::{Counter, Counters};
-use crate::base::error::{Error, Result};
-use crate::base::settings::Settings;
+use crate::base::error::{Error, Result, error};
 use crate::flow::{Burst, Flow, Gauges, LaneId, Limits, Tracked};
 use crate::link::own::Own;
 use crate::link::transfer::{Selection, Transfer};
+use crate::link::wake_ups::WakeUps;
 use crate::link::worker::{Carrier, LINGER, Machine, Pace};
 
-const CHAIN_REQUESTS: u32 = 32;
+/// As many as one staging block holds of 16 KiB each.
+const CHAIN_REQUESTS: u32 = 64;
 const CHAIN_BYTES: u32 = 1 << 20;
 /// 400 Gb/s for over 150 µs.
 const PATH_BYTES: u64 = 8 << 20;
@@ -58,7 +60,9 @@ pub struct Rail {
     index: usize,
     slice_max_bytes: u32,
     pool: BouncePool,
-    awaiting_block: Vec<LaneId>,
+    wake_ups: WakeUps,
+    /// Lanes with a job that is held until a block comes free, or until a chain of its own is retired.
+    awaiting_room: Vec<LaneId>,
     /// Lanes whose endpoint has failed and is yet to be closed.
     broken: Vec<LaneId>,
     completions: Vec<Completion>,
@@ -67,13 +71,10 @@ pub struct Rail {
 }
 
 impl Rail {
-    pub fn new(
-        index: usize,
-        nic: Arc<dyn Nic>,
-        own: Arc<Own>,
-        settings: &Settings,
-        counters: Counters,
-    ) -> Result<Self> {
+    pub fn new(index: usize, nic: Arc<dyn Nic>, around: &Surroundings) -> Result<Self> {
+        let Surroundings { own, settings, counters, staging, .. } = around.clone();
+        let wake_ups =
+            WakeUps::new(staging).map_err(|why| error!(Internal, "cannot make an eventfd: {why}"))?;
         let mut queues = nic.open_queues(settings.rdma.cq_depth)?;
         // A device may grant less than was asked, and shows its send-queue limit only by granting a queue.
         let pool_slices = queues.depth().min(settings.rdma.cq_depth);
@@ -99,7 +100,8 @@ impl Rail {
             attempts: BTreeMap::new(),
             flow: Flow::new(limits, settings.patience, counters.clone(), gauges),
             slice_max_bytes: settings.rdma.slice_bytes.min(nic.info().message_max_bytes),
-            pool: BouncePool::new(nic.clone()),
+            pool: BouncePool::new(nic.clone(), index, wake_ups.dock(0)),
+            wake_ups,
             nic,
             own,
             counters,
@@ -109,7 +111,7 @@ impl Rail {
             call_mender: Box::new(drop),
             dead: None,
             index,
-            awaiting_block: Vec::new(),
+            awaiting_room: Vec::new(),
             broken: Vec::new(),
             completions: Vec::new(),
             moved_at: None,
@@ -125,18 +127,25 @@ impl Rail {
 impl Machine for Rail {
     fn turn(&mut self, now: Instant) -> Pace {
         let mut moved = self.reap(now);
+        if !self.wake_ups.take().is_empty() {
+            self.release_awaiting();
+        }
         if self.events_due.is_none_or(|due| now >= due) {
             self.events_due = Some(now + EVENT_INTERVAL);
             self.take_events();
         }
         if let Some(why) = self.dead.clone() {
             self.bury(now, &why);
+            self.pool.drop_claims();
             return Pace::Off;
         }
         for _ in 0..TURN_CHAINS {
             let Some(turn) = self.flow.next_turn() else { break };
             self.post(now, turn);
             moved = true;
+        }
+        if self.awaiting_room.is_empty() && !self.flow.has_turns() {
+            self.pool.drop_claims();
         }
         self.expire(now);
         while !self.broken.is_empty() {
@@ -158,7 +167,7 @@ impl Machine for Rail {
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
-        self.queues.wake_fds()
+        [self.queues.wake_fds(), vec![self.wake_ups.fd()]].concat()
     }
 
     fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::Rail;
 use crate::base::counters::Counter;
+use crate::base::error::error;
 use crate::flow::{Burst, LaneId, Outcome, Turn};
 use crate::link::rdma::bounce::BLOCKS_PER_PATH;
 use crate::link::rdma::chain::{Chain, ChainBuilder, Wait, attempt_of, request_id};
@@ -27,6 +28,7 @@ impl Rail {
                 < BLOCKS_PER_PATH,
             wait: None,
         };
+        let job_had_bursts = self.flow.job_of(&turn).has_bursts_out();
         let burst = self.flow.cut(now, turn, |job, slice| builder.offer(job, slice));
         let ChainBuilder { mut chain, wait, .. } = builder;
         match wait {
@@ -34,7 +36,13 @@ impl Rail {
                 route.want_refresh(after);
                 self.tend(lane);
             }
-            Some(Wait::Block) if !self.awaiting_block.contains(&lane) => self.awaiting_block.push(lane),
+            // The peer's session comes for the job, once none of it is in the NIC.
+            Some(Wait::Stream) if burst.is_none() && !job_had_bursts => {
+                route.sound_alarms(&error!(Stale, "it has registered device memory"));
+            }
+            Some(Wait::Block | Wait::Stream) if !self.awaiting_room.contains(&lane) => {
+                self.awaiting_room.push(lane)
+            }
             _ => {}
         }
         match burst.map(|burst| (burst, chain.copy_out())) {
@@ -64,10 +72,14 @@ impl Rail {
 
     /// Lets go of a chain's memory.
     fn release(&mut self, chain: Chain) {
-        if let Some(block) = chain.block {
-            self.pool.give_back(block);
-            self.awaiting_block.drain(..).for_each(|lane| self.flow.release(lane));
+        if !chain.requests.is_empty() || chain.block.is_some() {
+            self.release_awaiting();
         }
+        chain.block.into_iter().for_each(|block| self.pool.give_back(block));
+    }
+
+    pub(super) fn release_awaiting(&mut self) {
+        self.awaiting_room.drain(..).for_each(|lane| self.flow.release(lane));
     }
 
     pub(super) fn retire(

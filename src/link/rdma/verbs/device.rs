@@ -10,6 +10,7 @@ use super::port;
 use super::queues::VerbsQueues;
 use crate::base::error::Result;
 use crate::link::rdma::nic::{Nic, NicInfo, NicOptions, Pin, Queues};
+use crate::memory::DmaBuf;
 
 #[derive(Clone)]
 pub struct Device {
@@ -17,7 +18,7 @@ pub struct Device {
     pub info: NicInfo,
     pub options: NicOptions,
     pub limits: DeviceAttr,
-    /// Whether a completion queue is open, and so has the context's events to itself.
+    /// Whether a completion queue is open that has the context's events to itself.
     pub queues_open: Arc<AtomicBool>,
 }
 
@@ -37,7 +38,18 @@ impl Nic for Device {
 
     unsafe fn pin(&self, address: u64, length: u64, remote: bool) -> Result<Box<dyn Pin>> {
         // SAFETY: the two contracts are the same.
-        Ok(Box::new(unsafe { Region::register(self, address, length, remote) }?))
+        Ok(Box::new(unsafe { Region::register(self, None, address, length, remote) }?))
+    }
+
+    unsafe fn pin_dmabuf(
+        &self,
+        dmabuf: &DmaBuf,
+        address: u64,
+        length: u64,
+        remote: bool,
+    ) -> Result<Box<dyn Pin>> {
+        // SAFETY: the two contracts are the same.
+        Ok(Box::new(unsafe { Region::register(self, Some(dmabuf), address, length, remote) }?))
     }
 
     fn open_queues(&self, depth: u32) -> Result<Box<dyn Queues>> {

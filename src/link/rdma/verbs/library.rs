@@ -12,36 +12,10 @@ use super::abi::{
     QpAttr, QpInitAttr,
 };
 use crate::base::error::{Result, error};
-
-macro_rules! functions {
-    (
-        required { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)+ }
-        optional { $(fn $optional:ident($($optional_argument:ty),*) -> $optional_result:ty;)+ }
-    ) => {
-        pub struct Verbs {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)+
-            $(pub $optional: Option<unsafe extern "C" fn($($optional_argument),*) -> $optional_result>,)+
-        }
-
-        impl Verbs {
-            /// The error is the name of a missing function.
-            ///
-            /// # Safety
-            /// `library` is libibverbs, and is never unloaded.
-            unsafe fn find(library: &Library) -> std::result::Result<Self, &'static str> {
-                // SAFETY: each type is that of the function in libibverbs, which stays mapped.
-                unsafe {
-                    Ok(Self {
-                        $($name: *library.get(stringify!($name)).map_err(|_| stringify!($name))?,)+
-                        $($optional: library.get(stringify!($optional)).ok().map(|symbol| *symbol),)+
-                    })
-                }
-            }
-        }
-    };
-}
+use crate::base::library::functions;
 
 functions! {
+    Verbs
     required {
         fn ibv_fork_init() -> c_int;
         fn ibv_get_device_list(*mut c_int) -> *mut *mut Device;
@@ -70,6 +44,7 @@ functions! {
     }
     optional {
         fn ibv_reg_mr_iova2(*mut Pd, *mut c_void, usize, u64, c_uint) -> *mut Mr;
+        fn ibv_reg_dmabuf_mr(*mut Pd, u64, usize, u64, c_int, c_uint) -> *mut Mr;
         fn ibv_is_fork_initialized() -> c_uint;
     }
 }

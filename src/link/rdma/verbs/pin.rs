@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use super::library::{check, created};
 use super::{abi, memlock};
 use crate::base::error::{Error, Result, error};
 use crate::link::rdma::nic::{NicInfo, Pin};
+use crate::memory::DmaBuf;
 
 /// The waits between attempts to deregister. They total 85 ms, because one unregister has a second
 /// for all its pins on all NICs.
@@ -31,19 +33,30 @@ unsafe impl Sync for Region {}
 impl Region {
     /// # Safety
     /// Until the region is dropped, the NIC may read and write the range at any time.
-    pub unsafe fn register(device: &Device, address: u64, length: u64, remote: bool) -> Result<Self> {
+    pub unsafe fn register(
+        device: &Device,
+        dmabuf: Option<&DmaBuf>,
+        address: u64,
+        length: u64,
+        remote: bool,
+    ) -> Result<Self> {
         let context = &device.context;
         let mut access = abi::IBV_ACCESS_LOCAL_WRITE;
         if remote {
             access |= abi::IBV_ACCESS_REMOTE_READ | abi::IBV_ACCESS_REMOTE_WRITE;
         }
         let (start, bytes) = (address as *mut c_void, length as usize);
+        let relaxed = if device.options.relaxed_ordering { abi::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
         // SAFETY: the domain is alive, the kernel checks the range, and the caller lends it to the NIC.
         let raw = created(unsafe {
-            match context.verbs.ibv_reg_mr_iova2 {
+            match (dmabuf, context.verbs.ibv_reg_dmabuf_mr, context.verbs.ibv_reg_mr_iova2) {
+                (Some(DmaBuf { fd, offset }), Some(register), _) => {
+                    register(context.domain, *offset, bytes, address, fd.as_raw_fd(), access | relaxed)
+                }
+                (Some(_), None, _) => return Err(error!(Device, "dmabuf needs rdma-core 34 or later")),
                 // Only this entry point drops the flag where the kernel does not know it.
-                Some(register) if device.options.relaxed_ordering => {
-                    register(context.domain, start, bytes, address, access | abi::IBV_ACCESS_RELAXED_ORDERING)
+                (None, _, Some(register)) if relaxed != 0 => {
+                    register(context.domain, start, bytes, address, access | relaxed)
                 }
                 _ => (context.verbs.ibv_reg_mr)(context.domain, start, bytes, access),
             }

@@ -22,6 +22,7 @@ const POLL_BATCH: usize = 64;
 
 pub struct VerbsQueues {
     device: Device,
+    takes_events: bool,
     post_send: abi::PostSend,
     poll_cq: abi::PollCq,
     req_notify_cq: abi::ReqNotifyCq,
@@ -48,12 +49,10 @@ impl VerbsQueues {
         else {
             return Err(error!(Device, "{}: its libibverbs provider cannot post and poll", context.name));
         };
-        if device.queues_open.swap(true, Ordering::Acquire) {
-            return Err(error!(Busy, "{} already has a completion queue open", context.name));
-        }
         // From here on, `drop` undoes whatever has been done.
         let mut this = Self {
             device: device.clone(),
+            takes_events: !device.queues_open.swap(true, Ordering::Acquire),
             post_send,
             poll_cq,
             req_notify_cq,
@@ -209,14 +208,18 @@ impl Queues for VerbsQueues {
         // SAFETY: `open` made the channel on this context, and made it non-blocking.
         let wake_ups = unsafe { events::drain_wake_ups(context, self.channel) };
         // Reading fails for good once the device has been removed.
-        if let Err(cause) = events::drain_async(context, info.port, events).and(wake_ups) {
+        let others = if self.takes_events { events::drain_async(context, info.port, events) } else { Ok(()) };
+        if let Err(cause) = others.and(wake_ups) {
             log::debug!("{}", self.failure("read its events", &cause));
             events.push(Event::DeviceFailed);
         }
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
-        vec![self.channel_fd(), self.device.context.event_fd()]
+        [self.channel_fd()]
+            .into_iter()
+            .chain(self.takes_events.then(|| self.device.context.event_fd()))
+            .collect()
     }
 }
 
@@ -237,6 +240,6 @@ impl Drop for VerbsQueues {
                     .log_if_leaked("the completion channel", (verbs.ibv_destroy_comp_channel)(self.channel));
             }
         }
-        self.device.queues_open.store(false, Ordering::Release);
+        self.device.queues_open.fetch_and(!self.takes_events, Ordering::Release);
     }
 }

@@ -1,21 +1,26 @@
 //! A bounded run of user memory on its way out or in. The CPU reaches user memory only through this.
 //!
-//! Host memory is used in place. Device memory, and whatever is cut off in mid-chunk, lives in a
-//! staging buffer, so a link sees the same byte stream whatever happens to the memory behind it.
+//! Host memory is used in place. Device memory lives in a staging block, and whatever is cut off in
+//! mid-chunk in a buffer of its own, so a link sees the same byte stream whatever happens behind it.
+
+mod staged;
 
 use std::sync::Arc;
 
-use super::{Binding, Bindings, Device, DeviceCopy, Lease, Region};
-use crate::base::error::Result;
+use super::{Binding, Bindings, Lease, Region, Stage};
 use crate::base::sys::{VECTORS_MAX, vector};
 
 #[derive(Default)]
 pub struct Chunk {
+    // First, so that a device copy has ended before the leases go.
+    stage: Option<Stage>,
+    /// Of the parts that were added as device memory.
+    device_bytes: usize,
     parts: Vec<Part>,
     /// `None` once given up.
     leases: Vec<Option<Lease>>,
-    /// Empty until a part needs it; then as long as the whole chunk.
-    staging: Vec<u8>,
+    /// Empty until a detached part needs it.
+    aside: Vec<u8>,
     /// Protocol bytes that lie between the slices.
     framing: Vec<u8>,
     bytes: usize,
@@ -26,7 +31,7 @@ pub struct Chunk {
 
 struct Part {
     address: u64,
-    /// Its place in the chunk, and so in `staging`.
+    /// Its place in the chunk, and so in `aside`.
     offset: usize,
     bytes: usize,
     /// The caller's number for the slice that this is a part of.
@@ -38,7 +43,8 @@ struct Part {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Place {
     Host,
-    Device,
+    /// At this offset in the staging block.
+    Device(usize),
     /// No longer tied to user memory.
     Detached,
     /// At this offset in `framing`.
@@ -67,7 +73,8 @@ impl Chunk {
                 return false;
             };
             let (start, end) = (address.max(region.start()), (address + u64::from(bytes)).min(region.end()));
-            let place = if region.spec.device.is_some() { Place::Device } else { Place::Host };
+            let place =
+                if region.spec.device.is_some() { Place::Device(self.device_bytes) } else { Place::Host };
             self.push(slice, start, (end - start) as usize, Some(lease), place);
         }
         true
@@ -96,15 +103,26 @@ impl Chunk {
         added
     }
 
-    fn mark(&self) -> [usize; 4] {
-        [self.parts.len(), self.leases.len(), self.framing.len(), self.bytes]
+    /// Takes over the slices of a chunk that has nothing else, and has not begun to move.
+    pub fn append(&mut self, other: &mut Self) {
+        let first_lease = self.leases.len();
+        self.leases.append(&mut other.leases);
+        for Part { address, bytes, slice, lease, place, .. } in other.parts.drain(..) {
+            let place = if place == Place::Host { place } else { Place::Device(self.device_bytes) };
+            self.push(slice, address, bytes, lease.map(|lease| first_lease + lease), place);
+        }
+        other.clear();
     }
 
-    fn undo(&mut self, [parts, leases, framing, bytes]: [usize; 4]) {
+    fn mark(&self) -> [usize; 5] {
+        [self.parts.len(), self.leases.len(), self.framing.len(), self.bytes, self.device_bytes]
+    }
+
+    fn undo(&mut self, [parts, leases, framing, bytes, device_bytes]: [usize; 5]) {
         self.parts.truncate(parts);
         self.leases.truncate(leases);
         self.framing.truncate(framing);
-        self.bytes = bytes;
+        (self.bytes, self.device_bytes) = (bytes, device_bytes);
     }
 
     /// All the protocol bytes, joined.
@@ -122,18 +140,26 @@ impl Chunk {
     fn push(&mut self, slice: usize, address: u64, bytes: usize, lease: Option<usize>, place: Place) {
         self.parts.push(Part { address, offset: self.bytes, bytes, slice, lease, place });
         self.bytes += bytes;
-        if matches!(place, Place::Device | Place::Detached) || !self.staging.is_empty() {
-            self.staging.resize(self.bytes, 0);
+        match place {
+            Place::Device(_) => self.device_bytes += bytes,
+            Place::Detached => self.aside.resize(self.bytes, 0),
+            Place::Host | Place::Framing(_) => {}
         }
     }
 
     /// Lets go of all user memory and starts afresh.
     pub fn clear(&mut self) {
+        self.stage = None;
         self.parts.clear();
         self.leases.clear();
         self.framing.clear();
-        self.staging = Vec::new();
-        (self.bytes, self.moved, self.next) = (0, 0, 0);
+        self.aside = Vec::new();
+        (self.bytes, self.device_bytes, self.moved, self.next) = (0, 0, 0, 0);
+    }
+
+    /// Whether nothing has been added since it was cleared.
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
     }
 
     /// The bytes still to move.
@@ -141,44 +167,20 @@ impl Chunk {
         self.bytes - self.moved
     }
 
-    /// Call once, before an outgoing chunk is moved.
-    pub fn load(&mut self) -> Result<()> {
-        self.device_copies().iter().try_for_each(|(device, copies)| device.gather(copies, &mut self.staging))
-    }
-
-    /// Call once an incoming chunk is full. Only then are its bytes in place.
-    pub fn store(&self) -> Result<()> {
-        self.device_copies().iter().try_for_each(|(device, copies)| device.scatter(copies, &self.staging))
-    }
-
-    /// One list for each device, because a device call costs far more than a small copy.
-    fn device_copies(&self) -> Vec<(Arc<dyn Device>, Vec<DeviceCopy>)> {
-        let mut lists: Vec<(Arc<dyn Device>, Vec<DeviceCopy>)> = Vec::new();
-        for part in self.parts.iter().filter(|part| part.place == Place::Device) {
-            let Some(device) = self.region_of(part).and_then(|region| region.spec.device.as_ref()) else {
-                continue;
-            };
-            let copy = DeviceCopy { address: part.address, staging_offset: part.offset, bytes: part.bytes };
-            match lists.iter_mut().find(|list| Arc::ptr_eq(&list.0, device)) {
-                Some(list) => list.1.push(copy),
-                None => lists.push((device.clone(), vec![copy])),
-            }
-        }
-        lists
-    }
-
-    fn region_of(&self, part: &Part) -> Option<&Arc<Region>> {
-        self.leases[part.lease?].as_ref().map(Lease::region)
-    }
-
     /// The next run of bytes that is in one piece, starting from part `index`.
     fn piece(&mut self, index: usize) -> (*mut u8, usize) {
         let part = &self.parts[index];
         let skip = self.moved.saturating_sub(part.offset);
+        let block = self.stage.as_ref().and_then(Stage::address).unwrap_or(0);
         let start = match part.place {
             Place::Host => part.address as *mut u8,
             Place::Framing(offset) => self.framing.as_mut_ptr().wrapping_add(offset),
-            Place::Device | Place::Detached => self.staging.as_mut_ptr().wrapping_add(part.offset),
+            Place::Device(offset) if block != 0 => (block as *mut u8).wrapping_add(offset),
+            // Also a device part for which no block could be pinned.
+            Place::Device(_) | Place::Detached => {
+                assert!(part.offset + part.bytes <= self.aside.len(), "a chunk is staged before it moves");
+                self.aside.as_mut_ptr().wrapping_add(part.offset)
+            }
         };
         (start.wrapping_add(skip), part.bytes - skip)
     }
@@ -216,7 +218,7 @@ impl Chunk {
 
     /// Takes incoming bytes from `source`, and gives how many.
     pub fn fill(&mut self, source: &[u8]) -> usize {
-        // SAFETY: a piece is staging, or user memory that is leased or that its submitter keeps mapped.
+        // SAFETY: a piece is our own, or user memory that is leased or that its submitter keeps mapped.
         self.each_piece(source.len(), |piece, done, bytes| unsafe {
             piece.copy_from(source[done..].as_ptr(), bytes)
         })
@@ -242,14 +244,14 @@ impl Chunk {
         self.leases.iter().flatten().any(|lease| lease.region().is_closed())
     }
 
-    /// Copies the rest of an outgoing chunk aside and lets go of user memory. The bytes still go out.
+    /// Copies the rest of a loaded chunk aside and lets go of user memory. The bytes still go out.
     pub fn set_aside(&mut self) {
-        self.staging.resize(self.bytes, 0);
+        self.aside.resize(self.bytes, 0);
         for index in self.next..self.parts.len() {
             let (from, bytes) = self.piece(index);
             if self.parts[index].place == Place::Host {
                 self.parts[index].place = Place::Detached;
-                // SAFETY: `from` is as in `fill`, and the piece now names as many bytes of staging.
+                // SAFETY: `from` is as in `fill`, and the piece now names as many bytes of `aside`.
                 unsafe { self.piece(index).0.copy_from(from, bytes) };
             }
         }
@@ -259,6 +261,7 @@ impl Chunk {
     /// Turns an incoming chunk away from closed regions, and from the slices that are `unwanted`.
     /// Gives the slices that lost bytes by it.
     pub fn discard(&mut self, unwanted: impl Fn(usize) -> bool) -> Vec<usize> {
+        self.recall();
         // Regions can close at any moment, so look at each only once.
         for lease in &mut self.leases {
             lease.take_if(|lease| lease.region().is_closed());
@@ -271,7 +274,7 @@ impl Chunk {
                 && (part.lease.is_some_and(|lease| self.leases[lease].is_none()) || unwanted(part.slice))
             {
                 part.place = Place::Detached;
-                self.staging.resize(self.bytes, 0);
+                self.aside.resize(self.bytes, 0);
                 cut.push(part.slice);
             }
         }

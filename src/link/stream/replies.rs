@@ -1,0 +1,193 @@
+//! The replies that a target owes on one connection, and the device copies that they wait for.
+
+use std::collections::VecDeque;
+use std::task::Poll;
+
+use crate::base::error::Error;
+use crate::link::admit::admit;
+use crate::link::pipe::STAGED_AHEAD;
+use crate::link::pipe::channel::Channel;
+use crate::memory::{Bindings, Chunk, Dock, RegionTable};
+use crate::wire::stream::{Entry, Verdict};
+
+/// Entries of one connection that await their reply. Past it the target stops reading.
+const BACKLOG_MAX: usize = 8192;
+
+pub struct Reply {
+    pub horizon: u64,
+    /// For a write, its entries. For a read, those to serve when the reply's turn comes.
+    entries: Vec<Entry>,
+    /// Empty for a read that has not been looked at.
+    pub verdicts: Vec<Verdict>,
+    pending: Pending,
+}
+
+enum Pending {
+    Nothing,
+    /// A read's payload.
+    Load(Box<Chunk>),
+    /// A write's.
+    Store(Box<Chunk>),
+}
+
+#[derive(Default)]
+pub struct Replies {
+    queue: VecDeque<Reply>,
+    backlog: usize,
+    /// How many have a `Store`.
+    storing: usize,
+    /// The last read was of device memory, so the next ones probably are too.
+    looks_ahead: bool,
+    /// Logged once, because a broken device fails every request.
+    last_failure: Option<Error>,
+}
+
+impl Reply {
+    pub fn to_request(horizon: u64, entries: Vec<Entry>) -> Self {
+        Self { horizon, entries, verdicts: Vec::new(), pending: Pending::Nothing }
+    }
+
+    pub fn to_notice(taken: bool) -> Self {
+        let verdicts = vec![if taken { Verdict::Done } else { Verdict::InboxFull }];
+        Self { verdicts, ..Self::to_request(0, Vec::new()) }
+    }
+
+    fn weight(&self) -> usize {
+        self.entries.len().max(1)
+    }
+
+    /// Decides each entry. Those that pass go into `chunk`, and `refused` hears of the rest.
+    pub fn admit(&mut self, regions: &RegionTable, chunk: &mut Chunk, refused: impl Fn(&mut Chunk, u32)) {
+        let (binder, mut bindings) = (regions.binder(), Bindings::default());
+        let decide = |(place, &entry): (usize, &Entry)| {
+            let verdict = admit(&binder, &mut bindings, chunk, place, entry, self.horizon);
+            if verdict != Verdict::Done {
+                refused(chunk, entry.bytes);
+            }
+            verdict
+        };
+        self.verdicts = self.entries.iter().enumerate().map(decide).collect();
+    }
+
+    /// Keeps a write's payload out of the regions that have closed.
+    pub fn turn_away(&mut self, chunk: &mut Chunk) {
+        turn_away(chunk, &mut self.verdicts);
+    }
+
+    pub fn served_bytes(&self) -> u64 {
+        let done = self.entries.iter().zip(&self.verdicts).filter(|(_, verdict)| **verdict == Verdict::Done);
+        done.map(|(entry, _)| u64::from(entry.bytes)).sum()
+    }
+
+    /// Moves its device copy on. Gives whether the reply can go.
+    fn poll(&mut self, dock: &Dock, last_failure: &mut Option<Error>) -> bool {
+        let copied = match &mut self.pending {
+            Pending::Nothing => return true,
+            Pending::Load(chunk) => chunk.load(dock),
+            Pending::Store(chunk) => chunk.store(dock),
+        };
+        let Poll::Ready(result) = copied else { return false };
+        if let Err(why) = &result {
+            if last_failure.as_ref() != Some(why) {
+                log::warn!("cannot serve a peer: {why}");
+            }
+            self.verdicts.fill(Verdict::Failed);
+        }
+        if result.is_err() || matches!(self.pending, Pending::Store(_)) {
+            self.pending = Pending::Nothing;
+        }
+        *last_failure = result.err();
+        true
+    }
+}
+
+fn turn_away(chunk: &mut Chunk, verdicts: &mut [Verdict]) {
+    if chunk.uses_closed_region() {
+        chunk.discard(|_| false).into_iter().for_each(|place| verdicts[place] = Verdict::Unregistered);
+    }
+}
+
+impl Replies {
+    /// Whether to read another request.
+    pub fn has_room(&self) -> bool {
+        self.backlog < BACKLOG_MAX && self.storing < STAGED_AHEAD
+    }
+
+    pub fn push(&mut self, reply: Reply) {
+        self.backlog += reply.weight();
+        self.queue.push_back(reply);
+    }
+
+    /// Takes the reply to a write whose payload has filled `incoming`, and leaves that empty.
+    pub fn push_write(&mut self, mut reply: Reply, incoming: &mut Chunk) {
+        if incoming.is_staged() {
+            reply.pending = Pending::Store(Box::new(std::mem::take(incoming)));
+            self.storing += 1;
+        }
+        incoming.clear();
+        self.push(reply);
+    }
+
+    /// Moves the device copies on, and starts those of the next reads.
+    pub fn tend(&mut self, regions: &RegionTable, dock: &Dock) {
+        let is_store = |reply: &&mut Reply| matches!(reply.pending, Pending::Store(_));
+        for reply in self.queue.iter_mut().filter(is_store).take(self.storing) {
+            self.storing -= usize::from(reply.poll(dock, &mut self.last_failure));
+        }
+        // In order, so that no read holds a block while an earlier one waits for it.
+        for reply in self.queue.iter_mut().take(STAGED_AHEAD) {
+            if reply.verdicts.is_empty() && self.looks_ahead {
+                let mut chunk = Box::<Chunk>::default();
+                reply.admit(regions, &mut chunk, |_, _| ());
+                self.looks_ahead = chunk.is_staged();
+                reply.pending = Pending::Load(chunk);
+            }
+            if matches!(reply.pending, Pending::Load(_)) {
+                reply.poll(dock, &mut self.last_failure);
+            }
+        }
+    }
+
+    /// The next reply, if it is ready and the channel takes it. Its payload is then the channel's `outgoing`.
+    pub fn pop(&mut self, regions: &RegionTable, channel: &mut Channel) -> Option<Reply> {
+        self.tend(regions, &channel.dock);
+        let first = self.queue.front_mut().filter(|_| channel.takes_frames())?;
+        if first.verdicts.is_empty() {
+            first.admit(regions, &mut channel.outgoing, |_, _| ());
+            if channel.outgoing.is_staged() {
+                first.pending = Pending::Load(Box::new(std::mem::take(&mut channel.outgoing)));
+                self.looks_ahead = true;
+                return self.pop(regions, channel);
+            }
+        }
+        let is_ready = match &first.pending {
+            Pending::Nothing => true,
+            Pending::Load(chunk) => !chunk.awaits_staging(),
+            Pending::Store(_) => false,
+        };
+        let mut reply = self.queue.pop_front_if(|_| is_ready)?;
+        self.backlog -= reply.weight();
+        if let Pending::Load(chunk) = std::mem::replace(&mut reply.pending, Pending::Nothing) {
+            channel.outgoing = *chunk;
+        }
+        Some(reply)
+    }
+
+    /// On return no reply holds a lease on a closed region.
+    pub fn leave_closed_regions(&mut self, dock: &Dock) {
+        // A read is decided afresh, and so are those behind it, to keep their order in the line for blocks.
+        let mut starts_over = false;
+        for reply in &mut self.queue {
+            match &mut reply.pending {
+                Pending::Store(chunk) => turn_away(chunk, &mut reply.verdicts),
+                Pending::Load(chunk) if starts_over || chunk.uses_closed_region() => {
+                    starts_over = true;
+                    reply.pending = Pending::Nothing;
+                    reply.verdicts.clear();
+                    dock.waker.wake_by_ref();
+                }
+                _ => {}
+            }
+        }
+    }
+}

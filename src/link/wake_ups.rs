@@ -1,0 +1,63 @@
+//! Lets staging wake a machine, and tells the machine what for.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+
+use crate::base::sync::lock;
+use crate::base::sys::Bell;
+use crate::memory::{Dock, Staging};
+
+pub struct WakeUps {
+    pub staging: Arc<Staging>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    woken: Mutex<BTreeSet<u64>>,
+    /// Spares an ordinary turn the lock. A turn that misses it is followed by another, as the bell rings.
+    any: AtomicBool,
+    bell: Bell,
+}
+
+struct Call(Arc<Shared>, u64);
+
+impl Wake for Call {
+    fn wake(self: Arc<Self>) {
+        let mut woken = lock(&self.0.woken);
+        woken.insert(self.1);
+        if !self.0.any.swap(true, Relaxed) {
+            self.0.bell.ring();
+        }
+    }
+}
+
+impl WakeUps {
+    pub fn new(staging: Arc<Staging>) -> io::Result<Self> {
+        let (woken, any) = Default::default();
+        Ok(Self { staging, shared: Arc::new(Shared { woken, any, bell: Bell::new()? }) })
+    }
+
+    /// A dock whose wake-ups come out of `take` as `id`.
+    pub fn dock(&self, id: u64) -> Dock {
+        Dock::new(self.staging.clone(), Waker::from(Arc::new(Call(self.shared.clone(), id))))
+    }
+
+    /// Readable while `take` has something to give.
+    pub fn fd(&self) -> RawFd {
+        self.shared.bell.fd()
+    }
+
+    pub fn take(&self) -> BTreeSet<u64> {
+        if !self.shared.any.load(Relaxed) {
+            return BTreeSet::new();
+        }
+        let mut woken = lock(&self.shared.woken);
+        self.shared.any.store(false, Relaxed);
+        self.shared.bell.clear();
+        std::mem::take(&mut woken)
+    }
+}

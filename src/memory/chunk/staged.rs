@@ -1,0 +1,118 @@
+//! A chunk's device parts on their way through staging.
+//!
+//! Outgoing: add, `load`, move. Incoming: add, `make_room`, move, `store`. Each step is asked again
+//! after the dock's waker has been woken, and is ready at once for a chunk of host memory.
+
+use std::sync::Arc;
+use std::task::Poll;
+
+use super::{Chunk, Part, Place};
+use crate::base::error::Result;
+use crate::memory::{BLOCK_BYTES, Device, DeviceCopy, Direction, Dock, Lease, Stage};
+
+fn device_of<'a>(leases: &'a [Option<Lease>], part: &Part) -> Option<(&'a Arc<dyn Device>, usize)> {
+    let Place::Device(offset) = part.place else { return None };
+    Some((leases[part.lease?].as_ref()?.region().spec.device.as_ref()?, offset))
+}
+
+/// `host` gives a part's host address from its offset in a staging block.
+fn lists(
+    parts: &[Part],
+    leases: &[Option<Lease>],
+    host: impl Fn(&Part, usize) -> u64,
+) -> Vec<(Arc<dyn Device>, Vec<DeviceCopy>)> {
+    let mut lists: Vec<(Arc<dyn Device>, Vec<DeviceCopy>)> = Vec::new();
+    for part in parts {
+        let Some((device, offset)) = device_of(leases, part) else { continue };
+        let copy = DeviceCopy { device: part.address, host: host(part, offset), bytes: part.bytes };
+        match lists.iter_mut().find(|list| Arc::ptr_eq(&list.0, device)) {
+            Some(list) => list.1.push(copy),
+            None => lists.push((device.clone(), vec![copy])),
+        }
+    }
+    lists
+}
+
+impl Chunk {
+    pub fn is_staged(&self) -> bool {
+        self.device_bytes > 0
+    }
+
+    /// Whether it waits for a staging block or a device copy.
+    pub fn awaits_staging(&self) -> bool {
+        self.stage.as_ref().is_some_and(Stage::is_waiting)
+    }
+
+    /// Any of the devices that it still has a part on.
+    fn a_device(&self) -> Option<Arc<dyn Device>> {
+        assert!(self.device_bytes <= BLOCK_BYTES, "a link's bursts fit a staging block");
+        let parts = if self.is_staged() { &self.parts[..] } else { &[] };
+        parts.iter().find_map(|part| device_of(&self.leases, part)).map(|(device, _)| device.clone())
+    }
+
+    fn copy(&mut self, dock: &Dock, direction: Direction) -> Poll<Result<()>> {
+        let Some(device) = self.a_device() else { return Poll::Ready(Ok(())) };
+        let stage = self.stage.get_or_insert_with(|| Stage::new(dock, direction));
+        let lists = |block| lists(&self.parts, &self.leases, |_, offset| block + offset as u64);
+        // SAFETY: the parts fit the block. Their leases are given up only after the copy has finished or
+        // been recalled, and the chunk does not move meanwhile.
+        unsafe { stage.poll_copy(&device, lists) }
+    }
+
+    /// Fetches an outgoing chunk's device parts.
+    pub fn load(&mut self, dock: &Dock) -> Poll<Result<()>> {
+        self.copy(dock, Direction::FromDevice)
+    }
+
+    /// Gives whether an incoming chunk can take its bytes.
+    pub fn make_room(&mut self, dock: &Dock) -> bool {
+        let Some(device) = self.a_device() else {
+            // Its device parts have all been turned away.
+            self.stage = None;
+            return true;
+        };
+        let stage = self.stage.get_or_insert_with(|| Stage::new(dock, Direction::ToDevice));
+        let block = stage.poll_block(&device);
+        if let Poll::Ready(Err(_)) = block {
+            // The bytes must still be read. `store` gives the failure.
+            self.aside.resize(self.bytes, 0);
+        }
+        block.is_ready()
+    }
+
+    /// Delivers the device parts of an incoming chunk that is full.
+    pub fn store(&mut self, dock: &Dock) -> Poll<Result<()>> {
+        self.copy(dock, Direction::ToDevice)
+    }
+
+    /// As `store`, once that has been called, but does not wait for the copier's other work.
+    pub fn store_now(&mut self) -> Result<()> {
+        let Some(stage) = &mut self.stage else { return Ok(()) };
+        stage.recall();
+        stage.result().unwrap_or_else(|| {
+            let block = stage.address().expect("a full chunk has its block");
+            // SAFETY: the parts fit the block, and are leased.
+            unsafe { stage.copy_now(&lists(&self.parts, &self.leases, |_, offset| block + offset as u64)) }
+        })
+    }
+
+    /// On return no device copy is under way, until the next `load` or `store`.
+    pub fn recall(&mut self) {
+        self.stage.iter_mut().for_each(Stage::recall);
+    }
+
+    /// Moves the whole chunk, end to end, to or from the block of a stage that is not its own.
+    /// A NIC then takes that block with no further copy.
+    pub fn copy_through(&mut self, stage: &Stage, direction: Direction) -> Result<()> {
+        let block = stage.address().expect("the caller has polled for the block");
+        assert!(self.bytes <= BLOCK_BYTES, "a link's bursts fit a staging block");
+        for part in self.parts.iter().filter(|part| part.place == Place::Host) {
+            let (user, staged) = (part.address as *mut u8, (block + part.offset as u64) as *mut u8);
+            let (to, from) = if direction == Direction::ToDevice { (user, staged) } else { (staged, user) };
+            // SAFETY: the part lies within the block, and its memory is leased or kept mapped by its submitter.
+            unsafe { to.copy_from(from, part.bytes) };
+        }
+        // SAFETY: likewise.
+        unsafe { stage.copy_now(&lists(&self.parts, &self.leases, |part, _| block + part.offset as u64)) }
+    }
+}

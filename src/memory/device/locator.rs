@@ -1,0 +1,48 @@
+//! Asks the runtimes where an address lies.
+//!
+//! A process can hold a device address only once it has loaded that device's runtime, so Weir never
+//! loads or starts one itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Device;
+use super::ascend::{ACL, Npus};
+use super::cuda::{DRIVER, Gpus};
+use crate::base::error::Result;
+use crate::base::sys;
+
+pub struct Locator {
+    gpus: Gpus,
+    npus: Npus,
+}
+
+impl Locator {
+    /// Takes note of the calling thread's Ascend context. `patience` bounds a wait for a device.
+    pub fn new(patience: Duration) -> Self {
+        let npus = Npus::new(patience);
+        ACL.get().and_then(|acl| npus.learn_context(acl));
+        Self { gpus: Gpus::default(), npus }
+    }
+
+    /// Gives, for the calling thread, a way from an address to its device, or to `None` for the host.
+    pub fn survey(&self) -> impl Fn(u64) -> Result<Option<Arc<dyn Device>>> {
+        let (driver, acl) = (DRIVER.get(), ACL.get().map(|acl| (acl, self.npus.learn_context(acl))));
+        move |address| {
+            let on_npu = || acl.map_or(Ok(None), |(acl, context)| self.npus.locate(acl, context, address));
+            let found = match driver.map_or(Ok(None), |driver| self.gpus.locate(driver, address)) {
+                Ok(None) => on_npu(),
+                Err(why) => on_npu()?.map(Some).ok_or(why),
+                found => found,
+            };
+            // A runtime that cannot answer must not stop host memory.
+            found.or_else(|why| if sys::is_readable(address) { Ok(None) } else { Err(why) })
+        }
+    }
+
+    /// Lets go of the devices.
+    pub fn clear(&self) {
+        self.gpus.clear();
+        self.npus.clear();
+    }
+}

@@ -1,0 +1,84 @@
+//! Memory that the CPU cannot address, and the runtimes that can.
+
+mod ascend;
+mod cuda;
+mod locator;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+pub use locator::Locator;
+
+use crate::base::error::Result;
+
+/// One accelerator. Any thread may call it, and gets its own context back.
+pub trait Device: Send + Sync {
+    /// As a location, such as `cuda:0`.
+    fn name(&self) -> &str;
+
+    /// Returns once the bytes are in place. Even after a failure it touches neither end again.
+    ///
+    /// # Safety
+    /// Each copy's host range is valid for that direction, and its device range is lent to Weir.
+    unsafe fn copy(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()>;
+
+    /// Host memory that the device's copy engine reaches directly.
+    fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>>;
+
+    /// Readies a range for a NIC. `None` if the runtime has no way to let one in.
+    fn expose(&self, _start: u64, _length: u64) -> Option<Exposure> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    FromDevice,
+    ToDevice,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceCopy {
+    pub device: u64,
+    pub host: u64,
+    pub bytes: usize,
+}
+
+/// Freed when it is dropped.
+pub trait PinnedMemory: Send {
+    fn address(&self) -> u64;
+}
+
+/// A NIC may try the range: through `dmabuf`, and else by its address, which needs a peer-memory driver.
+pub struct Exposure {
+    pub dmabuf: Option<DmaBuf>,
+}
+
+pub struct DmaBuf {
+    pub fd: OwnedFd,
+    /// Where the range starts in it.
+    pub offset: u64,
+}
+
+impl DeviceCopy {
+    /// The destination and the source.
+    fn ends(&self, direction: Direction) -> (u64, u64) {
+        match direction {
+            Direction::FromDevice => (self.host, self.device),
+            Direction::ToDevice => (self.device, self.host),
+        }
+    }
+}
+
+/// The destinations, sources and sizes, as both runtimes' batch calls take them.
+fn columns(direction: Direction, copies: &[DeviceCopy]) -> (Vec<u64>, Vec<u64>, Vec<usize>) {
+    let (destinations, sources) = copies.iter().map(|copy| copy.ends(direction)).unzip();
+    (destinations, sources, copies.iter().map(|copy| copy.bytes).collect())
+}
+
+/// A batch runs in any order, so it must not write one byte twice.
+fn write_twice(direction: Direction, copies: &[DeviceCopy]) -> bool {
+    let mut ranges: Vec<_> = copies.iter().map(|copy| (copy.ends(direction).0, copy.bytes as u64)).collect();
+    ranges.sort_unstable();
+    ranges.windows(2).any(|pair| pair[0].0 + pair[0].1 > pair[1].0)
+}

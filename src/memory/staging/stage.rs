@@ -1,0 +1,126 @@
+//! One trip of some bytes through staging: a credit, then a block, then a copy.
+
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use super::copier::Lists;
+use super::pool::{Block, Ticket};
+use super::{BLOCK_BYTES, Dock};
+use crate::base::error::Result;
+use crate::memory::{Device, Direction};
+
+/// Dropping it stops its copy, or waits for it, and then gives the block and the credit back.
+pub struct Stage {
+    dock: Dock,
+    direction: Direction,
+    ticket: Ticket,
+    block: Option<Block>,
+    progress: Progress,
+}
+
+enum Progress {
+    NotOrdered,
+    Ordered(u64),
+    Finished(Result<()>),
+}
+
+impl Stage {
+    pub fn new(dock: &Dock, direction: Direction) -> Self {
+        let ticket = dock.staging.pool(direction).ask(&dock.waker);
+        Self { dock: dock.clone(), direction, ticket, block: None, progress: Progress::NotOrdered }
+    }
+
+    /// Gives the block's address. `device` pins a new one, if none is free.
+    pub fn poll_block(&mut self, device: &Arc<dyn Device>) -> Poll<Result<u64>> {
+        if let Progress::Finished(Err(why)) = &self.progress {
+            return Poll::Ready(Err(why.clone()));
+        } else if self.block.is_none() {
+            let Some(block) = self.dock.staging.pool(self.direction).take(&self.ticket, device) else {
+                return Poll::Pending;
+            };
+            self.block = Some(block.inspect_err(|why| self.progress = Progress::Finished(Err(why.clone())))?);
+        }
+        Poll::Ready(Ok(self.address().expect("it has a block")))
+    }
+
+    pub fn address(&self) -> Option<u64> {
+        self.block.as_ref().map(Block::address)
+    }
+
+    /// The block's key on a NIC. `pin` is asked once in the block's life, and what it gives lives as long.
+    pub fn key_on(
+        &mut self,
+        nic: usize,
+        pin: impl FnOnce(u64, u64) -> Result<(u32, Box<dyn Send>)>,
+    ) -> Result<u32> {
+        let block = self.block.as_mut().expect("the caller has polled for the block");
+        if !block.keys.contains_key(&nic) {
+            let pinned = pin(block.address(), BLOCK_BYTES as u64)?;
+            block.keys.insert(nic, pinned);
+        }
+        Ok(block.keys[&nic].0)
+    }
+
+    /// Whether it waits for a credit or for the copier, and so not for a peer.
+    pub fn is_waiting(&self) -> bool {
+        match self.progress {
+            Progress::NotOrdered => self.block.is_none(),
+            Progress::Ordered(_) => true,
+            Progress::Finished(_) => false,
+        }
+    }
+
+    /// Has the copier make the copies that `lists` gives for the block's address.
+    ///
+    /// # Safety
+    /// They lie within the block. Their device ranges are lent until this is ready, or until `recall`
+    /// or the drop returns. The block is left alone for as long.
+    pub unsafe fn poll_copy(
+        &mut self,
+        device: &Arc<dyn Device>,
+        lists: impl FnOnce(u64) -> Lists,
+    ) -> Poll<Result<()>> {
+        let address = ready!(self.poll_block(device))?;
+        let copier = self.dock.staging.copier(self.direction);
+        match self.progress {
+            Progress::NotOrdered => {
+                // SAFETY: the caller's contract, and `drop` recalls the order.
+                let order = unsafe { copier.order(lists(address), &self.dock.waker) };
+                self.progress = order.map_or_else(|why| Progress::Finished(Err(why)), Progress::Ordered);
+            }
+            Progress::Ordered(order) => {
+                self.progress = copier.result(order).map_or(Progress::Ordered(order), Progress::Finished);
+            }
+            Progress::Finished(_) => {}
+        }
+        self.result().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub fn result(&self) -> Option<Result<()>> {
+        if let Progress::Finished(result) = &self.progress { Some(result.clone()) } else { None }
+    }
+
+    /// Copies on the calling thread.
+    ///
+    /// # Safety
+    /// As for `Device::copy`.
+    pub unsafe fn copy_now(&self, lists: &Lists) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.dock.staging.copier(self.direction).copy_now(lists) }
+    }
+
+    /// On return no copy is under way. One that had not begun is ordered again by the next `poll_copy`.
+    pub fn recall(&mut self) {
+        if let Progress::Ordered(order) = self.progress {
+            let result = self.dock.staging.copier(self.direction).recall(order);
+            self.progress = result.map_or(Progress::NotOrdered, Progress::Finished);
+        }
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        self.recall();
+        self.dock.staging.pool(self.direction).give_back(&self.ticket, self.block.take());
+    }
+}
