@@ -169,8 +169,8 @@ TEST(a_frozen_peer_gives_its_blocks_up) {
   CHECK_ARRIVED(stuck);
 }
 
-// On RDMA each new region makes the stream connect again.
-TEST(notices_survive_new_regions) {
+// On RDMA the first makes the stream connect again, and the others only move work over to it.
+TEST(new_regions_lose_no_notice_and_repeat_no_work) {
   node_t *peer = start_pair();
   move_t host = move_between(WEIR_WRITE, new_host_region(self, KIB), new_host_region(peer, KIB));
   for (int round = 0; round < 4; round++) {
@@ -181,4 +181,5 @@ TEST(notices_survive_new_regions) {
     CHECK_ARRIVED(move);
   }
   CHECK_EQ(counter(peer, "notices.received"), 160);
+  CHECK_EQ(counter(peer, "device.written_bytes"), 4 * KIB);
 }

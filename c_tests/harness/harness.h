@@ -231,7 +231,8 @@ int finish_move(move_t move, batch_id_t batch);
 move_t new_large_move(node_t *initiator, node_t *target, weir_op_t op);
 // Repeats the move ENDLESS_TASKS times, which takes many seconds, and returns once bytes are arriving.
 batch_id_t start_endless(move_t move);
-#define ENDLESS_TASKS 512
+// A stream carries a refused write all the same, and the guest's is slow.
+#define ENDLESS_TASKS (on_rdma() && on_device() ? 48u : 512u)
 
 // Connects to the peer and freezes it. The move can make no progress until the thaw: a NIC would
 // serve it, but the key of a new region must be asked for.

@@ -263,12 +263,7 @@ impl Peer {
         let (alarm, initiator) = (Promise::default(), engine.links.initiators.of(self.key));
         match &way {
             Way::Local => self.reroute(engine, state, (engine.links.local.of(0).clone(), 0)),
-            Way::Rdma => {
-                let rdma = engine.links.rdma.get().expect("a transport is never uninstalled");
-                let route = rdma.attach(&found, epoch, &alarm)?;
-                state.staged = Staged::of(&found.descriptor);
-                self.reroute(engine, state, route);
-            }
+            Way::Rdma => self.route_over_rdma(engine, state, &found, epoch, &alarm)?,
             &Way::MooncakeTcp(address, dialect) => {
                 let link = engine.links.stock_initiators.of(self.key);
                 link.with(|link| link.attach(self.key, address, dialect, &found, &alarm))?;
@@ -289,6 +284,41 @@ impl Peer {
         }
         state.session = Some(Session { id: session, up: Some((reach, alarm.clone())) });
         Ok(Some(alarm))
+    }
+
+    fn route_over_rdma(
+        &self,
+        engine: &Engine,
+        state: &mut State,
+        found: &Found,
+        epoch: u64,
+        alarm: &Promise<Error>,
+    ) -> Result<()> {
+        let route =
+            engine.links.rdma.get().expect("a transport is never uninstalled").attach(found, epoch, alarm)?;
+        state.staged = Staged::of(&found.descriptor);
+        self.reroute(engine, state, route);
+        Ok(())
+    }
+
+    /// Whether some work goes over the stream although the peer is on RDMA.
+    pub(super) fn has_staged_memory(&self) -> bool {
+        !lock(&self.state).staged.is_empty()
+    }
+
+    /// Takes note of new staged memory, and gives the next alarm. `None` if that takes a new connection.
+    pub(super) fn restage(&self, engine: &Engine, session: u64, found: &Found) -> Option<Promise<Error>> {
+        let (state, alarm) = (&mut *lock(&self.state), Promise::default());
+        state.session.as_ref().filter(|current| current.id == session)?;
+        let epoch = state.bound.as_ref().filter(|bound| bound.start == Start::of(found))?.epoch;
+        let renewed =
+            engine.links.initiators.of(self.key).with(|initiator| initiator.renew_alarm(self.key, &alarm));
+        if renewed != Ok(true) || !found.descriptor.offers_rdma() {
+            return None;
+        }
+        self.route_over_rdma(engine, state, found, epoch, &alarm).ok()?;
+        state.session = Some(Session { id: session, up: Some((Reach::Stream, alarm.clone())) });
+        Some(alarm)
     }
 
     /// Sends the work that waits in the stream's lane, and all later work, another way.

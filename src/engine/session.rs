@@ -12,6 +12,7 @@ use super::Engine;
 use super::peer::Peer;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::name::Name;
+use crate::base::promise::Promise;
 use crate::base::runtime::{back_off, sleep};
 use crate::directory::Found;
 use crate::link::mooncake_tcp::Dialect;
@@ -53,7 +54,7 @@ pub async fn run(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
             Ok(None) => return,
             Ok(Some(alarm)) => {
                 let began = Instant::now();
-                let why = alarm.get().await;
+                let why = stay_connected(&engine, &peer, session, alarm).await;
                 (was_up, hang_ups) = (true, 0);
                 failures *= u32::from(began.elapsed() < SETTLED);
                 why
@@ -82,7 +83,23 @@ pub async fn run(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
     }
 }
 
-/// A healthy stream is replaced when its peer has new device memory, and that must lose no notice.
+/// Gives why the connection has to end.
+async fn stay_connected(engine: &Engine, peer: &Peer, session: u64, mut alarm: Promise<Error>) -> Error {
+    loop {
+        let why = alarm.get().await;
+        if why.kind() != ErrorKind::Stale || !peer.has_staged_memory() {
+            return why;
+        }
+        let found =
+            engine.directory.patiently(engine.directory.find(&peer.name, &engine.introduction())).await;
+        let Some(next) = found.ok().and_then(|found| peer.restage(engine, session, &found)) else {
+            return why;
+        };
+        alarm = next;
+    }
+}
+
+/// A healthy stream is replaced when its peer first has staged memory, and that must lose no notice.
 async fn hang_up_between_notices(engine: &Engine, peer: &Peer, session: u64, why: &Error) -> Result<()> {
     let initiator = engine.links.initiators.of(peer.key);
     while peer.has_session(session)

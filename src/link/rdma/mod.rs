@@ -137,7 +137,7 @@ impl Rdma {
             let level = if self.has_staged.swap(true, Relaxed) { log::Level::Info } else { log::Level::Warn };
             log::log!(
                 level,
-                "{} memory goes through the host; load nvidia-peermem or use a driver with dmabuf: {why}",
+                "staging {} memory through the host, because a NIC refuses it: {why}",
                 device.name()
             );
         };

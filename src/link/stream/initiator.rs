@@ -16,7 +16,9 @@ use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Outcome, Turn};
 use crate::link::pipe::loading::Loading;
 use crate::link::pipe::switchboard::{Line, Switchboard};
 use crate::link::pipe::{self, LIMITS, STAGED_AHEAD, TURN_BURSTS};
-use crate::link::transfer::{Selection, Transfer, locally_unregistered, no_progress, refusal, unmapped};
+use crate::link::transfer::{
+    LinkKind, Selection, Transfer, locally_unregistered, no_progress, refusal, unmapped,
+};
 use crate::link::worker::{Carrier, Machine, Pace};
 use crate::memory::{Chunk, Staging};
 use crate::wire::stream::{self as wire, ENTRIES_MAX, Kind, Verdict};
@@ -116,6 +118,12 @@ impl Initiator {
         }
         connection.notices.iter().for_each(|(_, delivery)| delivery.set(Err(why.clone())));
         connection.alarm.set(why.clone());
+    }
+
+    /// Gives a connection that runs over RDMA a new alarm. `false` if the lane has no such connection.
+    pub fn renew_alarm(&mut self, lane: LaneId, alarm: &Promise<Error>) -> bool {
+        let line = self.board.lines.get_mut(&lane).filter(|line| line.channel.pipe.kind() == LinkKind::Rdma);
+        line.map(|line| line.state.alarm = alarm.clone()).is_some()
     }
 
     /// As `disconnect`, unless that would fail a notice. Gives whether it did.
