@@ -95,7 +95,8 @@ WEIR_HIDDEN inline std::pair<std::string, uint16_t> parseHostNameWithPort(const 
   return {host, weir::bridge::port_or(port, getDefaultHandshakePort())};
 }
 
-// Keeps this thread on the allowed CPUs of a NUMA node, or of node 0 if there is no such node. Needs no libnuma.
+// Keeps this thread on the allowed CPUs of a NUMA node, or of node 0 if there is no such node. Needs no
+// libnuma.
 WEIR_HIDDEN inline int bindToSocket(int socket_id) {
   const std::string node = "/sys/devices/system/node/node";
   std::ifstream list(node + std::to_string(socket_id) + "/cpulist");
@@ -120,8 +121,9 @@ class SimpleRandom {
   WEIR_HIDDEN SimpleRandom(uint32_t seed) : state_(seed) {}
 
   WEIR_HIDDEN static SimpleRandom &Get() {
-    thread_local SimpleRandom own(static_cast<uint32_t>(
-        std::hash<std::thread::id>()(std::this_thread::get_id()) + static_cast<size_t>(getCurrentTimeInNano())));
+    thread_local SimpleRandom own(
+        static_cast<uint32_t>(std::hash<std::thread::id>()(std::this_thread::get_id()) +
+                              static_cast<size_t>(getCurrentTimeInNano())));
     return own;
   }
 

@@ -1,4 +1,5 @@
-// The part of Mooncake's configuration that programs use. Weir reads its variables itself: see docs/settings.md.
+// The part of Mooncake's configuration that programs use. Weir reads its variables itself: see
+// docs/settings.md.
 #ifndef WEIR_MC_CONFIG_H
 #define WEIR_MC_CONFIG_H
 

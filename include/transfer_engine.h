@@ -95,7 +95,8 @@ class TransferEngine {
   WEIR_HIDDEN int syncSegmentCache(const std::string &segment_name = "");
   WEIR_HIDDEN PeerLiveness probePeerAliveByID(SegmentID target_id);
 
-  WEIR_HIDDEN int registerLocalMemory(void *addr, size_t length, const std::string &location = kWildcardLocation,
+  WEIR_HIDDEN int registerLocalMemory(void *addr, size_t length,
+                                      const std::string &location = kWildcardLocation,
                                       bool remote_accessible = true, bool update_metadata = true);
   // A fence: on return nothing touches that memory again.
   WEIR_HIDDEN int unregisterLocalMemory(void *addr, bool update_metadata = true);
@@ -120,7 +121,8 @@ class TransferEngine {
   WEIR_HIDDEN int sendNotifyByName(std::string remote_agent, TransferMetadata::NotifyDesc notify_msg);
 
 #ifdef WEIR_MC_HAS_SCATTER
-  // Fragment i is lengths[i] bytes, at an offset into each of two buffers. Only submitScatter reads the spans.
+  // Fragment i is lengths[i] bytes, at an offset into each of two buffers. Only submitScatter reads the
+  // spans.
   struct ScatterTransferRange {
     TransferRequest::OpCode opcode;
     std::string remote_segment;

@@ -63,7 +63,8 @@ class TransferMetadata {
   WEIR_HIDDEN ~TransferMetadata();
 
   WEIR_HIDDEN SegmentID getSegmentID(const std::string &segment_name);
-  WEIR_HIDDEN std::shared_ptr<SegmentDesc> getSegmentDescByID(SegmentID segment_id, bool force_update = false);
+  WEIR_HIDDEN std::shared_ptr<SegmentDesc> getSegmentDescByID(SegmentID segment_id,
+                                                              bool force_update = false);
   WEIR_HIDDEN std::shared_ptr<SegmentDesc> getSegmentDescByName(const std::string &segment_name,
                                                                 bool force_update = false);
   WEIR_HIDDEN std::shared_ptr<SegmentDesc> getSegmentDesc(const std::string &segment_name);

@@ -89,8 +89,8 @@ class Transport {
   std::shared_ptr<TransferMetadata> metadata_;
 
  private:
-  virtual int registerLocalMemory(void *addr, size_t length, const std::string &location, bool remote_accessible,
-                                  bool update_metadata) = 0;
+  virtual int registerLocalMemory(void *addr, size_t length, const std::string &location,
+                                  bool remote_accessible, bool update_metadata) = 0;
   virtual int unregisterLocalMemory(void *addr, bool update_metadata) = 0;
   virtual int registerLocalMemoryBatch(const std::vector<BufferEntry> &buffer_list,
                                        const std::string &location) = 0;

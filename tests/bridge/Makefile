@@ -1,7 +1,8 @@
 # Builds what the bridge's tests load and run. `run` calls this, and sets OUT, LIBRARY and WHEEL.
 
 FLAGS := -Wall -Wextra -Wpedantic -Wshadow -Werror -pthread -I../../include
-LINK := -L"$(LIBRARY)" -lweir
+# The tests' LD_LIBRARY_PATH comes before this run path.
+LINK := -L"$(LIBRARY)" -Xlinker -rpath -Xlinker "$(LIBRARY)" -Wl,--enable-new-dtags -lweir
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 HEADERS := $(wildcard ../../include/*.h ../../include/*/*.h ../../include/*/*/*.h) Makefile
 CASES := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard cases/*.cpp))

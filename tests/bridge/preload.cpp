@@ -1,5 +1,5 @@
-// The bridge as a library to lay over Mooncake's 0.3.13.post1 wheel, whose Store and Python module then call it
-// in place of their own engine. For tests only: it holds for that one release's layouts.
+// The bridge as a library to lay over Mooncake's 0.3.13.post1 wheel, whose Store and Python module then call
+// it in place of their own engine. For tests only: it holds for that one release's layouts.
 
 // Functions that the headers define in place must be emitted too. preload.map chooses which are exported.
 #define WEIR_HIDDEN __attribute__((used))

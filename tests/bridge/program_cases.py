@@ -32,6 +32,7 @@ def a_users_library_exports_no_method_and_needs_only_weir_names(world: World) ->
     symbols = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert " T connect_to(" in symbols and " U weir_submit_transfer" in symbols, symbols
     method = r"mooncake::(?:TransferEngine|TransferMetadata|Topology|Status|Transport)::~?\w+(?:\[abi:cxx11\])?\("
-    expect(re.findall(rf"^\S* +\w ({method}|mooncake::\w+\(|weir::[\w:~]+\()", symbols, re.MULTILINE), [], "its exports")
+    exported = re.findall(rf"^\S* +\w ({method}|mooncake::\w+\(|weir::[\w:~]+\()", symbols, re.MULTILINE)
+    expect(exported, [], "its exports")
     plain = (Path(__file__).parent.parent / "package/mooncake_functions.txt").read_text().split()
     expect(set(re.findall(r" U (\w+)$", symbols, re.MULTILINE)) & set(plain), set(), "plain C names that it calls")

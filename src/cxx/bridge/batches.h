@@ -68,7 +68,8 @@ class Batches {
       uint64_t place = (id - shelves_[shelf][0].id()) / sizeof(Batch);
       if (place >= kFirstShelf << shelf) continue;
       Batch &batch = shelves_[shelf][place];
-      return batch.id() == id && batch.inner.load(std::memory_order_acquire) != INVALID_BATCH ? &batch : nullptr;
+      return batch.id() == id && batch.inner.load(std::memory_order_acquire) != INVALID_BATCH ? &batch
+                                                                                              : nullptr;
     }
     return nullptr;
   }

@@ -87,9 +87,10 @@ class Core {
                     request.length};
       bytes += request.length;
     }
-    int result = notice ? call("submitTransferWithNotify", weir_submit_with_notice, batch->inner.load(),
-                               entries.get(), count, counted(*notice))
-                        : call("submitTransfer", weir_submit_transfer, batch->inner.load(), entries.get(), count);
+    int result =
+        notice ? call("submitTransferWithNotify", weir_submit_with_notice, batch->inner.load(), entries.get(),
+                      count, counted(*notice))
+               : call("submitTransfer", weir_submit_transfer, batch->inner.load(), entries.get(), count);
     if (result == 0) batch->add_bytes(bytes);
     return status_of(result);
   }
@@ -114,7 +115,8 @@ class Core {
  private:
   Batch *find(const char *method, uint64_t id) const {
     Batch *batch = batches_.find(id);
-    if (!batch) weir_set_last_error(method, "that is not a batch of this engine: it was freed, or never allocated");
+    if (!batch)
+      weir_set_last_error(method, "that is not a batch of this engine: it was freed, or never allocated");
     return batch;
   }
 
@@ -124,7 +126,8 @@ class Core {
     transfer_status_t status{STATUS_FAILED, 0};
     Batch *batch = find(method, id);
     int result = batch ? call(method, function, batch->inner.load(), task..., &status) : WEIR_ERR_INVALID;
-    progress = {static_cast<mooncake::Transport::TransferStatusEnum>(status.status), status.transferred_bytes};
+    progress = {static_cast<mooncake::Transport::TransferStatusEnum>(status.status),
+                status.transferred_bytes};
     return status_of(result);
   }
 

@@ -121,7 +121,8 @@ class Engine final : public Core {
 #ifdef USE_ASCEND_DIRECT
       return install_with(engine, "ascend", "") ? 0 : ERR_INVALID_ARGUMENT;
 #else
-      if (int result = discovers ? weir_auto_install(engine, c_string(with_commas(nic_filter))) : 0) return result;
+      if (int result = discovers ? weir_auto_install(engine, c_string(with_commas(nic_filter))) : 0)
+        return result;
       info = read_back(engine);
 #endif
     }
@@ -143,7 +144,8 @@ class Engine final : public Core {
     return false;
   }
 
-  mooncake::Transport *install_with(transfer_engine_t engine, const std::string &protocol, std::string matrix) {
+  mooncake::Transport *install_with(transfer_engine_t engine, const std::string &protocol,
+                                    std::string matrix) {
     void *args[] = {matrix.empty() ? nullptr : matrix.data(), nullptr};
     if (!weir_install_transport(engine, c_string(protocol), args)) return nullptr;
     read_back(engine);
@@ -158,7 +160,9 @@ class Engine final : public Core {
   std::list<Token> tokens_;
 };
 
-inline Engine &state(const std::shared_ptr<mooncake::TransferEngineImpl> &impl) { return *stowed<Engine>(impl); }
+inline Engine &state(const std::shared_ptr<mooncake::TransferEngineImpl> &impl) {
+  return *stowed<Engine>(impl);
+}
 
 }  // namespace weir::bridge
 #pragma GCC visibility pop

@@ -34,7 +34,8 @@ WEIR_BRIDGE_METHOD TransferEngine::~TransferEngine() { freeEngine(); }
 // Mooncake ignores the last two as well.
 WEIR_BRIDGE_METHOD int TransferEngine::init(const std::string &metadata_conn_string,
                                             const std::string &local_server_name,
-                                            const std::string & /* ip_or_host_name */, uint64_t /* rpc_port */) {
+                                            const std::string & /* ip_or_host_name */,
+                                            uint64_t /* rpc_port */) {
   return weir::bridge::state(impl_).start(metadata_conn_string, local_server_name);
 }
 
@@ -44,7 +45,9 @@ WEIR_BRIDGE_METHOD int TransferEngine::freeEngine() {
 }
 
 #ifdef WEIR_MC_HAS_GRACEFUL_SHUTDOWN
-WEIR_BRIDGE_METHOD void TransferEngine::enableGracefulShutdown() { weir::bridge::state(impl_).stop_on_signal(); }
+WEIR_BRIDGE_METHOD void TransferEngine::enableGracefulShutdown() {
+  weir::bridge::state(impl_).stop_on_signal();
+}
 #endif
 
 WEIR_BRIDGE_METHOD std::shared_ptr<TransferMetadata> TransferEngine::getMetadata() {
@@ -77,7 +80,9 @@ WEIR_BRIDGE_METHOD Transport *TransferEngine::getTransport(const std::string &pr
 }
 
 #ifdef WEIR_MC_HAS_IS_TCP_ONLY
-WEIR_BRIDGE_METHOD bool TransferEngine::isTcpOnly() const { return weir::bridge::state(impl_).has_only("tcp"); }
+WEIR_BRIDGE_METHOD bool TransferEngine::isTcpOnly() const {
+  return weir::bridge::state(impl_).has_only("tcp");
+}
 #endif
 
 // Only CXL has one.
@@ -85,13 +90,15 @@ WEIR_BRIDGE_METHOD void *TransferEngine::getBaseAddr() { return nullptr; }
 
 #if defined(WEIR_MC_HAS_DEVICE_TRANSPORTS) && defined(USE_CUDA)
 WEIR_BRIDGE_METHOD device::P2pTransport *TransferEngine::getOrCreateP2pTransport(int /* num_ranks */) {
-  weir_set_last_error("getOrCreateP2pTransport", "Weir has no transport for GPU kernels; build EP without Weir");
+  weir_set_last_error("getOrCreateP2pTransport",
+                      "Weir has no transport for GPU kernels; build EP without Weir");
   return nullptr;
 }
 
 WEIR_BRIDGE_METHOD device::RdmaTransport *TransferEngine::getOrCreateRdmaTransport(
     const std::vector<std::string> & /* device_filter */) {
-  weir_set_last_error("getOrCreateRdmaTransport", "Weir has no transport for GPU kernels; build EP without Weir");
+  weir_set_last_error("getOrCreateRdmaTransport",
+                      "Weir has no transport for GPU kernels; build EP without Weir");
   return nullptr;
 }
 #endif
@@ -118,7 +125,9 @@ WEIR_BRIDGE_METHOD std::shared_ptr<Topology> TransferEngine::getLocalTopology() 
 }
 
 #ifdef WEIR_MC_HAS_TOPOLOGY_STRING
-WEIR_BRIDGE_METHOD std::string TransferEngine::getLocalTopologyString() { return getLocalTopology()->toString(); }
+WEIR_BRIDGE_METHOD std::string TransferEngine::getLocalTopologyString() {
+  return getLocalTopology()->toString();
+}
 #endif
 
 WEIR_BRIDGE_METHOD int TransferEngine::numContexts() const {
@@ -140,7 +149,8 @@ WEIR_BRIDGE_METHOD std::string TransferEngine::showLinks(bool json) const {
 WEIR_BRIDGE_METHOD Status TransferEngine::getNicLoadStats(std::vector<NicLoadStats> &stats) const {
   std::vector<nic_load_stat_t> loads(static_cast<size_t>(numContexts()) + 1);
   size_t count = loads.size();
-  int result = weir::bridge::state(impl_).call("getNicLoadStats", weir_get_nic_load_stats, loads.data(), &count);
+  int result =
+      weir::bridge::state(impl_).call("getNicLoadStats", weir_get_nic_load_stats, loads.data(), &count);
   stats.clear();
   for (size_t i = 0; result == 0 && i < count && i < loads.size(); ++i) {
     stats.push_back({loads[i].device_name, loads[i].inflight_bytes, loads[i].ewma_bandwidth_bps});
@@ -152,8 +162,8 @@ WEIR_BRIDGE_METHOD Status TransferEngine::getNicLoadStats(std::vector<NicLoadSta
 // Peers
 
 WEIR_BRIDGE_METHOD SegmentHandle TransferEngine::openSegment(const std::string &segment_name) {
-  return weir::bridge::widen(
-      weir::bridge::state(impl_).call("openSegment", weir_open_segment, weir::bridge::c_string(segment_name)));
+  return weir::bridge::widen(weir::bridge::state(impl_).call("openSegment", weir_open_segment,
+                                                             weir::bridge::c_string(segment_name)));
 }
 
 WEIR_BRIDGE_METHOD Status TransferEngine::CheckSegmentStatus(SegmentID sid) {

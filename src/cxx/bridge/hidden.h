@@ -3,7 +3,8 @@
 #define WEIR_BRIDGE_HIDDEN_H
 
 // A library built on these headers must not lend its mooncake:: symbols to code that has Mooncake's layouts.
-// Methods are hidden and classes are not, because a hidden class draws a warning from each class that holds it.
+// Methods are hidden and classes are not, because a hidden class draws a warning from each class that holds
+// it.
 #ifndef WEIR_HIDDEN
 #define WEIR_HIDDEN __attribute__((visibility("hidden")))
 #endif

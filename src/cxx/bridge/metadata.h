@@ -77,7 +77,8 @@ class View final : public mooncake::TransferMetadata {
 
 inline View *view_of(mooncake::TransferMetadata *metadata, bool is_view) {
   if (is_view) return static_cast<View *>(metadata);
-  weir_set_last_error("TransferMetadata", "one made on its own has no engine; use TransferEngine::getMetadata");
+  weir_set_last_error("TransferMetadata",
+                      "one made on its own has no engine; use TransferEngine::getMetadata");
   return nullptr;
 }
 
@@ -121,7 +122,8 @@ WEIR_BRIDGE_METHOD TransferMetadata::TransferMetadata(const std::string &conn_st
 
 WEIR_BRIDGE_METHOD TransferMetadata::~TransferMetadata() {}
 
-WEIR_BRIDGE_METHOD TransferMetadata::SegmentID TransferMetadata::getSegmentID(const std::string &segment_name) {
+WEIR_BRIDGE_METHOD TransferMetadata::SegmentID TransferMetadata::getSegmentID(
+    const std::string &segment_name) {
   WEIR_VIEW_OR_RETURN(weir::bridge::widen(-1));
   return weir::bridge::widen(weir_open_segment(view->engine, weir::bridge::c_string(segment_name)));
 }

@@ -85,7 +85,8 @@ class Scatter {
       if (fault) {
         report({number, i}, Status::InvalidArgument(fault));
       } else if (!fits(local, range.local_capacity, range.local_offsets[i], range.lengths[i]) ||
-                 !fits(range.remote_base_offset, range.remote_size, range.remote_offsets[i], range.lengths[i])) {
+                 !fits(range.remote_base_offset, range.remote_size, range.remote_offsets[i],
+                       range.lengths[i])) {
         report({number, i}, Status::InvalidArgument("scatter fragment " + std::to_string(i) +
                                                     " runs past local_capacity or remote_size"));
       } else if (range.lengths[i] == 0) {
@@ -104,7 +105,8 @@ class Scatter {
     for (transfer_request_t &request : share.requests) request.target_id = segment;
     share.batch = weir_allocate_batch_id(engine_, share.requests.size());
     if (share.batch == INVALID_BATCH) return fail(share, status_of(WEIR_ERR_LIMIT));
-    if (int result = weir_submit_transfer(engine_, share.batch, share.requests.data(), share.requests.size())) {
+    if (int result =
+            weir_submit_transfer(engine_, share.batch, share.requests.data(), share.requests.size())) {
       Status failure = status_of(result);
       weir_free_batch_id(engine_, share.batch);
       return fail(share, failure);
@@ -170,14 +172,15 @@ class TransferEngine::ScatterTransferOperation::Impl {
   std::shared_ptr<void> scatter;
 };
 
-WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation::ScatterTransferOperation(std::unique_ptr<Impl> impl)
+WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation::ScatterTransferOperation(
+    std::unique_ptr<Impl> impl)
     : impl_(std::move(impl)) {}
 
 WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation::ScatterTransferOperation(
     ScatterTransferOperation &&) noexcept = default;
 
-WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation &TransferEngine::ScatterTransferOperation::operator=(
-    ScatterTransferOperation &&) noexcept = default;
+WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation &
+TransferEngine::ScatterTransferOperation::operator=(ScatterTransferOperation &&) noexcept = default;
 
 WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation::~ScatterTransferOperation() = default;
 
@@ -185,7 +188,8 @@ WEIR_BRIDGE_METHOD Status TransferEngine::ScatterTransferOperation::wait() {
   return waitFor(std::chrono::nanoseconds::max());
 }
 
-WEIR_BRIDGE_METHOD Status TransferEngine::ScatterTransferOperation::waitFor(std::chrono::nanoseconds timeout) {
+WEIR_BRIDGE_METHOD Status
+TransferEngine::ScatterTransferOperation::waitFor(std::chrono::nanoseconds timeout) {
   if (!impl_) return Status::InvalidArgument("this scatter operation was moved from");
   return static_cast<weir::bridge::Scatter *>(impl_->scatter.get())->wait(timeout);
 }
@@ -193,7 +197,8 @@ WEIR_BRIDGE_METHOD Status TransferEngine::ScatterTransferOperation::waitFor(std:
 WEIR_BRIDGE_METHOD TransferEngine::ScatterTransferOperation TransferEngine::submitScatter(
     const std::vector<ScatterTransferRange> &ranges) {
   auto impl = std::make_unique<ScatterTransferOperation::Impl>();
-  impl->scatter = std::make_shared<weir::bridge::Scatter>(weir::bridge::state(impl_).running("submitScatter"), ranges);
+  impl->scatter =
+      std::make_shared<weir::bridge::Scatter>(weir::bridge::state(impl_).running("submitScatter"), ranges);
   return ScatterTransferOperation(std::move(impl));
 }
 

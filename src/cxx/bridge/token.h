@@ -34,7 +34,8 @@ class Token final : public mooncake::Transport {
 
   int unregisterLocalMemory(void *addr, bool) override { return core_.unregister_memory(addr); }
 
-  int registerLocalMemoryBatch(const std::vector<BufferEntry> &buffers, const std::string &location) override {
+  int registerLocalMemoryBatch(const std::vector<BufferEntry> &buffers,
+                               const std::string &location) override {
     return core_.register_all(buffers, location);
   }
 

@@ -8,9 +8,11 @@ namespace mooncake {
 
 // Memory
 
-WEIR_BRIDGE_METHOD int TransferEngine::registerLocalMemory(void *addr, size_t length, const std::string &location,
+WEIR_BRIDGE_METHOD int TransferEngine::registerLocalMemory(void *addr, size_t length,
+                                                           const std::string &location,
                                                            bool remote_accessible, bool update_metadata) {
-  return weir::bridge::state(impl_).register_memory(addr, length, location, remote_accessible, update_metadata);
+  return weir::bridge::state(impl_).register_memory(addr, length, location, remote_accessible,
+                                                    update_metadata);
 }
 
 // The fence does not depend on a metadata store, so this never waits for one.
@@ -28,7 +30,8 @@ WEIR_BRIDGE_METHOD int TransferEngine::unregisterLocalMemoryBatch(const std::vec
 }
 
 WEIR_BRIDGE_METHOD bool TransferEngine::checkOverlap(void *addr, uint64_t length) {
-  return weir::bridge::state(impl_).call("checkOverlap", weir_check_overlap, addr, length) == WEIR_ERR_OVERLAP;
+  return weir::bridge::state(impl_).call("checkOverlap", weir_check_overlap, addr, length) ==
+         WEIR_ERR_OVERLAP;
 }
 
 // Batches
@@ -42,9 +45,8 @@ WEIR_BRIDGE_METHOD Status TransferEngine::submitTransfer(BatchID batch_id,
   return weir::bridge::state(impl_).submit(batch_id, entries, nullptr);
 }
 
-WEIR_BRIDGE_METHOD Status TransferEngine::submitTransferWithNotify(BatchID batch_id,
-                                                                   const std::vector<TransferRequest> &entries,
-                                                                   TransferMetadata::NotifyDesc notify_msg) {
+WEIR_BRIDGE_METHOD Status TransferEngine::submitTransferWithNotify(
+    BatchID batch_id, const std::vector<TransferRequest> &entries, TransferMetadata::NotifyDesc notify_msg) {
   return weir::bridge::state(impl_).submit(batch_id, entries, &notify_msg);
 }
 
@@ -70,13 +72,15 @@ WEIR_BRIDGE_METHOD int TransferEngine::getNotifies(std::vector<TransferMetadata:
 WEIR_BRIDGE_METHOD int TransferEngine::sendNotifyByID(SegmentID target_id,
                                                       TransferMetadata::NotifyDesc notify_msg) {
   char name[weir::bridge::kNameBytes];
-  int result = weir::bridge::state(impl_).call("sendNotifyByID", weir_segment_name, target_id, name, sizeof name);
+  int result =
+      weir::bridge::state(impl_).call("sendNotifyByID", weir_segment_name, target_id, name, sizeof name);
   return result != 0 ? result : sendNotifyByName(name, std::move(notify_msg));
 }
 
 WEIR_BRIDGE_METHOD int TransferEngine::sendNotifyByName(std::string remote_agent,
                                                         TransferMetadata::NotifyDesc notify_msg) {
-  return weir::bridge::state(impl_).call("sendNotifyByName", weir_notify, weir::bridge::c_string(remote_agent),
+  return weir::bridge::state(impl_).call("sendNotifyByName", weir_notify,
+                                         weir::bridge::c_string(remote_agent),
                                          weir::bridge::counted(notify_msg));
 }
 

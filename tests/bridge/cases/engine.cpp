@@ -21,8 +21,10 @@ TEST(moves_bytes_both_ways) {
 
   wanted = random_bytes();
   std::copy(wanted.begin(), wanted.end(), one.bytes.begin());
-  CHECK_THAT(transfer(one.engine, {one.request(kWrite, other)}) == Transport::COMPLETED && other.bytes == wanted);
-  CHECK_THAT(counter(one.engine, "shm.read_bytes") == kSize && counter(one.engine, "shm.write_bytes") == kSize);
+  CHECK_THAT(transfer(one.engine, {one.request(kWrite, other)}) == Transport::COMPLETED &&
+             other.bytes == wanted);
+  CHECK_THAT(counter(one.engine, "shm.read_bytes") == kSize &&
+             counter(one.engine, "shm.write_bytes") == kSize);
 }
 
 TEST(a_batch_id_points_at_a_batch_desc) {
@@ -33,14 +35,16 @@ TEST(a_batch_id_points_at_a_batch_desc) {
     Transport::BatchDesc &desc = Transport::toBatchDesc(batch);
     CHECK_THAT(desc.id == batch && desc.batch_size == 3 && desc.start_timestamp == 0);
     desc.start_timestamp = -7;
-    CHECK_OK(one.engine.submitTransfer(batch, {one.request(kRead, other, 0, 10), one.request(kRead, other, 10, 5)}));
+    CHECK_OK(one.engine.submitTransfer(batch,
+                                       {one.request(kRead, other, 0, 10), one.request(kRead, other, 10, 5)}));
     CHECK_OK(one.engine.submitTransfer(batch, {one.request(kRead, other, 20, 1)}));
     CHECK_THAT(one.engine.submitTransfer(batch, {one.request(kRead, other)}).IsTooManyRequests());
     size_t total = 0;
     for (auto &task : desc.task_list) {
       for (auto *slice : task.slice_list) total += slice->length;
     }
-    CHECK_THAT(total == 16 && finish(one.engine, batch).s == Transport::COMPLETED && desc.start_timestamp == -7);
+    CHECK_THAT(total == 16 && finish(one.engine, batch).s == Transport::COMPLETED &&
+               desc.start_timestamp == -7);
     CHECK_OK(one.engine.freeBatchID(batch));
   }
 }
@@ -53,7 +57,8 @@ TEST(stale_and_invented_batch_ids_are_errors) {
   for (BatchID bad : {freed, foreign, live + 8, BatchID{0}, BatchID{4096}, INVALID_BATCH_ID}) {
     TransferStatus status{Transport::WAITING, 0};
     CHECK_THAT(node.engine.submitTransfer(bad, {}).IsInvalidArgument());
-    CHECK_THAT(node.engine.getTransferStatus(bad, 0, status).IsInvalidArgument() && status.s == Transport::FAILED);
+    CHECK_THAT(node.engine.getTransferStatus(bad, 0, status).IsInvalidArgument() &&
+               status.s == Transport::FAILED);
     CHECK_THAT(node.engine.getBatchTransferStatus(bad, status).IsInvalidArgument());
     CHECK_THAT(node.engine.freeBatchID(bad).message().find("not a batch") != std::string::npos);
   }
@@ -81,13 +86,15 @@ TEST(many_threads_hold_many_batches) {
     });
   }
   for (std::thread &thread : threads) thread.join();
-  CHECK_THAT(std::equal(&one.bytes[0], &one.bytes[64000], &other.bytes[0]) && counter(one.engine, "batches") == 0);
+  CHECK_THAT(std::equal(&one.bytes[0], &one.bytes[64000], &other.bytes[0]) &&
+             counter(one.engine, "batches") == 0);
 }
 
 TEST(a_batch_is_busy_and_waiting_until_its_last_task_ends) {
   Remote remote;
   Node node;
-  TransferRequest good{kRead, node.bytes.data(), node.engine.openSegment(remote.name), address_of(remote.bytes), kSize};
+  TransferRequest good{kRead, node.bytes.data(), node.engine.openSegment(remote.name),
+                       address_of(remote.bytes), kSize};
   TransferRequest bad = good;
   bad.target_offset = 0;
   remote.freeze();
@@ -106,7 +113,8 @@ TEST(a_batch_is_busy_and_waiting_until_its_last_task_ends) {
 TEST(segment_ids_have_64_bits) {
   Node one, other;
   for (const std::string &name : {"127.0.0.1:1"s, ""s, "no name"s, other.name + '\0' + "x"}) {
-    CHECK_THAT(one.engine.openSegment(name) == kAllOnes && one.engine.getMetadata()->getSegmentID(name) == kAllOnes);
+    CHECK_THAT(one.engine.openSegment(name) == kAllOnes &&
+               one.engine.getMetadata()->getSegmentID(name) == kAllOnes);
   }
   TransferRequest request = one.request(kRead, other);
   CHECK_OK(one.engine.CheckSegmentStatus(request.target_id));
@@ -116,7 +124,8 @@ TEST(segment_ids_have_64_bits) {
     astray.target_id = bad;
     CHECK_THAT(one.engine.submitTransfer(batch, {astray}).IsInvalidArgument());
     CHECK_OK(one.engine.freeBatchID(batch));
-    CHECK_THAT(!one.engine.CheckSegmentStatus(bad).ok() && !one.engine.getMetadata()->getSegmentDescByID(bad));
+    CHECK_THAT(!one.engine.CheckSegmentStatus(bad).ok() &&
+               !one.engine.getMetadata()->getSegmentDescByID(bad));
     CHECK_THAT(one.engine.sendNotifyByID(bad, {"a", "b"}) == ERR_METADATA);
     CHECK_THAT(one.engine.probePeerAliveByID(bad) == PeerLiveness::Unreachable);
   }
@@ -177,7 +186,8 @@ static void check_is_not_running(TransferEngine &engine) {
   CHECK_THAT(!engine.getMetadata() && engine.getLocalIpAndPort().empty() && engine.getRpcPort() == 0);
   CHECK_THAT(engine.openSegment("127.0.0.1:1") == kAllOnes && engine.allocateBatchID(1) == INVALID_BATCH_ID);
   CHECK_THAT(!engine.getTransferStatus(0, 0, status).ok() && !engine.getNicLoadStats(loads).ok());
-  CHECK_THAT(engine.getNotifies(notices) < 0 && engine.syncSegmentCache() < 0 && engine.removeLocalSegment("a") < 0);
+  CHECK_THAT(engine.getNotifies(notices) < 0 && engine.syncSegmentCache() < 0 &&
+             engine.removeLocalSegment("a") < 0);
   CHECK_THAT(engine.showLinks().empty() && !engine.checkOverlap(&byte, 1) && !weir::handle_of(engine));
   CHECK_THAT(engine.freeEngine() == 0);
 }
@@ -194,7 +204,8 @@ TEST(an_engine_that_is_not_running_refuses_and_can_start) {
     CHECK_SAYS("running already");
     CHECK_THAT(engine.getLocalIpAndPort() == "127.0.0.1:" + std::to_string(engine.getRpcPort()));
     Bytes bytes(kSize);
-    TransferRequest request{kRead, bytes.data(), engine.openSegment(other.name), address_of(other.bytes), kSize};
+    TransferRequest request{kRead, bytes.data(), engine.openSegment(other.name), address_of(other.bytes),
+                            kSize};
     CHECK_THAT(transfer(engine, {request}) == Transport::COMPLETED && bytes == other.bytes);
     BatchID open = engine.allocateBatchID(1);
     CHECK_THAT(engine.freeEngine() == 0 && engine.freeBatchID(open).IsInvalidArgument());
@@ -282,16 +293,16 @@ TEST(status_is_a_value) {
 
 TEST(names_split_into_host_and_port) {
   using Split = std::pair<std::string, uint16_t>;
-  for (const auto &[name, wanted] : std::vector<std::pair<std::string, Split>>{
-           {"a:1", {"a", 1}},
-           {"a", {"a", 12001}},
-           {"", {"", 12001}},
-           {"a:65536", {"a", 12001}},
-           {"a:", {"a", 12001}},
-           {"::1", {"::1", 12001}},
-           {"[::1]", {"::1", 12001}},
-           {"[::1]:2", {"::1", 2}},
-           {"fe80::1%eth0:3", {"fe80::1%eth0", 3}}}) {
+  for (const auto &[name, wanted] :
+       std::vector<std::pair<std::string, Split>>{{"a:1", {"a", 1}},
+                                                  {"a", {"a", 12001}},
+                                                  {"", {"", 12001}},
+                                                  {"a:65536", {"a", 12001}},
+                                                  {"a:", {"a", 12001}},
+                                                  {"::1", {"::1", 12001}},
+                                                  {"[::1]", {"::1", 12001}},
+                                                  {"[::1]:2", {"::1", 2}},
+                                                  {"fe80::1%eth0:3", {"fe80::1%eth0", 3}}}) {
     CHECK_THAT(parseHostNameWithPort(name) == wanted);
   }
   setenv("MC_HANDSHAKE_PORT", "9", 1);
@@ -305,7 +316,8 @@ TEST(a_thread_is_bound_to_a_node) {
     CPU_SET(sched_getcpu(), &cpus);
     CHECK_THAT(sched_setaffinity(0, sizeof cpus, &cpus) == 0 && bindToSocket(9999) == 0);
     cpu_set_t allowed;
-    CHECK_THAT(sched_getaffinity(0, sizeof cpus, &cpus) == 0 && !sched_getaffinity(getpid(), sizeof cpus, &allowed));
+    CHECK_THAT(sched_getaffinity(0, sizeof cpus, &cpus) == 0 &&
+               !sched_getaffinity(getpid(), sizeof cpus, &allowed));
     bool has_one_node = access("/sys/devices/system/node/node1", F_OK) != 0;
     CHECK_THAT(!has_one_node || CPU_EQUAL(&cpus, &allowed));
   }).join();

@@ -31,7 +31,8 @@ Node::Node(const std::string &own_name, const std::string &store) {
 }
 
 TransferRequest Node::request(TransferRequest::OpCode op, Node &target, size_t offset, size_t length) {
-  return {op, bytes.data() + offset, engine.openSegment(target.name), address_of(target.bytes) + offset, length};
+  return {op, bytes.data() + offset, engine.openSegment(target.name), address_of(target.bytes) + offset,
+          length};
 }
 
 Remote::Remote() {
@@ -57,7 +58,9 @@ Remote::~Remote() {
   waitpid(pid, nullptr, 0);
 }
 
-void Remote::freeze() const { CHECK_THAT(kill(pid, SIGSTOP) == 0 && waitpid(pid, nullptr, WUNTRACED) == pid); }
+void Remote::freeze() const {
+  CHECK_THAT(kill(pid, SIGSTOP) == 0 && waitpid(pid, nullptr, WUNTRACED) == pid);
+}
 
 void Remote::thaw() const { CHECK_THAT(kill(pid, SIGCONT) == 0); }
 

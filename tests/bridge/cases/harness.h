@@ -1,4 +1,5 @@
-// What the C++ cases share. program_cases.py finds them by their macros, and runs each in a process of its own.
+// What the C++ cases share. program_cases.py finds them by their macros, and runs each in a process of its
+// own.
 #ifndef HARNESS_H
 #define HARNESS_H
 
@@ -7,8 +8,8 @@
 
 using namespace mooncake;
 
-#define TEST(name)                                       \
-  static void test_##name();                             \
+#define TEST(name)                                        \
+  static void test_##name();                              \
   static int added_##name = add_case(#name, test_##name); \
   static void test_##name()
 // Gets an HTTP metadata server, in TEST_STORE and TEST_STORE_PID.

@@ -13,7 +13,8 @@ TEST(buffers_keep_their_order_on_both_sides) {
   uint64_t at = address_of(more);
   CHECK_THAT(other.engine.registerLocalMemory(&more[300], 30, "cpu:1") == 0);
   CHECK_THAT(other.engine.registerLocalMemory(&more[400], 40, "cpu:0", false) == 0);
-  CHECK_THAT(other.engine.registerLocalMemoryBatch({{&more[200], 20}, {&more[0], 5}, {&more[100], 10}}, "*") == 0);
+  CHECK_THAT(
+      other.engine.registerLocalMemoryBatch({{&more[200], 20}, {&more[0], 5}, {&more[100], 10}}, "*") == 0);
   CHECK_THAT(other.engine.unregisterLocalMemory(&more[0]) == 0);
   auto own = other.engine.getMetadata()->getSegmentDescByID(LOCAL_SEGMENT_ID);
   for (const auto &desc : {own, one.engine.getMetadata()->getSegmentDescByName(other.name)}) {
@@ -40,7 +41,8 @@ TEST(a_descriptor_is_a_cached_snapshot) {
     auto cached = metadata->getSegmentDescByID(segment);
     CHECK_THAT(other.engine.registerLocalMemory(&bytes[count++], 1) == 0);
     CHECK_THAT(theirs->getSegmentDescByID(0)->buffers.size() == count);
-    CHECK_THAT(metadata->getSegmentDescByID(segment) == cached && metadata->getSegmentDescByName(other.name) == cached);
+    CHECK_THAT(metadata->getSegmentDescByID(segment) == cached &&
+               metadata->getSegmentDescByName(other.name) == cached);
     CHECK_THAT(refresh() && metadata->getSegmentDescByID(segment)->buffers.size() == count);
   }
   CHECK_THAT(first->buffers.size() == 1 && own->buffers.size() == 1);
@@ -68,7 +70,8 @@ TEST(a_descriptor_follows_a_restart) {
   for (int start = 0; start < 2; ++start) {
     Node again(first.name);
     static std::vector<Bytes> kept;
-    while (addresses(metadata->getSegmentDescByID(segment)) != std::vector{address_of(again.bytes)}) usleep(1000);
+    while (addresses(metadata->getSegmentDescByID(segment)) != std::vector{address_of(again.bytes)})
+      usleep(1000);
     // So that the next start has another address.
     kept.push_back(std::move(again.bytes));
   }
@@ -77,11 +80,13 @@ TEST(a_descriptor_follows_a_restart) {
 TEST(a_removed_peer_gets_a_new_id) {
   Node one, other;
   auto metadata = one.engine.getMetadata();
-  for (auto remove : std::vector<std::function<int()>>{[&] { return metadata->removeSegmentDesc(other.name); },
-                                                       [&] { return metadata->removeLocalSegment(other.name); },
-                                                       [&] { return one.engine.removeLocalSegment(other.name); }}) {
+  for (auto remove :
+       std::vector<std::function<int()>>{[&] { return metadata->removeSegmentDesc(other.name); },
+                                         [&] { return metadata->removeLocalSegment(other.name); },
+                                         [&] { return one.engine.removeLocalSegment(other.name); }}) {
     SegmentID segment = one.engine.openSegment(other.name);
-    CHECK_THAT(metadata->getSegmentDescByID(segment) && remove() == 0 && !metadata->getSegmentDescByID(segment));
+    CHECK_THAT(metadata->getSegmentDescByID(segment) && remove() == 0 &&
+               !metadata->getSegmentDescByID(segment));
     CHECK_THAT(one.engine.openSegment(other.name) != segment);
   }
 }
@@ -135,10 +140,13 @@ TEST_WITH_STORE(an_engine_removes_only_its_own_descriptor) {
 TEST(a_topology_is_read_and_written) {
   Topology topology, again;
   CHECK_THAT(topology.parse(R"({"cpu:0": [["b"], ["a"]], "cpu:1": [[], ["b"]], "cuda:0": [[], []]})") == 0);
-  for (const char *bad : {"", "{", R"({"cpu:0": ["a"]})"}) CHECK_THAT(topology.parse(bad) == ERR_MALFORMED_JSON);
-  CHECK_THAT(again.parse(topology.toString()) == 0 && again.getHcaList() == std::vector<std::string>{"b", "a"});
+  for (const char *bad : {"", "{", R"({"cpu:0": ["a"]})"})
+    CHECK_THAT(topology.parse(bad) == ERR_MALFORMED_JSON);
+  CHECK_THAT(again.parse(topology.toString()) == 0 &&
+             again.getHcaList() == std::vector<std::string>{"b", "a"});
   TopologyMatrix matrix = again.getMatrix();
-  CHECK_THAT(matrix.size() == 3 && matrix["cpu:0"].preferred_hca.at(0) == "b" && matrix["cpu:0"].name == "cpu:0");
+  CHECK_THAT(matrix.size() == 3 && matrix["cpu:0"].preferred_hca.at(0) == "b" &&
+             matrix["cpu:0"].name == "cpu:0");
   CHECK_THAT(matrix["cpu:1"].preferred_hca.empty() && matrix["cpu:1"].avail_hca.at(0) == "b");
   CHECK_THAT(topology.discover({"absent0"}) == 0 && topology.empty() && topology.getMatrix().count("cpu:0"));
 }
@@ -157,14 +165,16 @@ TEST_ON_RDMA(each_way_of_choosing_a_nic_reaches_weir) {
   for (TransferEngine *engine : {&discovered, &given, &filtered, &automatic, &all, &absent}) {
     CHECK_THAT(engine->init(P2PHANDSHAKE, "127.0.0.1:0") == 0);
   }
-  CHECK_THAT(discovered.getLocalTopology()->discover({"rxe1"}) == 0 && discovered.installTransport("rdma", nullptr));
+  CHECK_THAT(discovered.getLocalTopology()->discover({"rxe1"}) == 0 &&
+             discovered.installTransport("rdma", nullptr));
   char matrix[] = R"({"cpu:0": [["rxe0"], []]})";
   void *args[] = {matrix, nullptr};
   CHECK_THAT(given.installTransport("rdma", args) && filtered.installTransport("rdma", nullptr));
   CHECK_THAT(uses_only(discovered, "rxe1") && uses_only(given, "rxe0"));
   CHECK_THAT(uses_only(filtered, "rxe1") && uses_only(automatic, "rxe1"));
   CHECK_THAT(all.numContexts() == 2 && all.getLocalTopology()->getMatrix().at("cpu:0").avail_hca.size() == 2);
-  CHECK_THAT(absent.getLocalTopology()->discover({"absent0"}) == 0 && !absent.installTransport("rdma", nullptr));
+  CHECK_THAT(absent.getLocalTopology()->discover({"absent0"}) == 0 &&
+             !absent.installTransport("rdma", nullptr));
   CHECK_SAYS("none of the chosen");
 
   Bytes here = random_bytes(), there = random_bytes();

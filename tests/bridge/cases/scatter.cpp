@@ -5,10 +5,13 @@ using namespace std::chrono_literals;
 
 // A range with its arrays, and each fragment's result.
 struct Scatter {
-  TransferEngine::ScatterTransferRange range(TransferRequest::OpCode op, Bytes &local, const std::string &peer,
-                                             const Bytes &remote) {
-    auto note = [this](size_t fragment, const Status &status) { CHECK_THAT(results.emplace(fragment, status).second); };
-    return {op, peer, address_of(remote), remote.size(), local.data(), local.size(), here, there, lengths, note};
+  TransferEngine::ScatterTransferRange range(TransferRequest::OpCode op, Bytes &local,
+                                             const std::string &peer, const Bytes &remote) {
+    auto note = [this](size_t fragment, const Status &status) {
+      CHECK_THAT(results.emplace(fragment, status).second);
+    };
+    return {op,      peer, address_of(remote), remote.size(), local.data(), local.size(), here, there,
+            lengths, note};
   }
 
   bool ended(const std::vector<Status::Code> &wanted) const {
@@ -31,16 +34,18 @@ TEST(fragments_go_to_several_peers_both_ways) {
   std::copy_n(&source.bytes[2000], 500, &mine[100]);
   std::copy_n(&mine[1000], 20, &theirs[5]);
   theirs[50] = mine[3000];
-  CHECK_OK(node.engine.transferScatter(
-      {in.range(kRead, node.bytes, source.name, source.bytes), out.range(kWrite, node.bytes, sink.name, sink.bytes)}));
-  CHECK_THAT(node.bytes == mine && sink.bytes == theirs && in.ended({kOk, kOk}) && out.ended({kOk, kOk, kOk}));
+  CHECK_OK(node.engine.transferScatter({in.range(kRead, node.bytes, source.name, source.bytes),
+                                        out.range(kWrite, node.bytes, sink.name, sink.bytes)}));
+  CHECK_THAT(node.bytes == mine && sink.bytes == theirs && in.ended({kOk, kOk}) &&
+             out.ended({kOk, kOk, kOk}));
   CHECK_THAT(node.engine.transferScatter({}).ok() && counter(node.engine, "batches") == 0);
 }
 
 TEST(a_fragment_out_of_bounds_fails_alone) {
   Node node, peer;
   // The bounds are tighter than the regions, so only the scatter's own check can refuse these.
-  Scatter scatter{{95, 0, SIZE_MAX, 0, 101, 90, 0}, {0, 95, 0, SIZE_MAX, 0, 90, 0}, {6, 6, 2, 2, 0, 10, SIZE_MAX}};
+  Scatter scatter{
+      {95, 0, SIZE_MAX, 0, 101, 90, 0}, {0, 95, 0, SIZE_MAX, 0, 90, 0}, {6, 6, 2, 2, 0, 10, SIZE_MAX}};
   auto range = scatter.range(kRead, node.bytes, peer.name, peer.bytes);
   range.local_capacity = range.remote_size = 100;
   Bytes wanted = node.bytes;
@@ -51,7 +56,8 @@ TEST(a_fragment_out_of_bounds_fails_alone) {
 
 TEST(every_kind_of_failure_calls_back_once) {
   Node node, peer;
-  Scatter uneven{{0, 1}, {0}, {1, 1}}, one{{0}, {0}, {1}}, null = one, nameless = one, nobody = one, wraps = one;
+  Scatter uneven{{0, 1}, {0}, {1, 1}}, one{{0}, {0}, {1}}, null = one, nameless = one, nobody = one,
+                                                           wraps = one;
   Scatter refused{{0, 1}, {0, 1 << 30}, {1, 1}};
   std::vector ranges{uneven.range(kRead, node.bytes, peer.name, peer.bytes),
                      null.range(kRead, node.bytes, peer.name, peer.bytes),
