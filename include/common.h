@@ -47,9 +47,7 @@
 #endif
 
 #include "config.h"
-#define WEIR_MC_ONLY_CODES
-#include "error.h"
-#undef WEIR_MC_ONLY_CODES
+#include "weir_bridge/error_codes.h"
 
 #ifndef likely
 #define likely(condition) __builtin_expect(!!(condition), 1)
