@@ -20,6 +20,7 @@
 // Settings:
 //   ACL_DOUBLE_DEVICES=N     number of devices (2)
 //   ACL_DOUBLE_NO_BATCH=1    aclrtMemcpyBatch answers "feature not supported"
+//   ACL_DOUBLE_NO_FABRIC=1   so does aclrtMallocPhysical
 //   ACL_DOUBLE_FAIL_COPY=N   the Nth copy entry of the process fails
 //
 // Signatures, layouts and enum values are those that Mooncake's sources and binaries show. Values
@@ -468,6 +469,7 @@ int aclrtMemGetAllocationGranularity(void *, int, size_t *out) {
 }
 int aclrtMallocPhysical(void **out, size_t size, const void * /* properties */, uint64_t) {
     IN_CONTEXT;
+    if (setting("ACL_DOUBLE_NO_FABRIC", 0)) return kNotSupported;
     auto pages = new_pages(size);
     NEED(pages, "cannot allocate");
     LOCKED;
