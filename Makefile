@@ -6,12 +6,12 @@ unexport MAKEFLAGS MFLAGS
 .DEFAULT_GOAL := help
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
-.PHONY: help test setup lint test-rust test-rdma test-c test-stock test-bridge test-package headers
+.PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package headers
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
 
-test: lint test-rust test-rdma test-c test-stock test-bridge test-package ## Install what is missing and run every step below
+test: lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package ## Install what is missing and run every step below
 	@echo "Every step passed."
 
 setup: ## Install the Debian packages and Rust components that the tests need
@@ -35,6 +35,9 @@ test-c: setup ## Run the C suite over TCP, shared memory and RDMA
 
 test-stock: setup ## Run Weir against Mooncake's wheels, over TCP and RDMA
 	tests/stock/run
+
+test-ascend: setup ## Run the ADXL and HIXL faces, and Mooncake's NPU wheel on them
+	tests/ascend/run
 
 test-bridge: setup ## Run the C++ bridge, alone and under Mooncake's Store
 	tests/bridge/run
