@@ -3,11 +3,14 @@
 //! The layouts and values are those that Mooncake's binaries pass for the same purpose.
 
 use std::collections::BTreeMap;
+use std::ffi::c_int;
 use std::sync::Mutex;
 
-use super::acl::{Context, acl};
-use crate::base::error::{Result, error};
+use crate::base::error::{Error, Result, error};
+use crate::base::library::{HostLibrary, functions};
+use crate::base::logging;
 use crate::base::sync::lock;
+use crate::memory::AscendContext;
 
 pub const SHAREABLE_BYTES: usize = 128;
 pub type Shareable = [u8; SHAREABLE_BYTES];
@@ -25,7 +28,7 @@ const FABRIC_HANDLE: i32 = 2;
 
 #[repr(C)]
 #[derive(Default)]
-struct PageProperties {
+pub struct PageProperties {
     handle_kind: u32,
     allocation_kind: u32,
     page_kind: u32,
@@ -35,11 +38,46 @@ struct PageProperties {
 }
 
 #[repr(C)]
-struct Access {
+pub struct Access {
     flags: u32,
     place_id: u32,
     place: u32,
     reserved: [u8; 12],
+}
+
+functions! {
+    Acl
+    required {
+        fn aclrtGetDevice(*mut u32) -> c_int;
+    }
+    optional {
+        fn aclrtMallocHost(*mut usize, usize) -> c_int;
+        fn aclrtFreeHost(usize) -> c_int;
+        fn aclrtGetPhyDevIdByLogicDevId(u32, *mut u32) -> c_int;
+        fn aclrtGetLogicDevIdByUserDevId(u32, *mut u32) -> c_int;
+        fn aclrtMallocPhysical(*mut usize, usize, *const PageProperties, u64) -> c_int;
+        fn aclrtFreePhysical(usize) -> c_int;
+        fn aclrtReserveMemAddress(*mut usize, usize, usize, usize, u64) -> c_int;
+        fn aclrtReleaseMemAddress(usize) -> c_int;
+        fn aclrtMapMem(usize, usize, usize, usize, u64) -> c_int;
+        fn aclrtUnmapMem(usize) -> c_int;
+        fn aclrtMemSetAccess(usize, usize, *const Access, usize) -> c_int;
+        fn aclrtMemExportToShareableHandleV2(usize, u64, i32, *mut Shareable) -> c_int;
+    }
+}
+
+// SAFETY: the table describes this library.
+static ACL: HostLibrary<Acl> = unsafe { HostLibrary::new("libascendcl.so", Acl::find) };
+
+/// Calls an optional function of the table, and gives a `Result<()>`.
+macro_rules! acl {
+    ($name:ident($($argument:expr),*)) => {
+        match ACL.get().and_then(|acl| acl.$name.map(|function| function($($argument),*))) {
+            Some(0) => Ok(()),
+            Some(code) => Err(error!(Device, "{} failed with {code}", stringify!($name))),
+            None => Err(error!(Unsupported, "the process has no {}; link CANN's libascendcl.so", stringify!($name))),
+        }
+    };
 }
 
 /// Whatever has been acquired so far, which `drop` gives back. Addresses and handles are 0 until then.
@@ -57,16 +95,18 @@ enum Backing {
     Pinned,
 }
 
-static ALLOCATIONS: Mutex<BTreeMap<usize, (Context, Backing)>> = Mutex::new(BTreeMap::new());
+static ALLOCATIONS: Mutex<BTreeMap<usize, (AscendContext, Backing)>> = Mutex::new(BTreeMap::new());
 
 impl Pages {
     fn map(bytes: usize) -> Result<Self> {
         let (mut pages, mut device, mut chip, mut driver_id) = (Self::default(), 0, 0, 0);
         // SAFETY: each call writes only through the pointers that it is given, to places of those types.
         unsafe {
-            acl!(aclrtGetDevice(&mut device => *mut u32))?;
-            acl!(aclrtGetPhyDevIdByLogicDevId(device => u32, &mut chip => *mut u32))?;
-            acl!(aclrtGetLogicDevIdByUserDevId(device => u32, &mut driver_id => *mut u32))?;
+            if ACL.get().is_none_or(|acl| (acl.aclrtGetDevice)(&mut device) != 0) {
+                return Err(error!(Device, "this thread has no device"));
+            }
+            acl!(aclrtGetPhyDevIdByLogicDevId(device, &mut chip))?;
+            acl!(aclrtGetLogicDevIdByUserDevId(device, &mut driver_id))?;
             // Only even nodes have fabric memory, and each serves four devices.
             let near = (HOST_NUMA_NODE, chip / 4 * 2);
             let mut allocated = Ok(());
@@ -76,22 +116,18 @@ impl Pages {
                 if pages.physical == 0 && bytes.is_multiple_of(page_bytes) {
                     let wanted = PageProperties { page_kind, place, place_id, ..Default::default() };
                     let mut physical = 0;
-                    allocated = acl!(aclrtMallocPhysical(
-                        &mut physical => *mut usize, bytes => usize, &wanted => *const PageProperties, 0 => u64
-                    ))
-                    .map(|()| pages.physical = physical);
+                    allocated = acl!(aclrtMallocPhysical(&mut physical, bytes, &wanted, 0))
+                        .map(|()| pages.physical = physical);
                 }
             }
             allocated?;
             let mut address = 0;
-            acl!(aclrtReserveMemAddress(
-                &mut address => *mut usize, bytes => usize, 0 => usize, 0 => usize, RESERVE_HUGE => u64
-            ))?;
+            acl!(aclrtReserveMemAddress(&mut address, bytes, 0, 0, RESERVE_HUGE))?;
             pages.address = address;
-            acl!(aclrtMapMem(address => usize, bytes => usize, 0 => usize, pages.physical => usize, 0 => u64))?;
+            acl!(aclrtMapMem(address, bytes, 0, pages.physical, 0))?;
             pages.is_mapped = true;
             let access = Access { flags: READ_WRITE, place_id: driver_id, place: DEVICE, reserved: [0; 12] };
-            acl!(aclrtMemSetAccess(address => usize, bytes => usize, &access => *const Access, 1 => usize))?;
+            acl!(aclrtMemSetAccess(address, bytes, &access, 1))?;
         }
         Ok(pages)
     }
@@ -102,7 +138,10 @@ impl Pages {
             // SAFETY: the pages are live, and the handle has the size that the runtime fills.
             unsafe {
                 acl!(aclrtMemExportToShareableHandleV2(
-                    self.physical => usize, ANY_PROCESS => u64, FABRIC_HANDLE => i32, &mut handle => *mut Shareable
+                    self.physical,
+                    ANY_PROCESS,
+                    FABRIC_HANDLE,
+                    &mut handle
                 ))
             }?;
         }
@@ -115,9 +154,9 @@ impl Drop for Pages {
         // SAFETY: each is given back once, and only if it was acquired.
         let results = unsafe {
             [
-                self.is_mapped.then(|| acl!(aclrtUnmapMem(self.address => usize))),
-                (self.address != 0).then(|| acl!(aclrtReleaseMemAddress(self.address => usize))),
-                (self.physical != 0).then(|| acl!(aclrtFreePhysical(self.physical => usize))),
+                self.is_mapped.then(|| acl!(aclrtUnmapMem(self.address))),
+                (self.address != 0).then(|| acl!(aclrtReleaseMemAddress(self.address))),
+                (self.physical != 0).then(|| acl!(aclrtFreePhysical(self.physical))),
             ]
         };
         if let Some(why) = results.into_iter().flatten().find_map(Result::err) {
@@ -128,6 +167,7 @@ impl Drop for Pages {
 
 /// On the calling thread's device.
 pub fn allocate(bytes: usize) -> Result<usize> {
+    logging::start();
     let whole = bytes.checked_next_multiple_of(HUGE_PAGES.1).filter(|_| bytes > 0);
     let whole = whole.ok_or_else(|| error!(Invalid, "cannot allocate {bytes} bytes; check the size"))?;
     let (address, backing) = match Pages::map(whole) {
@@ -135,7 +175,7 @@ pub fn allocate(bytes: usize) -> Result<usize> {
         Err(no_fabric) => {
             let mut address = 0;
             // SAFETY: it writes one pointer.
-            unsafe { acl!(aclrtMallocHost(&mut address => *mut usize, bytes => usize)) }.map_err(|why| {
+            unsafe { acl!(aclrtMallocHost(&mut address, bytes)) }.map_err(|why| {
                 why.context(format_args!(
                     "cannot allocate {bytes} bytes; check the free memory, and that this thread has a device: \
                      {no_fabric}, and then"
@@ -145,11 +185,11 @@ pub fn allocate(bytes: usize) -> Result<usize> {
             (address, Backing::Pinned)
         }
     };
-    lock(&ALLOCATIONS).insert(address, (Context::current(), backing));
+    lock(&ALLOCATIONS).insert(address, (AscendContext::current(), backing));
     Ok(address)
 }
 
-fn unknown(address: usize) -> crate::base::error::Error {
+fn unknown(address: usize) -> Error {
     error!(Invalid, "{address:#x} is not a live allocation; pass what MallocMem gave")
 }
 
@@ -163,14 +203,14 @@ pub unsafe fn free(address: usize) -> Result<()> {
             Ok(())
         }
         // SAFETY: the caller's contract.
-        Backing::Pinned => unsafe { acl!(aclrtFreeHost(address => usize)) },
-    })
+        Backing::Pinned => unsafe { acl!(aclrtFreeHost(address)) },
+    })?
 }
 
 /// The same handle each time.
 pub fn export(address: usize) -> Result<Shareable> {
     match lock(&ALLOCATIONS).get_mut(&address).ok_or_else(|| unknown(address))? {
-        (context, Backing::Fabric(pages)) => context.run(|| pages.export()),
+        (context, Backing::Fabric(pages)) => context.run(|| pages.export())?,
         (_, Backing::Pinned) => Err(error!(
             Unsupported,
             "the runtime had no fabric memory for {address:#x}, so it cannot be shared; WEIR_LOG=info says why"

@@ -1,6 +1,5 @@
 //! What `adxl::AdxlEngine` and `hixl::Hixl` do, whoever moves the bytes: an engine, or the vendor's library.
 
-mod acl;
 pub mod fabric;
 pub mod guard;
 mod native;
@@ -16,6 +15,7 @@ pub use options::Options;
 pub use status::{Failure, Outcome};
 
 use crate::base::error::{Error, error};
+use crate::base::logging;
 use crate::base::settings::Settings;
 use crate::wire::Op;
 use guard::{Guard, Vendor};
@@ -82,6 +82,7 @@ impl Adxl {
         settings: Settings,
         vendor: Option<Box<dyn Vendor>>,
     ) -> Outcome<Self> {
+        logging::start();
         let mover: Box<dyn Mover> = match vendor {
             Some(vendor) => Box::new(Guard::start(name, vendor, options.auto_connects(), &settings)?),
             None => Box::new(Native::start(name, options.apply_to(settings)?)?),

@@ -13,7 +13,7 @@ mod staging;
 mod table;
 
 pub use chunk::Chunk;
-pub use device::{Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory};
+pub use device::{AscendContext, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory};
 pub use region::{Keys, Lease, Region, RegionSpec};
 pub use staging::{BLOCK_BYTES, Dock, Stage, Staging};
 pub use table::{Binder, Binding, Bindings, Miss, RUN_REGIONS_MAX, RegionTable};

@@ -98,8 +98,11 @@ impl Background {
         } else if queue.thread.is_none() {
             let core = core.clone();
             let thread = crate::base::sys::spawn_thread("weir-guard", move || {
-                core.context.make_current();
-                core.background.run();
+                if let Err(why) = core.context.run(|| core.background.run()) {
+                    // The vendor's own refusals then end the requests.
+                    log::warn!("the guard's thread has no context: {why}");
+                    core.background.run();
+                }
             });
             queue.thread = Some(thread.map_err(|why| error!(Internal, "cannot start a thread: {why}"))?);
         }
@@ -128,6 +131,17 @@ impl Background {
             drop(queue);
             let changed = jobs.iter().filter(|job| job.advance()).count();
             pause = if changed > 0 { Duration::ZERO } else { (pause * 2).clamp(PAUSE_MIN, PAUSE_MAX) };
+        }
+    }
+
+    /// Fails the requests to `peer` that have a piece inside the vendor.
+    pub fn cancel_posted(&self, peer: &str) {
+        let jobs = lock(&self.queue).jobs.clone();
+        for job in jobs.iter().filter(|job| *job.peer == *peer) {
+            let mut slot = lock(&job.work);
+            if slot.as_ref().is_some_and(|work| work.posted.is_some()) {
+                job.end(&mut slot, Err(error!(Cancelled, "a Disconnect closed its link").into()));
+            }
         }
     }
 

@@ -21,13 +21,12 @@ use std::time::{Duration, Instant};
 
 pub use vendor::{Answer, State, Vendor, open_library};
 
-use super::acl::Context;
 use super::requests::Request;
 use super::{Descriptor, Failure, Memory, Mover, Outcome, next_handle, unknown_region};
 use crate::base::error::{Error, error};
 use crate::base::settings::Settings;
 use crate::base::sync::{lock, read, write};
-use crate::memory::{Lease, Region};
+use crate::memory::{AscendContext, Lease, Region};
 use crate::wire::Op;
 use background::Background;
 use credits::Credits;
@@ -47,7 +46,7 @@ struct Core {
     name: String,
     /// Read for each call into it, and `None` once it is finalized.
     vendor: RwLock<Option<Box<dyn Vendor>>>,
-    context: Context,
+    context: AscendContext,
     /// The vendor connects on demand, so no `Disconnect` follows a failure unless the guard sends it.
     auto_connects: bool,
     patience: Duration,
@@ -83,7 +82,7 @@ impl Guard {
         let core = Arc::new(Core {
             name: name.to_owned(),
             vendor: RwLock::new(Some(vendor)),
-            context: Context::current(),
+            context: AscendContext::current(),
             auto_connects,
             patience: settings.patience,
             pool: settings.guard_credits,
@@ -184,8 +183,8 @@ impl Mover for Guard {
         core.is_stopping.store(true, Relaxed);
         core.credits.wake();
         core.background.stop();
-        let vendor = write(&core.vendor).take();
-        vendor.inspect(|vendor| vendor.finalize());
+        let mut vendor = write(&core.vendor);
+        vendor.take().inspect(|vendor| vendor.finalize());
         lock(&core.stranded).clear();
         lock(&GUARDS).retain(|guard| guard.as_ptr() != Arc::as_ptr(core));
     }

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::credits::Claim;
 use super::vendor::NOT_CONNECTED;
 use super::{Core, DISCONNECT_TIMEOUT};
 use crate::adxl::{Outcome, next_handle};
-use crate::base::sync::lock;
+use crate::base::sync::{lock, read};
 use crate::memory::{Lease, Region};
 
 pub struct Stranded {
@@ -24,10 +23,9 @@ impl Core {
     pub(super) fn strand(&self, peer: &Arc<str>, claim: Claim, leases: &Arc<[Lease]>) {
         let piece =
             Stranded { number: next_handle(), peer: peer.clone(), leases: leases.clone(), _claim: claim };
-        let mut stranded = lock(&self.stranded);
-        // Finalizing the vendor ends its work too, and nothing would free this afterwards.
-        if !self.is_stopping.load(Relaxed) {
-            stranded.push(piece);
+        // Finalizing the vendor has ended its work, and nothing would free this afterwards.
+        if let Some(_vendor) = &*read(&self.vendor) {
+            lock(&self.stranded).push(piece);
         }
     }
 
@@ -37,6 +35,8 @@ impl Core {
 
     /// Frees what was stranded before it began, if the vendor confirms that the link is gone.
     pub(super) fn disconnect(&self, peer: &str, deadline: Instant) -> Outcome {
+        // The vendor may forget their handles with the link.
+        self.background.cancel_posted(peer);
         let newest = next_handle();
         let timeout = deadline.saturating_duration_since(Instant::now());
         self.call("Disconnect", |vendor| match vendor.disconnect(peer, timeout) {
@@ -67,7 +67,7 @@ impl Core {
     pub(super) fn free_stranded_on(&self, region: &Arc<Region>) -> Outcome {
         let uses = |lease: &Lease| Arc::ptr_eq(lease.region(), region);
         for peer in self.stranded_peers(|piece| piece.leases.iter().any(uses)) {
-            self.context.run(|| self.disconnect(&peer, Instant::now() + DISCONNECT_TIMEOUT)).map_err(
+            self.context.run(|| self.disconnect(&peer, Instant::now() + DISCONNECT_TIMEOUT))?.map_err(
                 |failure| {
                     failure.context(format_args!(
                         "a transfer to {peer} may still use the region, so keep it mapped"

@@ -241,6 +241,14 @@ fn with_auto_connect_the_guard_sends_the_disconnect_and_tries_it_again() {
 }
 
 #[test]
+fn the_guards_own_disconnect_ends_the_requests_on_that_link() {
+    let rig = Rig::new("self", 64, "1", &["a"]);
+    let request = rig.start("a", 5);
+    rig.strand("a");
+    assert_eq!(rig.adxl.poll(request).unwrap().map(kind), Some(Some(ErrorKind::Cancelled)));
+}
+
+#[test]
 fn a_frozen_peer_holds_up_no_other() {
     let rig = Rig::new("self", 64, "1", &["a"]);
     let stuck: Vec<_> = (0..20).map(|_| rig.start("a", 1000)).collect();

@@ -82,6 +82,23 @@ impl Acl {
     }
 }
 
+/// A thread's Ascend context, or the lack of one, for work that another thread does in its stead.
+#[derive(Clone, Copy)]
+pub struct AscendContext(Option<Handle>);
+
+impl AscendContext {
+    pub fn current() -> Self {
+        Self(ACL.get().and_then(Acl::current_context))
+    }
+
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> Result<T> {
+        match ACL.get().zip(self.0) {
+            Some((acl, context)) => acl.in_context(context, || Ok(work())),
+            None => Ok(work()),
+        }
+    }
+}
+
 /// What an engine knows of the NPUs. Only a thread's current context tells how to reach one.
 pub struct Npus {
     patience: Duration,

@@ -7,6 +7,7 @@ mod locator;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+pub use ascend::AscendContext;
 pub use locator::Locator;
 
 use crate::base::error::Result;

@@ -2,9 +2,12 @@
 
 import random
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from caches import BLOCK_BYTES, BLOCKS, LAYERS, Cache
-from common import need
+from common import Failed, need
 from processes import Peer
 
 DESCRIPTORS_PER_COPY_CALL = 64
@@ -15,7 +18,8 @@ class Pair:
 
     def __init__(self, run, kinds, block_bytes=BLOCK_BYTES):
         self.run, self.kinds, self.sizes = run, kinds, [BLOCKS * size for size in block_bytes]
-        self.near, self.far = Peer(run, "initiator", 0), Peer(run, "target", 1)
+        # With a target on any other device, Mooncake logs a warning for each descriptor.
+        self.near, self.far = Peer(run, "initiator", 1), Peer(run, "target", 0)
         _, self.local = self.start(self.near)
         self.target, self.remote = self.start(self.far)
 
@@ -67,7 +71,7 @@ def engine(run, kinds):
     places = list(zip(random.sample(range(BLOCKS), BLOCKS), random.sample(range(BLOCKS), BLOCKS), strict=True))
     pair.move("concurrent pulls", "read", [blocks(every, places[i : i + 2]) for i in (0, 2, 4, 6)], threads=4)
     pair.move("per-layer pushes", "write", [blocks((2 * i, 2 * i + 1), places[8:10]) for i in range(LAYERS)])
-    is_weirs = run.lines_with("weir::") and "WEIR_ADXL_VENDOR" not in run.env
+    is_weirs = "WEIR_ADXL_VENDOR" not in run.env
     for op, place in zip(("read", "write"), places[10:], strict=True):
         pieces, before = long_prompt(*place), pair.copy_calls()
         pair.move(f"one {op} of {len(pieces)} descriptors", op, [pieces])
@@ -114,15 +118,29 @@ def faults(run):
     need(pair.send("read", pull(1)) != 0, "a pull succeeded though no device copy did")
     pair.near("fail_copies", 0)
     works_again(1, "a failed device copy")
-    with pair.far.frozen():
-        need(pair.send("read", pull(2)) != 0, "a pull from a frozen peer succeeded")
+    # Mooncake's repeat waits for the target with no limit, so the target thaws once the first call has ended.
+    with ThreadPoolExecutor(1) as caller, pair.far.frozen():
+        caller.submit(pair.send, "read", pull(2))
+        while not any(run.lines_with(text) for text in ("frozen", "answered 103901", "Transfer timeout to")):
+            time.sleep(0.02)
     works_again(2, "a frozen peer")
     pair.far.kill()
     need(pair.send("read", pull(3)) != 0, "a pull from a dead peer succeeded")
-    pair.far = Peer(run, "new-target", 1)
+    pair.far = Peer(run, "new-target", 0)
     pair.target, pair.remote = pair.start(pair.far)
     works_again(3, "a dead peer")
     pair.finish()
+
+
+def buffer_pool(run):
+    run.env["ASCEND_BUFFER_POOL"] = "4:8"
+    with suppress(Failed):
+        Peer(run, "refused", 0)("start_engine")
+    need(run.lines_with("unset ASCEND_BUFFER_POOL"), "no refusal named the cure")
+    del run.env["ASCEND_BUFFER_POOL"]
+    pair = Pair(run, ["pinned"], BLOCK_BYTES[:1])
+    pair.move("a pull after the cure", "read", [blocks([0], [(0, 1)])])
+    pair.check("the cure")
 
 
 def overrun(run):

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from common import Failed, need
-from engine_cases import engine_async, engine_device, engine_host, faults, overrun
+from engine_cases import buffer_pool, engine_async, engine_device, engine_host, faults, overrun
 from processes import Run, enter_private_network
 from store_cases import fabric, store
 
@@ -25,6 +25,7 @@ CASES = [
     (engine_device, "ASCEND_USE_SHORT_CONNECTION=1"),
     (faults, ""),
     (faults, "ASCEND_USE_ASYNC_TRANSFER=1"),
+    (buffer_pool, ""),
     (overrun, ""),
     *((scenario, GUARD) for scenario in (fabric, engine_device, engine_async, faults)),
 ]
@@ -37,7 +38,7 @@ def title_of(case):
 
 def check_guarded(run):
     peaks = [int(re.search(r"high_water=(\d+)", line)[1]) for line in run.lines_with("vendor_double: high_water")]
-    need(0 < max(peaks, default=0) <= 1024 or run.killed or "mooncake_client" in run.processes, f"peaks: {peaks}")
+    need(0 < max(peaks, default=0) <= 1024, f"peaks: {peaks}")
     need(run.lines_with("guards the vendor's library"), "guard mode was not on")
     need(not run.lines_with("vendor_double: overrun"), "the completion queue was overrun")
 
