@@ -2,6 +2,7 @@
 
 #include <regex.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -43,7 +44,7 @@ void Record(void *, int level, const char *line) {
 
 bool Run(const Entry &entry, const std::string &title) {
   const Stopwatch watch;
-  FILE *log = tmpfile();
+  FILE *log = fdopen(memfd_create("log", MFD_CLOEXEC), "w+");
   CHECK(log);
   const pid_t pid = fork();
   if (pid == 0) {
