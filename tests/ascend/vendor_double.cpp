@@ -8,6 +8,7 @@
 // Bytes cross a Unix socket, and reach memory through the runtime's double, so a caller needs a context.
 // long vendorDoubleCount(name) gives high_water, in_use, or the calls of a method.
 
+#include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -117,6 +118,8 @@ struct Work {
 
 struct AdxlEngine::State {
   Socket listener;
+  // Held so that Mooncake does not give the same name to another engine.
+  Socket port{socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
   std::thread server;
   bool auto_connects = false, is_wedged = false;
   // The entries in use, for each connected peer.
@@ -136,7 +139,7 @@ struct AdxlEngine::State {
     for (const auto &link : links) in_use += link.second;
     counts["in_use"] += work.descs.size();
     counts["high_water"] = std::max(counts["high_water"], in_use);
-    if (in_use > kQueueEntries) fprintf(stderr, "vendor_double: overrun by %ld entries\n", in_use);
+    if (in_use > kQueueEntries) fprintf(stderr, "vendor_double: overrun, with %ld entries\n", in_use);
     is_wedged |= in_use > kQueueEntries;
     return is_wedged ? TIMEOUT : SUCCESS;
   }
@@ -170,6 +173,9 @@ Status AdxlEngine::Initialize(const AscendString &name, const std::map<AscendStr
   state_->auto_connects = can_auto_connect && option != options.end() && *option->second.GetString() == '1';
   void *context;
   if (aclrtGetCurrentContext(&context) || !state_->listener.Attach(bind, name.GetString())) return FAILED;
+  const uint16_t port = atoi(strrchr(name.GetString(), ':') + 1);
+  const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {}};
+  if (bind(state_->port.fd, reinterpret_cast<const sockaddr *>(&address), sizeof address)) return FAILED;
   listen(state_->listener.fd, SOMAXCONN);
   state_->server = std::thread(Serve, state_->listener.fd, context);
   return SUCCESS;

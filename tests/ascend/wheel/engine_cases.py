@@ -151,4 +151,5 @@ def overrun(run):
     pair.local.check("a short pull")
     need(pair.send("read", [long_prompt(2, 3)]) != 0, "the long pull succeeded")
     need(run.lines_with("vendor_double: overrun"), "the completion queue was not overrun")
-    need(run.lines_with("103901"), "Mooncake did not get 103901")
+    # Mooncake says this for 103901 alone.
+    need(run.lines_with("Transfer timeout to"), "Mooncake did not get 103901")
