@@ -12,6 +12,7 @@ set(WEIR_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Cargo's targ
 include(cmake/Cargo.cmake)
 include(cmake/Link.cmake)
 include(cmake/WeirTargets.cmake)
+include(cmake/WeirReplace.cmake)
 
 # System libraries that Rust's standard library uses. Since glibc 2.34 it needs only libc.
 set(weir_system_libraries -lpthread -ldl -lm -lrt -lutil)
@@ -26,6 +27,7 @@ add_custom_target(weir_libraries ALL DEPENDS ${weir_libraries})
 add_dependencies(weir_libraries weir_cargo)
 
 _weir_import_targets("${weir_lib_dir}" "${PROJECT_SOURCE_DIR}/include" "${weir_system_libraries}" GLOBAL)
+set_property(TARGET Weir::weir PROPERTY WEIR_BRIDGE_DIR "${PROJECT_SOURCE_DIR}/src/cxx/bridge")
 foreach(name transfer_engine transfer_engine_static weir)
   add_dependencies(Weir::${name} weir_libraries)
 endforeach()

@@ -19,7 +19,31 @@ weir_install_pc(weir -ltransfer_engine)
 weir_install_pc(weir-static "-l:libtransfer_engine.a ${system_libraries}")
 
 install(FILES ${weir_libraries} "${weir_lib_dir}/libweir.so" DESTINATION lib)
-install(FILES include/transfer_engine_c.h include/weir.h DESTINATION include)
+file(GLOB headers CONFIGURE_DEPENDS include/*.h)
+list(FILTER headers EXCLUDE REGEX "/error\\.h$")
+install(FILES ${headers} DESTINATION include)
+# /usr/include/error.h is the C library's. The other headers do without ours.
+install(CODE "
+  get_filename_component(weir_prefix \"\${CMAKE_INSTALL_PREFIX}\" ABSOLUTE)
+  if(NOT weir_prefix STREQUAL /usr)
+    file(INSTALL [[${PROJECT_SOURCE_DIR}/include/error.h]] DESTINATION \"\${CMAKE_INSTALL_PREFIX}/include\")
+  endif()")
+install(DIRECTORY include/common include/transport DESTINATION include)
+# The standalone headers include the bridge, and a Mooncake build compiles it.
+install(DIRECTORY src/cxx/bridge/ DESTINATION include/weir_bridge FILES_MATCHING PATTERN *.h)
+install(DIRECTORY src/cxx/bridge DESTINATION share/weir)
 install(FILES LICENSE DESTINATION share/licenses/weir)
 install(FILES "${package_dir}/WeirConfig.cmake" "${package_dir}/WeirConfigVersion.cmake" cmake/WeirTargets.cmake
+  cmake/WeirInject.cmake cmake/WeirReplace.cmake cmake/WeirProbe.cmake cmake/WeirRefusals.cmake
   DESTINATION lib/cmake/Weir)
+
+# Mooncake's Go and Rust bindings name its helper libraries on a fixed link line, and empty archives satisfy it.
+# They are off the default search path, where they would hide real libraries of those names.
+set(compat_dir "${package_dir}/compat")
+foreach(name asio base mooncake_common)
+  file(CONFIGURE OUTPUT "${compat_dir}/lib${name}.a" CONTENT "!<arch>\n")
+endforeach()
+foreach(name libtransfer_engine.a libtransfer_engine.so)
+  file(CREATE_LINK "../../${name}" "${compat_dir}/${name}" SYMBOLIC)
+endforeach()
+install(DIRECTORY "${compat_dir}" DESTINATION lib/weir)
