@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.16)
+project(mooncake-transfer-engine CXX)
+
+if(USE_HIP)
+  message(FATAL_ERROR "The vendor's SDK is missing.")
+endif()
+if(USE_ASCEND_DIRECT)
+  set(BUILD_SHARED_LIBS ON)
+endif()
+foreach(option USE_CUDA USE_ASCEND_DIRECT)
+  if(${option})
+    add_compile_definitions(${option})
+  endif()
+endforeach()
+
+add_subdirectory(src)
+add_subdirectory(tests)

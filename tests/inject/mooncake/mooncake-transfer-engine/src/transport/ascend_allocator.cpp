@@ -1,0 +1,1 @@
+extern "C" int ascend_allocator() { return 1; }

@@ -1,0 +1,1 @@
+extern "C" int rpc_communicator() { return 1; }

@@ -1,0 +1,3 @@
+#include "transport/transport.h"
+
+mooncake::Transport::~Transport() = default;

@@ -1,0 +1,1 @@
+add_executable(test_of_internals ../src/transport/stock.cpp)

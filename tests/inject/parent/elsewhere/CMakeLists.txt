@@ -1,0 +1,1 @@
+find_package(Weir REQUIRED PATHS "${WEIR}" NO_DEFAULT_PATH)
