@@ -9,7 +9,7 @@ CASES := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard cases/*.cpp))
 
 .PHONY: all wheel
 .DELETE_ON_ERROR:
-all: wheel $(OUT)/cases/run $(OUT)/guest.so
+all: wheel $(OUT)/cases/run $(OUT)/guest.so $(OUT)/options
 wheel: $(OUT)/preload.so $(OUT)/tripwires.so $(OUT)/loopback.so
 
 $(OUT)/preload.so: preload.cpp preload.map $(HEADERS) | $(OUT)/cases
@@ -26,8 +26,12 @@ $(OUT)/loopback.so: ../stores/loopback.c | $(OUT)/cases
 $(OUT)/guest.so: guest.cpp $(HEADERS) | $(OUT)/cases
 	$(CXX) -std=c++17 -fno-exceptions -fno-rtti $(FLAGS) -shared -fPIC -o $@ $< $(LINK) -Wl,-z,defs
 
+$(OUT)/options: options.cpp $(HEADERS) | $(OUT)/cases
+	$(CXX) -std=c++17 $(FLAGS) -o $@ $< $(LINK)
+
+# GCC 12's sanitizer can crash at start-up where a kernel places a PIE program more freely than it expects.
 $(OUT)/cases/run: $(CASES)
-	$(CXX) $(SANITIZE) -pthread -o $@ $^ $(LINK)
+	$(CXX) $(SANITIZE) -no-pie -pthread -o $@ $^ $(LINK)
 
 $(OUT)/cases/%.o: cases/%.cpp cases/harness.h $(HEADERS) | $(OUT)/cases
 	$(CXX) -std=c++20 -g1 $(SANITIZE) $(FLAGS) -c -o $@ $<

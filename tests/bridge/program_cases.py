@@ -1,4 +1,4 @@
-"""The cases of the C++ program in cases/, and what a library built on the standalone headers exports."""
+"""The cases of the C++ programs, and what a library built on the standalone headers exports."""
 
 import os
 import re
@@ -10,20 +10,29 @@ from harness import CASES, Case, World, case, expect, until
 from store_cases import start_http
 
 
-def run_program(world: World, name: str, with_store: bool) -> None:
+def run_program(world: World, path: str, *arguments: str, **settings: str) -> None:
+    program = world.program(os.path.join(os.path.dirname(world.library), path), *arguments, **settings)
+    until(lambda: not program.is_running())
+    expect(program.status, 0, "its exit status")
+
+
+def run_one(world: World, name: str, with_store: bool) -> None:
     settings = {}
     if with_store:
         settings = {"TEST_STORE": start_http(world), "TEST_STORE_PID": str(world.processes[-1].pid)}
-    program = world.program(os.path.join(os.path.dirname(world.library), "cases/run"), name, **settings)
-    until(lambda: not program.is_running())
-    expect(program.status, 0, "its exit status")
+    run_program(world, "cases/run", name, **settings)
 
 
 for source in sorted(Path(__file__).parent.glob("cases/*.cpp")):
     for kind, name in re.findall(r"^TEST(|_WITH_STORE|_ON_RDMA)\((\w+)\)", source.read_text(), re.MULTILINE):
         link = "rdma" if kind == "_ON_RDMA" else "tcp"
-        body = partial(run_program, name=name, with_store=kind == "_WITH_STORE")
+        body = partial(run_one, name=name, with_store=kind == "_WITH_STORE")
         CASES[link].append(Case(f"{link} {source.stem}/{name}", body))
+
+
+@case("tcp")
+def build_options(world: World) -> None:
+    run_program(world, "options")
 
 
 @case("tcp")
