@@ -111,6 +111,32 @@ typedef struct {
 } weir_option_t;
 
 typedef struct {
+  uintptr_t local_addr;
+  uintptr_t remote_addr;
+  size_t len;
+} weir_op_desc_t;
+
+// One engine of a vendor's library. Each function is the weir_adxl_* one of its name, with `context` for
+// the engine, and may run on any thread. The table is copied; `context` is used until `finalize`.
+typedef struct {
+  // sizeof(weir_adxl_vendor_t), so that it can grow.
+  size_t size;
+  void *context;
+  uint32_t (*initialize)(void*);
+  void (*finalize)(void*);
+  uint32_t (*register_mem)(void*, uintptr_t, size_t, int, void**);
+  uint32_t (*deregister_mem)(void*, void*);
+  uint32_t (*connect)(void*, const char*, int32_t);
+  uint32_t (*disconnect)(void*, const char*, int32_t);
+  uint32_t (*transfer_sync)(void*, const char*, weir_op_t, const weir_op_desc_t*, size_t, int32_t);
+  uint32_t (*transfer_async)(void*, const char*, weir_op_t, const weir_op_desc_t*, size_t, void**);
+  uint32_t (*get_transfer_status)(void*, void*, int*);
+} weir_adxl_vendor_t;
+
+// `line` is one line of UTF-8 with no newline, valid during the call.
+typedef void (*weir_log_callback_t)(void *context, int level, const char *line);
+
+typedef struct {
   const char *location;
   uint64_t addr;
   uint64_t length;
@@ -168,32 +194,6 @@ typedef struct {
   // Their matrix, as JSON.
   const char *topology;
 } weir_engine_info_t;
-
-typedef struct {
-  uintptr_t local_addr;
-  uintptr_t remote_addr;
-  size_t len;
-} weir_op_desc_t;
-
-// One engine of a vendor's library. Each function is the weir_adxl_* one of its name, with `context` for
-// the engine, and may run on any thread. The table is copied; `context` is used until `finalize`.
-typedef struct {
-  // sizeof(weir_adxl_vendor_t), so that it can grow.
-  size_t size;
-  void *context;
-  uint32_t (*initialize)(void*);
-  void (*finalize)(void*);
-  uint32_t (*register_mem)(void*, uintptr_t, size_t, int, void**);
-  uint32_t (*deregister_mem)(void*, void*);
-  uint32_t (*connect)(void*, const char*, int32_t);
-  uint32_t (*disconnect)(void*, const char*, int32_t);
-  uint32_t (*transfer_sync)(void*, const char*, weir_op_t, const weir_op_desc_t*, size_t, int32_t);
-  uint32_t (*transfer_async)(void*, const char*, weir_op_t, const weir_op_desc_t*, size_t, void**);
-  uint32_t (*get_transfer_status)(void*, void*, int*);
-} weir_adxl_vendor_t;
-
-// `line` is one line of UTF-8 with no newline, valid during the call.
-typedef void (*weir_log_callback_t)(void *context, int level, const char *line);
 
 #ifdef __cplusplus
 extern "C" {
