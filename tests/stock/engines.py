@@ -161,8 +161,18 @@ class Weir(Engine):
     def register(self, address: int, size: int, location: str = "cpu:0", accessible: bool = True) -> None:
         self._require(self.api.registerLocalMemory(self.engine, address, size, location.encode(), accessible) == 0)
 
-    def unregister_and_reuse(self, address: int, path: str, size: int) -> None:
+    def allocate_on_device(self, double: str, size: int) -> tuple[int, str]:
+        """Gives the address, and the file that the double keeps the bytes in."""
+        acl, address, key = ctypes.CDLL(double), c_void_p(), ctypes.create_string_buffer(128)
+        assert acl.aclrtSetDevice(0) == acl.aclrtMalloc(ctypes.byref(address), c_size_t(size), 0) == 0
+        assert acl.aclrtIpcMemGetExportKey(address, c_size_t(size), key, c_size_t(len(key)), c_uint64(0)) == 0
+        return address.value, f"/proc/{os.getpid()}/fd/{int(key.value.split()[1], 16)}"
+
+    def unregister(self, address: int) -> None:
         self._require(self.api.unregisterLocalMemory(self.engine, address) == 0)
+
+    def unregister_and_reuse(self, address: int, path: str, size: int) -> None:
+        self.unregister(address)
         self.map(path, size, over=address)
 
     def submit(self, op: Op, peer: str, requests: list[Request], notice: Notice | None = None) -> int:

@@ -228,8 +228,8 @@ class Buffer:
 class World:
     """All that one case has started."""
 
-    def __init__(self, library: str, wheels: dict[str, str]) -> None:
-        self.library, self.wheels = library, wheels
+    def __init__(self, library: str, wheels: dict[str, str], acl_double: str = "") -> None:
+        self.library, self.wheels, self.acl_double = library, wheels, acl_double
         self.cleanup = ExitStack()
         self.processes: list[Process] = []
 

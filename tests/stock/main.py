@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+import device_cases  # noqa: F401
 import rdma_cases  # noqa: F401
 import store_cases  # noqa: F401
 import tcp_cases  # noqa: F401
@@ -18,7 +19,7 @@ GUEST_SECONDS = 1200
 
 def run_here(link: str, cases: list[Case], options: argparse.Namespace) -> Iterator[bool]:
     for case in cases:
-        yield run_case(case, World(options.library, dict(options.wheel)), CASE_SECONDS[link])
+        yield run_case(case, World(options.library, dict(options.wheel), options.acl_double), CASE_SECONDS[link])
 
 
 def run_in_guest(cases: list[Case]) -> Iterator[bool]:
@@ -45,6 +46,7 @@ def main() -> int:
     parser.add_argument("links", nargs="+", choices=CASES)
     parser.add_argument("--library", required=True)
     parser.add_argument("--wheel", nargs=2, action="append", required=True, metavar=("RELEASE", "FOLDER"))
+    parser.add_argument("--acl-double", required=True)
     parser.add_argument("--filter", default="")
     parser.add_argument("--in-guest", action="store_true")
     options = parser.parse_args()
