@@ -116,14 +116,23 @@ static void expect_refusal_here(void *unused) {
   expected_refusals++;
 }
 
-// The real driver refuses this too, so it is the one failure that a GPU can show.
-TEST_BOTH_WAYS(a_failed_copy_fails_its_call_alone) {
+TEST(a_buffer_that_is_too_short_fails_its_call) {
+  node_t *peer = start_pair();
+  buffer_t remote = new_host_region(peer, 64 * KIB);
+  move_t move = move_between(WEIR_WRITE, part_of(new_buffer(self, 2 * MIB), 2 * MIB - KIB, remote.size), remote);
+  expected_refusals++;
+  CHECK_FAILS(move_sync(move, BULK_MS), WEIR_SYNC_FAILED, "Memcpy");
+  CHECK_UNTOUCHED(remote);
+  CHECK_WORKS(self, peer);
+}
+
+TEST_BOTH_WAYS(memory_freed_while_registered_fails_its_call_alone) {
   node_t *peer = start_pair();
   for (int side = 0; side < 2; side++) {
     move_t move = new_move(self, peer, op, 2, 4 * KIB), innocent = new_move(self, peer, op, 256, 4 * KIB);
     buffer_t freed = side ? move.remote : move.local;
     unmap_buffer(freed);
-    run_in(freed.owner, expect_refusal_here, NULL, 0);
+    if (!on_cuda()) run_in(freed.owner, expect_refusal_here, NULL, 0);
     batch_id_t batch = move_async(innocent);
     CHECK_FAILS(move_sync(move, BULK_MS), WEIR_SYNC_FAILED, side ? "its own memory" : "a device copy failed");
     CHECK_EQ(finish_move(innocent, batch), 0);

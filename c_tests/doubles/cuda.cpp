@@ -11,7 +11,6 @@
 //
 // -DCUDA_VERSION=12000, 12080 or 13000 chooses the form of the batch call: none, the first or the second.
 // long cudaDoubleCount(name) reads copy_calls, refused, streams, pinned_bytes or retained.
-// cudaDoubleFailCopies(n) fails the next n copies; -1 fails all.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -35,7 +34,6 @@ enum Result {
   kInvalidDevice = 101,
   kInvalidContext = 201,
   kInvalidHandle = 400,
-  kUnknown = 999,
   kCaptureUnsupported = 900,
 };
 constexpr int kDevices = 2, kRelaxed = 2;
@@ -67,7 +65,6 @@ struct Driver {
   std::map<uintptr_t, Stream> streams;
   uintptr_t last_stream = 0x1000;
   std::map<std::string, long> counts;
-  long failures = 0;
 };
 // Never destroyed, because callers still run during exit.
 Driver &driver = *new Driver;
@@ -125,6 +122,9 @@ int enqueue(uintptr_t handle, std::vector<Copy> copies) {
   std::sort(copies.begin(), copies.end(), [](const Copy &a, const Copy &b) { return a.to < b.to; });
   uint64_t written_to = 0;
   for (const Copy &copy : copies) {
+    // As on a GPU, an address that the driver does not know is taken for pageable host memory.
+    for (uint64_t end : {copy.to, copy.from})
+      if (!resolve(end, 1, false).at) (void)*reinterpret_cast<volatile char *>(end);
     NEED(resolve(copy.to, copy.size, false).at && resolve(copy.from, copy.size, false).at,
          "an end is not inside one live allocation, or is not page-locked", kInvalidValue);
     NEED(copy.to >= written_to, "two copies of a batch depend on each other", kInvalidValue);
@@ -161,10 +161,6 @@ long cudaDoubleCount(const char *name) {
   std::lock_guard hold(driver.lock);
   return driver.counts[name];
 }
-void cudaDoubleFailCopies(long count) {
-  std::lock_guard hold(driver.lock);
-  driver.failures = count;
-}
 
 int cuInit(unsigned) {
   std::lock_guard hold(driver.lock);
@@ -172,7 +168,7 @@ int cuInit(unsigned) {
   return kOk;
 }
 int cuGetErrorName(int code, const char **name) {
-  *name = code == kUnknown ? "CUDA_ERROR_UNKNOWN" : code == kInvalidValue ? "CUDA_ERROR_INVALID_VALUE" : nullptr;
+  *name = code == kInvalidValue ? "CUDA_ERROR_INVALID_VALUE" : nullptr;
   return *name ? kOk : kInvalidValue;
 }
 int cuDeviceGet(int *device, int ordinal) {
@@ -293,10 +289,6 @@ int cuStreamSynchronize(uintptr_t handle) {
   OWN_STREAM(handle);
   std::vector<Copy> work;
   work.swap(stream->second.queued);
-  if (driver.failures) {
-    driver.failures -= driver.failures > 0;
-    return kUnknown;
-  }
   hold.unlock();
   // So that a copy is nearly always under way when a test cuts in.
   usleep(200);

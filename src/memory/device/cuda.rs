@@ -79,6 +79,20 @@ impl Driver {
         };
         Err(error!(Device, "{call} failed with {} ({code})", name.to_string_lossy()))
     }
+
+    /// `None` for all but live device memory.
+    fn ordinal_of(&self, address: u64) -> Result<Option<c_int>> {
+        let (mut kind, mut ordinal): (c_uint, c_int) = (0, 0);
+        let names = [POINTER_MEMORY_TYPE, POINTER_DEVICE_ORDINAL];
+        let places = [(&raw mut kind).cast(), (&raw mut ordinal).cast()];
+        // SAFETY: each place has its attribute's type, and the address is only looked up.
+        match unsafe { (self.cuPointerGetAttributes)(2, names.as_ptr(), places.as_ptr(), address) } {
+            ERROR_NOT_INITIALIZED => Ok(None),
+            code => self
+                .check("cuPointerGetAttributes", code)
+                .map(|()| (kind == MEMORY_TYPE_DEVICE).then_some(ordinal)),
+        }
+    }
 }
 
 /// The GPUs that an engine has met, by ordinal.
@@ -87,19 +101,7 @@ pub struct Gpus(Mutex<BTreeMap<c_int, Arc<Gpu>>>);
 
 impl Gpus {
     pub fn locate(&self, driver: &'static Driver, address: u64) -> Result<Option<Arc<dyn Device>>> {
-        let (mut kind, mut ordinal): (c_uint, c_int) = (0, 0);
-        let (names, places) = (
-            [POINTER_MEMORY_TYPE, POINTER_DEVICE_ORDINAL],
-            [(&raw mut kind).cast(), (&raw mut ordinal).cast()],
-        );
-        // SAFETY: each place has its attribute's type, and the address is only looked up.
-        match unsafe { (driver.cuPointerGetAttributes)(2, names.as_ptr(), places.as_ptr(), address) } {
-            ERROR_NOT_INITIALIZED => return Ok(None),
-            code => driver.check("cuPointerGetAttributes", code)?,
-        }
-        if kind != MEMORY_TYPE_DEVICE {
-            return Ok(None);
-        }
+        let Some(ordinal) = driver.ordinal_of(address)? else { return Ok(None) };
         let mut gpus = lock(&self.0);
         if let std::collections::btree_map::Entry::Vacant(place) = gpus.entry(ordinal) {
             place.insert(Arc::new(Gpu::open(driver, ordinal)?));
@@ -154,6 +156,12 @@ impl Gpu {
     /// As for `Device::copy`, until `stream` has been waited for.
     unsafe fn enqueue(&self, direction: Direction, copies: &[DeviceCopy], stream: Handle) -> Result<()> {
         let driver = self.driver;
+        for &DeviceCopy { device, .. } in copies {
+            // The driver takes an address that it does not know for the host's, and has the CPU touch it.
+            driver.ordinal_of(device)?.ok_or_else(|| {
+                error!(Device, "{device:#x} is not device memory; was it freed while it was registered?")
+            })?;
+        }
         let (to, from, sizes) = columns(direction, copies);
         let (count, attributes, first) = (copies.len(), COPY_ATTRIBUTES.as_ptr(), &0);
         // SAFETY: the columns have `count` entries, and the caller lends what they name.
