@@ -444,6 +444,13 @@ int weir_sync_segment_cache(transfer_engine_t engine);
 // The twin of warmupEfaSegment.
 int weir_warmup_efa_segment(transfer_engine_t engine, const char *segment_name);
 
+// Stops a peer's writes into this engine, with no help from the peer and no unregistering. Once it gives 0, no
+// write that the peer submitted before the call lands, so the pages may be reused. The peer's reads go on,
+// and so do later writes. Any other result promises nothing: WEIR_ERR_UNSUPPORTED for a stock Mooncake peer,
+// WEIR_ERR_UNREACHABLE for a name that is not known and does not answer, WEIR_ERR_INVALID for this engine.
+int weir_fence(transfer_engine_t engine,
+               const char *peer);
+
 // Gives each NUMA node with the NICs that can be opened, for weir_free. `nic_names` is "" for all that
 // MC_TE_FILTERS allows, or some of them with commas between. Finding none is no failure.
 int weir_find_nics(const char *nic_names, weir_topology_t **topology);

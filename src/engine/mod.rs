@@ -6,6 +6,7 @@ mod batch;
 mod batch_table;
 mod describing;
 mod descriptions;
+mod fence;
 mod inbox;
 mod links;
 mod notices;

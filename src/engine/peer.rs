@@ -35,6 +35,25 @@ pub enum Reach {
     Stock(SocketAddr),
 }
 
+/// What a name was found to lead to.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Nature {
+    Own,
+    /// With the name that it gives itself.
+    Weir(Arc<str>),
+    Stock,
+}
+
+impl Nature {
+    pub fn of(found: &Found, engine: &Engine) -> Self {
+        match found.descriptor.identity() {
+            None => Self::Stock,
+            Some(identity) if identity == engine.own.identity => Self::Own,
+            Some(_) => Self::Weir(found.descriptor.name.as_str().into()),
+        }
+    }
+}
+
 #[derive(Default)]
 struct State {
     /// Where work goes, if not to the stream. Until the link is known, it waits in the stream's lane.
@@ -46,6 +65,8 @@ struct State {
     session: Option<Session>,
     last_session: u64,
     era: Era,
+    /// At the last connection, which it outlasts.
+    nature: Option<Nature>,
     waiters: Vec<Promise<Result<Reach>>>,
 }
 
@@ -109,6 +130,10 @@ impl Peer {
 
     pub fn era(&self) -> Era {
         lock(&self.state).era.clone()
+    }
+
+    pub fn nature(&self) -> Option<Nature> {
+        lock(&self.state).nature.clone()
     }
 
     /// Has the peer looked up again. A stock one may have gone with no connection to show it.
@@ -251,8 +276,15 @@ impl Peer {
                 self.withdraw(engine, state, Selection::WritesTo(self.key), &fenced());
                 state.era = Era::default();
             }
-            _ => {}
+            Some(_) => {}
+            // This work knows no earlier epoch, so only its age tells whether a fence came after it.
+            None => {
+                if let Some(fenced_by) = stream.as_ref().and_then(|stream| stream.fenced_by) {
+                    self.withdraw(engine, state, Selection::WritesUntil(self.key, fenced_by), &fenced());
+                }
+            }
         }
+        state.nature = Some(Nature::of(&found, engine));
         state.era.0.get_or_init(|| (Start::of(&found), epoch));
         state.bound = Some(Bound {
             start: Start::of(&found),

@@ -82,7 +82,7 @@ impl PeerTable {
 }
 
 /// Mooncake drops leading slashes.
-fn trimmed(name: &str) -> &str {
+pub(super) fn trimmed(name: &str) -> &str {
     name.trim().trim_start_matches('/')
 }
 
@@ -97,7 +97,7 @@ impl Engine {
         Ok(self.segment(id)?.name.clone())
     }
 
-    fn known(&self, name: &str) -> Option<(Arc<Peer>, Option<i32>)> {
+    pub(super) fn known(&self, name: &str) -> Option<(Arc<Peer>, Option<i32>)> {
         read(&self.peers).by_name.get(trimmed(name)).cloned()
     }
 

@@ -101,16 +101,6 @@ impl Engine {
             self.links.rdma.get().into_iter().for_each(|rdma| rdma.forget(identity));
         }
     }
-
-    /// Closes every path from the engine named `peer` and raises its epoch, with no help from it.
-    /// No write that a Weir peer submitted before it learns of this lands afterwards.
-    pub fn fence(&self, peer: &str) {
-        self.own.raise_epoch(peer);
-        for target in self.links.targets.each() {
-            let _ = target.with(|target| target.close_where(|hello| hello.name == peer));
-        }
-        self.links.rdma.get().into_iter().for_each(|rdma| rdma.cut_off(peer));
-    }
 }
 
 impl Server {

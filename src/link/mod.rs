@@ -4,6 +4,7 @@
 //! `flow::Flow`. `tcp` and `shm` are pipes. Weir's `stream` runs over both, and `mooncake_tcp` over the first.
 
 mod admit;
+pub mod epochs;
 pub mod local;
 pub mod mooncake_tcp;
 pub mod own;

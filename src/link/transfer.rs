@@ -54,6 +54,8 @@ pub enum Selection {
     Batch(u64),
     Peer(u64),
     WritesTo(u64),
+    /// Those of `WritesTo` that were submitted by then.
+    WritesUntil(u64, Instant),
     ClosedRegions,
 }
 
@@ -140,6 +142,7 @@ impl Selection {
             Self::Batch(batch) => job.batch == batch,
             Self::Peer(peer) => job.peer == peer,
             Self::WritesTo(peer) => job.peer == peer && job.op == Op::Write,
+            Self::WritesUntil(peer, until) => Self::WritesTo(peer).touches(job) && job.submitted <= until,
             Self::ClosedRegions => job.bindings.any_closed(),
         }
     }

@@ -89,6 +89,9 @@ pub enum Answer {
         version: u32,
         identity: Identity,
         epoch: u64,
+        /// How long ago the epoch began. Absent in epoch 0.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        epoch_age_us: Option<u64>,
         horizon: u64,
         /// Present if the target takes up the hello's.
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -273,6 +276,7 @@ mod tests {
             version: 1,
             identity: Identity(255),
             epoch: 2,
+            epoch_age_us: None,
             horizon: 3,
             ring: None,
         });

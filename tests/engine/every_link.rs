@@ -17,7 +17,7 @@ pub fn a_fence_stops_old_writes_and_nothing_else(node: impl Fn(Vec<u8>) -> Node,
     eventually("the first write", || writer.counter(&format!("{link}.write_bytes")) > 0);
     let read = writer.start(&name, Op::Read, &[look; 300]);
 
-    target.engine.fence(writer.engine.name());
+    target.engine.fence(writer.engine.name()).unwrap();
     target.memory().fill(0xee);
     let why = writer.finish(endless).unwrap_err();
     assert!(why.kind() == ErrorKind::PeerLost && why.message().contains("fenced"), "{why}");

@@ -225,7 +225,7 @@ fn a_fence_stops_writes_to_staged_memory_too() {
     let whole = Span { local: writer.address, remote: DEVICE_START, length: BYTES as u64 };
     let endless = writer.start(owner.engine.name(), Op::Write, &[whole; 20_000]);
     node::eventually("the first write", || owner.counter("rdma.served_bytes") > 0);
-    owner.engine.fence(writer.engine.name());
+    owner.engine.fence(writer.engine.name()).unwrap();
     device.memory.lock().unwrap().fill(0xee);
     assert!(writer.finish(endless).unwrap_err().message().contains("fenced"));
     assert!(device.memory.lock().unwrap().iter().all(|&byte| byte == 0xee));

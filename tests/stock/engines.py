@@ -117,6 +117,7 @@ SIGNATURES = {
     "syncSegmentCache": (c_int, c_void_p),
     "weir_wait": (c_int, c_void_p, c_uint64, c_int32),
     "weir_cancel": (c_int, c_void_p, c_uint64),
+    "weir_fence": (c_int, c_void_p, c_char_p),
     "weir_probe": (c_int, c_void_p, c_char_p),
     "weir_counter": (c_int, c_void_p, c_char_p, c_void_p),
     "weir_last_error": (c_char_p,),
@@ -151,6 +152,9 @@ class Weir(Engine):
 
     def probe(self, peer: str) -> int:
         return self.api.weir_probe(self.engine, peer.encode())
+
+    def fence(self, peer: str) -> int:
+        return self.api.weir_fence(self.engine, peer.encode())
 
     def sync(self) -> None:
         self._require(self.api.syncSegmentCache(self.engine) == 0)

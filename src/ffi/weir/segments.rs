@@ -1,4 +1,4 @@
-//! Twins of the calls that open and forget peers.
+//! Twins of the calls that open and forget peers, and the fence.
 
 use std::ffi::c_int;
 
@@ -54,4 +54,13 @@ pub extern "C" fn weir_sync_segment_cache(engine: transfer_engine_t) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_warmup_efa_segment(engine: transfer_engine_t, segment_name: FfiStr<'_>) -> c_int {
     status("warmupEfaSegment", engine, negative, |_| text(&segment_name, NAME).map(drop))
+}
+
+/// Stops a peer's writes into this engine, with no help from the peer and no unregistering. Once it gives 0, no
+/// write that the peer submitted before the call lands, so the pages may be reused. The peer's reads go on,
+/// and so do later writes. Any other result promises nothing: WEIR_ERR_UNSUPPORTED for a stock Mooncake peer,
+/// WEIR_ERR_UNREACHABLE for a name that is not known and does not answer, WEIR_ERR_INVALID for this engine.
+#[unsafe(no_mangle)]
+pub extern "C" fn weir_fence(engine: transfer_engine_t, peer: FfiStr<'_>) -> c_int {
+    status("weir_fence", engine, negative, |engine| engine.fence(text(&peer, "the peer's name")?))
 }

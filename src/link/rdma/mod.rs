@@ -244,11 +244,11 @@ impl Rdma {
         }
     }
 
-    /// Closes every queue pair to the engine of this name.
-    pub fn cut_off(&self, peer: &str) {
-        for rail in &self.rails {
-            let _ = rail.with(|rail| rail.cut_off(peer));
-        }
+    /// Closes every queue pair to the Weir engine of this name. A NIC that fails spares no other.
+    pub fn cut_off(&self, peer: &str) -> Result<()> {
+        // A rail that has stopped has no queue pairs.
+        let cut = |rail: &Arc<Worker<Rail>>| rail.with(|rail| rail.cut_off(peer)).unwrap_or(Ok(()));
+        self.rails.iter().map(cut).collect::<Vec<_>>().into_iter().collect()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
@@ -23,6 +24,8 @@ pub struct Welcomed {
     pub pipe: Box<dyn Pipe>,
     pub identity: Identity,
     pub epoch: u64,
+    /// The target's last fence against this engine's name came no later than this.
+    pub fenced_by: Option<Instant>,
     pub horizon: u64,
 }
 
@@ -58,8 +61,11 @@ async fn read_answer(
 ) -> Result<Welcomed> {
     read_magic(&socket).await?;
     match read_after_magic(&socket).await? {
-        Answer::Welcome { version: VERSION, identity, epoch, horizon, ring } => {
-            Ok(Welcomed { pipe: pipe(socket, ring)?, identity, epoch, horizon })
+        Answer::Welcome { version: VERSION, identity, epoch, epoch_age_us, horizon, ring } => {
+            // Every doubt moves it later: the answer's way here, and clocks that differ by a thousandth.
+            let age = Duration::from_micros(epoch_age_us.map_or(0, |age| age - age / 1000));
+            let fenced_by = Instant::now().checked_sub(age).filter(|_| epoch > 0);
+            Ok(Welcomed { pipe: pipe(socket, ring)?, identity, epoch, fenced_by, horizon })
         }
         Answer::Welcome { version, .. } => {
             Err(error!(Protocol, "it chose stream version {version}, which was not offered"))

@@ -12,6 +12,7 @@ use super::next_frame;
 use super::replies::{Replies, Reply};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::sync::lock;
 use crate::link::own::Own;
 use crate::link::pipe::CONNECTIONS_MAX;
 use crate::link::pipe::switchboard::{Line, Switchboard};
@@ -79,10 +80,12 @@ impl Target {
             return caller.refuse(&format!("the engine already serves {CONNECTIONS_MAX} connections"));
         }
         let own = &self.served.own;
+        let epoch = lock(&own.epochs).meet(&hello.name);
         caller.answer(&Answer::Welcome {
             version: VERSION,
             identity: own.identity,
-            epoch: own.epoch_of(&hello.name),
+            epoch: epoch.number,
+            epoch_age_us: epoch.began.map(|began| began.elapsed().as_micros() as u64),
             horizon: self.served.regions.last_generation(),
             ring: caller.ring.clone(),
         })?;
@@ -99,7 +102,8 @@ impl Target {
         added.map_err(|why| error!(Internal, "cannot watch the connection: {why}"))
     }
 
-    pub fn close_where(&mut self, chosen: impl Fn(&Hello) -> bool) {
+    /// Gives how many it closed.
+    pub fn close_where(&mut self, chosen: impl Fn(&Hello) -> bool) -> usize {
         let ids: Vec<u64> = self
             .board
             .lines
@@ -107,9 +111,7 @@ impl Target {
             .filter(|(_, line)| chosen(&line.state.hello))
             .map(|(&id, _)| id)
             .collect();
-        for id in ids {
-            self.board.remove(id);
-        }
+        ids.into_iter().filter_map(|id| self.board.remove(id)).count()
     }
 }
 

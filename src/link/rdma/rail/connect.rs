@@ -144,11 +144,13 @@ impl Rail {
         gone.into_iter().for_each(|lane| self.remove(lane));
     }
 
-    pub fn cut_off(&mut self, peer: &str) {
+    pub fn cut_off(&mut self, peer: &str) -> Result<()> {
+        let is_peers = |key: &PathKey| key.identity.is_some() && key.split().0 == peer;
         let lanes: Vec<_> =
-            self.lanes.iter().filter(|(key, _)| key.split().0 == peer).map(|(_, &lane)| lane).collect();
+            self.lanes.iter().filter(|(key, _)| is_peers(key)).map(|(_, &lane)| lane).collect();
         self.close(Instant::now(), &lanes);
         lanes.into_iter().for_each(|lane| self.tend(lane));
+        self.stuck_pair.clone().map_or(Ok(()), Err)
     }
 
     /// How many times running the path has failed.

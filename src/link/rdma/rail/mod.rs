@@ -57,6 +57,8 @@ pub struct Rail {
     pub(super) call_mender: Box<dyn Fn(LaneId) + Send>,
     /// Why the NIC can no longer be used.
     dead: Option<Error>,
+    /// A queue pair could not be destroyed, so some peer may still write through it.
+    stuck_pair: Option<Error>,
     index: usize,
     slice_max_bytes: u32,
     pool: BouncePool,
@@ -110,6 +112,7 @@ impl Rail {
             serial: 0,
             call_mender: Box::new(drop),
             dead: None,
+            stuck_pair: None,
             index,
             awaiting_room: Vec::new(),
             broken: Vec::new(),

@@ -51,6 +51,7 @@ impl Rail {
         for pair in pairs {
             if let Err(why) = self.queues.destroy_pair(pair) {
                 log::error!("{why}");
+                self.stuck_pair = Some(why.clone());
                 self.dead.get_or_insert(why);
             }
         }
