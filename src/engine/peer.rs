@@ -362,7 +362,9 @@ impl Peer {
         for job in stream.take_jobs(stream_lane, &|job| job.job.horizon == NO_HORIZON && !is_staged(job)) {
             link.submit(lane, job);
         }
-        for job in link.take_jobs(lane, &|job| job.is_settled() && is_staged(job)) {
+        // Two names for one engine share a lane there.
+        for job in link.take_jobs(lane, &|job| job.job.peer == self.key && job.is_settled() && is_staged(job))
+        {
             stream.submit(stream_lane, job);
         }
         state.route = Some((link, lane));

@@ -75,11 +75,16 @@ impl Plan {
                 |why: &str| error!(Invalid, "request {task}: the {length} local bytes at {local:#x} {why}");
             let binding = match binder.bind(&mut job.bindings, local, length) {
                 Ok(binding) => binding,
-                Err(Miss::Outside) => match survey(local) {
-                    Ok(None) => Binding::UNREGISTERED,
-                    Ok(Some(device)) => job.bindings.bind_loose(local, length, device),
-                    Err(why) => return Err(bad(&format!("are not host memory, and {why}"))),
-                },
+                Err(Miss::Outside) => {
+                    // A runtime can be slow to answer.
+                    drop(binder);
+                    let device =
+                        survey(local).map_err(|why| bad(&format!("are not host memory, and {why}")))?;
+                    binder = engine.regions.binder();
+                    device.map_or(Binding::UNREGISTERED, |device| {
+                        job.bindings.bind_loose(local, length, device)
+                    })
+                }
                 Err(Miss::Partial) => {
                     return Err(bad("lie only partly in registered memory; register all of them or none"));
                 }

@@ -95,7 +95,9 @@ impl<J: Job> Lane<J> {
     pub fn take_jobs(&mut self, chosen: impl Fn(&Tracked<J>) -> bool) -> Vec<Tracked<J>> {
         let taken = self.jobs.extract_if(.., |_, job| !job.has_bursts_out() && chosen(job));
         let mut jobs: Vec<_> = taken.map(|(_, job)| job).collect();
-        jobs.iter_mut().for_each(|job| job.standing = Standing::Aside);
+        for job in &mut jobs {
+            (job.standing, job.progress_at) = (Standing::Aside, job.progress_at.max(self.progress_at));
+        }
         self.held.retain(|id| self.jobs.contains_key(id));
         // This drops from the lines the jobs that have gone.
         self.visit(None, |_| ());
@@ -129,13 +131,13 @@ impl<J: Job> Lane<J> {
             || self
                 .jobs
                 .values()
-                .any(|job| job.job.expires() && !job.has_ended() && silent(job.job.submitted()))
+                .any(|job| job.job.expires() && !job.has_ended() && silent(job.waiting_since()))
     }
 
     pub fn expire(&mut self, now: Instant, patience: Duration, why: &Error) {
         let progress_at = self.progress_at;
         self.visit(None, |job| {
-            if job.job.expires() && is_silent(progress_at, job.job.submitted(), now, patience) {
+            if job.job.expires() && is_silent(progress_at, job.waiting_since(), now, patience) {
                 job.fail(why, |_, _| true);
             }
         });

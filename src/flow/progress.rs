@@ -1,6 +1,7 @@
 //! How far each descriptor of one job has come: slicing, replay, and ending exactly once.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
 
 use super::{Burst, Cut, Job, Outcome, Slice};
 use crate::base::counters::{Counter, Counters};
@@ -19,6 +20,8 @@ pub struct Tracked<J: Job> {
     unended: usize,
     bursts: usize,
     pub(super) standing: Standing,
+    /// The last progress on a lane that it has left.
+    pub(super) progress_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,6 +60,7 @@ impl<J: Job> From<J> for Tracked<J> {
             unended,
             bursts: 0,
             standing: Standing::Aside,
+            progress_at: None,
         }
     }
 }
@@ -83,13 +87,22 @@ impl<J: Job> Tracked<J> {
         self.descriptors[descriptor as usize].bytes_left < self.job.bytes(descriptor)
     }
 
+    /// From when its peer's silence counts.
+    pub(super) fn waiting_since(&self) -> Instant {
+        self.job.submitted().max(self.progress_at.unwrap_or(self.job.submitted()))
+    }
+
     pub fn has_bursts_out(&self) -> bool {
         self.bursts > 0
     }
 
-    /// Whether every slice that was ever cut has been answered, so that none can still land.
+    /// Whether every slice that was cut from a live descriptor has been answered, so that none can still land.
     pub fn is_settled(&self) -> bool {
-        self.bursts == 0 && self.replay.is_empty()
+        self.bursts == 0
+            && self
+                .replay
+                .iter()
+                .all(|slice| self.descriptors[slice.descriptor as usize].state != State::Live)
     }
 
     /// Fails the chosen descriptors, each as soon as none of its slices is out.

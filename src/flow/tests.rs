@@ -170,6 +170,22 @@ fn only_silence_expires_a_job_and_a_replay_is_no_progress() {
 }
 
 #[test]
+fn a_job_that_changes_lane_keeps_its_progress_and_leaves_no_burst_behind() {
+    let mut bench = Bench::new();
+    let ends = bench.submit(1, 1, &[100; 2]);
+    let burst = bench.post().unwrap();
+    assert!(bench.flow.take_jobs(1, |_| true).is_empty());
+    bench.now += 2 * PATIENCE;
+    bench.complete(burst);
+    for job in bench.flow.take_jobs(1, |_| true) {
+        bench.flow.enqueue(2, job);
+    }
+    assert!(bench.post().is_none() && bench.flow.overdue(bench.now).is_empty());
+    assert_eq!(bench.flow.overdue(bench.now + PATIENCE), [2]);
+    assert_eq!(*ends.borrow(), [Some(true), None]);
+}
+
+#[test]
 fn a_held_job_stops_no_other_and_returns_when_released() {
     let mut bench = Bench::new();
     bench.submit(1, 1, &[5]);

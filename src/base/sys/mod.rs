@@ -108,12 +108,20 @@ pub fn page_bytes() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
-/// Whether the CPU can read `address`, found out without touching it.
+/// Whether the CPU is known to be able to read `address`, found out without touching it.
 pub fn is_readable(address: u64) -> bool {
-    let Ok((_reader, writer)) = io::pipe() else { return true };
-    // SAFETY: the kernel checks the address, and answers EFAULT if it is bad.
-    let written = uninterrupted(|| unsafe { libc::write(writer.as_raw_fd(), address as *const _, 1) });
-    !written.is_err_and(|failure| failure.raw_os_error() == Some(libc::EFAULT))
+    let mut byte = 0u8;
+    let (ours, theirs) = (vector(&raw mut byte, 1), vector(address as *const u8, 1));
+    // SAFETY: the kernel checks the address in both calls, and answers EFAULT if it is bad.
+    unsafe {
+        match uninterrupted(|| libc::process_vm_readv(libc::getpid(), &ours, 1, &theirs, 1, 0)) {
+            // A sandbox may forbid that call.
+            Err(failure) if failure.raw_os_error() != Some(libc::EFAULT) => {}
+            result => return result.is_ok(),
+        }
+        let write = |pipe: &io::PipeWriter| uninterrupted(|| libc::write(pipe.as_raw_fd(), address as _, 1));
+        io::pipe().is_ok_and(|(_reader, writer)| write(&writer).is_ok())
+    }
 }
 
 /// The same for all processes under one running kernel.

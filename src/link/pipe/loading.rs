@@ -58,13 +58,16 @@ impl Loading {
 
     /// Lets go of the memory of the jobs that `selection` touches, and gives their bursts back to the flow.
     pub fn take_back(&mut self, now: Instant, flow: &mut Flow<Transfer>, selection: Selection) {
-        for (burst, chunk) in std::mem::take(&mut self.queue) {
+        let mut taken = Vec::new();
+        // From the back, so that the copier does not begin the next while one is waited for.
+        for (burst, chunk) in std::mem::take(&mut self.queue).into_iter().rev() {
             if selection.touches(&flow.job(&burst).job) {
                 drop(chunk);
-                flow.retire(now, burst, |_| Outcome::Again);
+                taken.push(burst);
             } else {
-                self.queue.push_back((burst, chunk));
+                self.queue.push_front((burst, chunk));
             }
         }
+        taken.into_iter().rev().for_each(|burst| flow.retire(now, burst, |_| Outcome::Again));
     }
 }

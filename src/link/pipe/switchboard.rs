@@ -114,7 +114,7 @@ impl<S> Switchboard<S> {
         chosen
     }
 
-    /// A Weir peer that comes back sends its work again, so closing its connection loses nothing.
+    /// Closing is the one way to free a block that is half sent. Between Weir peers its work is sent again.
     fn evict_stalled(&mut self, now: Instant) {
         if self.holding.is_empty() || !self.wake_ups.staging.is_short() {
             return;

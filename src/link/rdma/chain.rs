@@ -52,7 +52,9 @@ pub enum Wait {
     Descriptor(Instant),
     Block,
     /// To be taken to the Weir stream, because no NIC reaches the remote memory.
-    Stream,
+    Stream {
+        address: u64,
+    },
 }
 
 impl Chain {
@@ -86,7 +88,7 @@ impl ChainBuilder<'_> {
         // A key covers one region, so a request ends where a region does on either side.
         let (remote, slice) = match self.remote.place(job, slice) {
             Ok((remote, _)) if remote.is_staged => {
-                self.wait = Some(Wait::Stream);
+                self.wait = Some(Wait::Stream { address: remote.start });
                 return Cut::Hold;
             }
             Ok(placed) => placed,

@@ -40,6 +40,9 @@ use path::PathKey;
 use pipe::Rings;
 use rail::Rail;
 
+/// Each pins 2 MiB. Further ones run over TCP.
+const STREAMS_MAX: usize = 512;
+
 /// What the RDMA link borrows from its engine.
 #[derive(Clone)]
 pub struct Surroundings {
@@ -59,7 +62,11 @@ pub struct Rdma {
     /// By generation: one pin for each NIC.
     pins: Mutex<HashMap<u64, Vec<Box<dyn Pin>>>>,
     /// A NIC has refused device memory.
-    has_staged: AtomicBool,
+    has_refused: AtomicBool,
+    /// Peers have been able to see a staged region.
+    serves_staged: AtomicBool,
+    /// Each stream over RDMA holds a copy.
+    streams: Arc<()>,
 }
 
 /// A region's pins, before the link keeps them.
@@ -88,8 +95,15 @@ fn pin_on(nic: &dyn Nic, spec: &RegionSpec, exposure: Option<&Exposure>) -> Resu
 
 impl Rdma {
     pub fn start(Discovered { nics, topology }: Discovered, around: &Surroundings) -> Result<Self> {
-        let mut rdma =
-            Self { nics, rails: Vec::new(), topology, pins: Mutex::default(), has_staged: false.into() };
+        let mut rdma = Self {
+            nics,
+            rails: Vec::new(),
+            topology,
+            pins: Mutex::default(),
+            has_refused: false.into(),
+            serves_staged: false.into(),
+            streams: Arc::default(),
+        };
         let caller = Arc::new(Descriptor {
             name: around.own.name.clone(),
             protocol: "rdma".into(),
@@ -134,7 +148,8 @@ impl Rdma {
         let Some(device) = &spec.device else { return Ok(Pinned(region.clone(), pin_all(None)?)) };
         let refused = |why: &Error| {
             // A model has a hundred regions, and they all fare alike.
-            let level = if self.has_staged.swap(true, Relaxed) { log::Level::Info } else { log::Level::Warn };
+            let level =
+                if self.has_refused.swap(true, Relaxed) { log::Level::Info } else { log::Level::Warn };
             log::log!(
                 level,
                 "staging {} memory through the host, because a NIC refuses it: {why}",
@@ -148,6 +163,7 @@ impl Rdma {
 
     /// Publishes the region's keys, and keeps its pins until `unpin`.
     pub fn keep(&self, Pinned(region, pins): Pinned) {
+        self.serves_staged.fetch_or(pins.is_empty() && region.spec.remote_accessible, Relaxed);
         if !pins.is_empty() {
             let _ = region.keys.set(
                 pins.iter().map(|pin| Keys { local: pin.local_key(), remote: pin.remote_key() }).collect(),
@@ -197,16 +213,26 @@ impl Rdma {
         twins.get(spread % twins.len().max(1)).copied().unwrap_or((ours[0].0, theirs[0].1))
     }
 
+    fn open_rings(&self, nic: &dyn Nic, far_nic: &str) -> Result<(Rings, RingOffer)> {
+        if Arc::strong_count(&self.streams) > STREAMS_MAX {
+            return Err(error!(Limit, "this engine already has {STREAMS_MAX} streams over RDMA"));
+        }
+        Rings::open(nic, far_nic, self.streams.clone())
+    }
+
     /// This side of a stream over RDMA, between the NICs that the peer's other work uses.
     pub fn offer_ring(&self, peer: &Descriptor) -> Result<(Rings, RingOffer)> {
         let (ours, theirs) = self.choose_nics(peer);
-        Rings::open(&*self.nics[ours], theirs)
+        self.open_rings(&*self.nics[ours], theirs)
     }
 
     pub fn take_up_ring(&self, far: &RingOffer) -> Result<(Rings, RingOffer)> {
+        if !self.serves_staged.load(Relaxed) {
+            return Err(error!(Invalid, "this engine has no staged memory to serve"));
+        }
         let nic = self.nics.iter().find(|nic| nic.info().name == far.far_nic);
         let nic = nic.ok_or_else(|| error!(Invalid, "{:?} is no NIC of this engine", far.far_nic))?;
-        let (mut rings, ours) = Rings::open(&**nic, &far.nic)?;
+        let (mut rings, ours) = self.open_rings(&**nic, &far.nic)?;
         rings.connect(far).map(|()| (rings, ours))
     }
 

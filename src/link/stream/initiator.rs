@@ -98,7 +98,7 @@ impl Initiator {
         self.flow.set_open(lane, false);
         connection.loading.take_back(now, &mut self.flow, Selection::All);
         // Every copy stops before any descriptor ends.
-        let unstored: Vec<Burst> = connection.storing.into_iter().map(|(burst, ..)| burst).collect();
+        let unstored: Vec<Burst> = connection.storing.into_iter().rev().map(|(burst, ..)| burst).collect();
         unstored.into_iter().for_each(|burst| self.flow.retire(now, burst, |_| Outcome::Again));
         for (place, awaited) in connection.awaited.into_iter().enumerate() {
             match awaited {
@@ -305,7 +305,10 @@ impl Line<Connection> {
             self.state.loading.take_back(now, flow, selection);
             self.channel.dock.waker.wake_by_ref();
         }
-        self.state.storing.iter_mut().for_each(|(.., chunk)| chunk.recall());
+        let storing = self.state.storing.iter_mut().rev();
+        storing
+            .filter(|(burst, ..)| selection.touches(&flow.job(burst).job))
+            .for_each(|(.., chunk)| chunk.recall());
     }
 
     fn discard_unwanted(&mut self, flow: &Flow<Transfer>) {

@@ -102,9 +102,7 @@ impl Reply {
 }
 
 fn turn_away(chunk: &mut Chunk, verdicts: &mut [Verdict]) {
-    if chunk.uses_closed_region() {
-        chunk.discard(|_| false).into_iter().for_each(|place| verdicts[place] = Verdict::Unregistered);
-    }
+    chunk.discard(|_| false).into_iter().for_each(|place| verdicts[place] = Verdict::Unregistered);
 }
 
 impl Replies {
@@ -176,12 +174,14 @@ impl Replies {
     /// On return no reply holds a lease on a closed region.
     pub fn leave_closed_regions(&mut self, dock: &Dock) {
         // A read is decided afresh, and so are those behind it, to keep their order in the line for blocks.
-        let mut starts_over = false;
-        for reply in &mut self.queue {
+        let is_cut =
+            |reply: &Reply| matches!(&reply.pending, Pending::Load(chunk) if chunk.uses_closed_region());
+        let first_cut = self.queue.iter().position(is_cut).unwrap_or(usize::MAX);
+        // From the back, so that the copier does not begin the next while one is waited for.
+        for (place, reply) in self.queue.iter_mut().enumerate().rev() {
             match &mut reply.pending {
                 Pending::Store(chunk) => turn_away(chunk, &mut reply.verdicts),
-                Pending::Load(chunk) if starts_over || chunk.uses_closed_region() => {
-                    starts_over = true;
+                Pending::Load(_) if place >= first_cut => {
                     reply.pending = Pending::Nothing;
                     reply.verdicts.clear();
                     dock.waker.wake_by_ref();

@@ -261,6 +261,11 @@ impl Chunk {
     /// Turns an incoming chunk away from closed regions, and from the slices that are `unwanted`.
     /// Gives the slices that lost bytes by it.
     pub fn discard(&mut self, unwanted: impl Fn(usize) -> bool) -> Vec<usize> {
+        let is_unwanted =
+            |part: &Part| matches!(part.place, Place::Host | Place::Device(_)) && unwanted(part.slice);
+        if !self.uses_closed_region() && !self.parts.iter().any(is_unwanted) {
+            return Vec::new();
+        }
         self.recall();
         // Regions can close at any moment, so look at each only once.
         for lease in &mut self.leases {

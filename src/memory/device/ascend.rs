@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Device, DeviceCopy, Direction, PinnedMemory, columns, write_twice};
 use crate::base::error::{Result, error};
@@ -43,9 +43,9 @@ functions! {
         fn aclrtCreateStreamWithConfig(*mut Handle, u32, u32) -> c_int;
         fn aclrtSynchronizeStreamWithTimeout(Handle, i32) -> c_int;
         fn aclrtDestroyStream(Handle) -> c_int;
+        fn aclrtStreamAbort(Handle) -> c_int;
     }
     optional {
-        fn aclrtStreamAbort(Handle) -> c_int;
         fn aclrtMemcpyBatch(
             *const u64, *const usize, *const u64, *const usize, usize, *const BatchAttribute, *const usize, usize,
             *mut usize
@@ -228,11 +228,18 @@ impl Npu {
                     (acl.aclrtMemcpyAsync)(to, copy.bytes, from, copy.bytes, kind, stream),
                 )
             });
-            let code = (acl.aclrtSynchronizeStreamWithTimeout)(stream, self.patience_ms);
+            let code = loop {
+                let began = Instant::now();
+                let code = (acl.aclrtSynchronizeStreamWithTimeout)(stream, self.patience_ms);
+                // Copies that are only late, and cannot be stopped, may still land.
+                let was_late = began.elapsed().as_millis() >= self.patience_ms as u128 / 2;
+                if code == 0 || (acl.aclrtStreamAbort)(stream) == 0 || !was_late {
+                    break code;
+                }
+            };
             if code == 0 {
                 lock(&self.streams).push(stream);
             } else {
-                acl.aclrtStreamAbort.into_iter().for_each(|abort| _ = abort(stream));
                 (acl.aclrtDestroyStream)(stream);
             }
             enqueued.and(check("aclrtSynchronizeStreamWithTimeout", code))

@@ -118,7 +118,7 @@ struct Gpu {
     driver: &'static Driver,
     name: String,
     device: c_int,
-    /// The primary one. It reaches the memory of any context, and nobody can destroy it under us.
+    /// The primary one. It reaches the memory of any context, and stays while we retain it.
     context: Handle,
     /// Those not in use: at most one for each thread that copies.
     streams: Mutex<Vec<Handle>>,
@@ -256,7 +256,7 @@ impl Drop for Gpu {
     }
 }
 
-/// Our own pages, so that they stay valid even if the program resets the device.
+/// Our own pages, so that they stay mapped whatever becomes of the context.
 struct Registered {
     gpu: Arc<Gpu>,
     address: u64,

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use crate::base::error::{Result, error};
 use crate::link::rdma::nic::{Completion, FarEnd, Nic, Pin, Queues, Status, WorkRequest};
@@ -28,6 +29,7 @@ pub struct Rings {
     reads: VecDeque<u64>,
     /// How much of that stream has reached `incoming`.
     pub fetched: u64,
+    _counted: Arc<()>,
 }
 
 pub struct Ring {
@@ -72,7 +74,7 @@ impl Ring {
 
 impl Rings {
     /// `far_nic` names the peer's NIC that is to be the other end.
-    pub fn open(nic: &dyn Nic, far_nic: &str) -> Result<(Self, RingOffer)> {
+    pub fn open(nic: &dyn Nic, far_nic: &str, _counted: Arc<()>) -> Result<(Self, RingOffer)> {
         let (outgoing, incoming) = (Ring::new(nic, true)?, Ring::new(nic, false)?);
         let mut queues = nic.open_queues(READS_MAX)?;
         let pair = queues.create_pair(READS_MAX)?;
@@ -89,7 +91,10 @@ impl Rings {
         };
         let reads_max = READS_MAX.min(pair.depth).min(queues.depth()) as usize;
         let (far, reads, fetched) = Default::default();
-        Ok((Self { queues, pair: pair.number, reads_max, outgoing, incoming, far, reads, fetched }, offer))
+        Ok((
+            Self { queues, pair: pair.number, reads_max, outgoing, incoming, far, reads, fetched, _counted },
+            offer,
+        ))
     }
 
     pub fn connect(&mut self, far: &RingOffer) -> Result<()> {

@@ -10,7 +10,8 @@ use crate::link::rdma::bounce::BLOCKS_PER_PATH;
 use crate::link::rdma::chain::{Chain, ChainBuilder, Wait, attempt_of, request_id};
 use crate::link::rdma::nic::{Completion, Status};
 use crate::link::rdma::path::Failure;
-use crate::link::transfer::LinkKind;
+use crate::link::transfer::{LinkKind, refusal};
+use crate::wire::stream::Verdict;
 
 impl Rail {
     pub(super) fn post(&mut self, now: Instant, turn: Turn) {
@@ -28,7 +29,8 @@ impl Rail {
                 < BLOCKS_PER_PATH,
             wait: None,
         };
-        let job_had_bursts = self.flow.job_of(&turn).has_bursts_out();
+        let job = self.flow.job_of(&turn);
+        let (batch, was_settled, had_bursts) = (job.job.batch, job.is_settled(), job.has_bursts_out());
         let burst = self.flow.cut(now, turn, |job, slice| builder.offer(job, slice));
         let ChainBuilder { mut chain, wait, .. } = builder;
         match wait {
@@ -37,10 +39,21 @@ impl Rail {
                 self.tend(lane);
             }
             // The peer's session comes for the job, once none of it is in the NIC.
-            Some(Wait::Stream) if burst.is_none() && !job_had_bursts => {
+            Some(Wait::Stream { .. }) if burst.is_none() && was_settled => {
                 route.sound_alarms(&error!(Stale, "it has registered device memory"));
             }
-            Some(Wait::Block | Wait::Stream) if !self.awaiting_room.contains(&lane) => {
+            // A slice that was once posted meant an earlier region at that address.
+            Some(Wait::Stream { address }) if burst.is_none() && !had_bursts => {
+                route.remote.fail_region_at(
+                    address,
+                    &mut self.flow,
+                    lane,
+                    batch,
+                    &refusal(Verdict::Unregistered),
+                );
+                self.flow.release(lane);
+            }
+            Some(Wait::Block | Wait::Stream { .. }) if !self.awaiting_room.contains(&lane) => {
                 self.awaiting_room.push(lane)
             }
             _ => {}
