@@ -26,7 +26,7 @@ use weir::wire::handshake::Handshake;
 use weir::wire::topology::Topology;
 use weir::wire::{Op, rpc};
 
-use super::rig::{OPTIONS, open};
+use super::rig::{OPTIONS, Rig, Side, open};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
@@ -35,6 +35,8 @@ enum Fault {
     PartialPosts,
     /// Every request carries a wrong remote key.
     WrongKeys,
+    /// The first two completion queues are flooded with completions that nobody reaps.
+    Overruns,
     /// It reaches device memory as a real NIC does with dmabuf, or with a peer-memory driver.
     TakesDmaBufs,
     TakesPeerMemory,
@@ -46,6 +48,16 @@ struct FaultyQueues {
     real: Box<dyn Queues>,
     fault: Fault,
     posts: u32,
+    rebuilds: u32,
+}
+
+/// Signalled requests: more than a completion queue of 16 holds, however that is rounded.
+const FLOOD: u32 = 100;
+
+impl FaultyQueues {
+    fn floods(&self) -> bool {
+        self.fault == Fault::Overruns && self.rebuilds < 2
+    }
 }
 
 /// Where device memory that a NIC can reach appears to be. Nothing is mapped there but during a pin.
@@ -106,13 +118,17 @@ impl Nic for FaultyNic {
         }
     }
     fn open_queues(&self, depth: u32) -> Result<Box<dyn Queues>> {
-        Ok(Box::new(FaultyQueues { real: self.0.open_queues(depth)?, fault: self.1, posts: 0 }))
+        Ok(Box::new(FaultyQueues { real: self.0.open_queues(depth)?, fault: self.1, posts: 0, rebuilds: 0 }))
     }
 }
 
 impl Queues for FaultyQueues {
     unsafe fn post(&mut self, pair: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
         self.posts += 1;
+        if self.floods() && self.posts == 1 {
+            // SAFETY: the same contract, as nothing completes until the pair has been destroyed.
+            (0..FLOOD).try_for_each(|_| unsafe { self.real.post(pair, &chain[..1]) })?;
+        }
         let cut = self.fault == Fault::PartialPosts && self.posts.is_multiple_of(20);
         let mut chain = chain[..if cut { 1 } else { chain.len() }].to_vec();
         chain.iter_mut().for_each(|request| request.remote_key ^= u32::from(self.fault == Fault::WrongKeys));
@@ -128,7 +144,7 @@ impl Queues for FaultyQueues {
         self.real.depth()
     }
     fn create_pair(&mut self, depth: u32) -> Result<QueuePair> {
-        self.real.create_pair(depth)
+        self.real.create_pair(depth + if self.floods() { FLOOD } else { 0 })
     }
     fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()> {
         self.real.connect(pair, far)
@@ -139,8 +155,12 @@ impl Queues for FaultyQueues {
     fn destroy_pair(&mut self, pair: u32) -> Result<()> {
         self.real.destroy_pair(pair)
     }
+    fn rebuild(&mut self) -> Result<()> {
+        (self.posts, self.rebuilds) = (0, self.rebuilds + 1);
+        self.real.rebuild()
+    }
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
-        self.real.poll(completions)
+        if self.floods() { Ok(()) } else { self.real.poll(completions) }
     }
     fn arm(&mut self) -> Result<()> {
         self.real.arm()
@@ -154,8 +174,11 @@ impl Queues for FaultyQueues {
 }
 
 fn faulty(fault: Fault, cq_depth: &str, memory: Vec<u8>) -> Node {
-    let node = Node::new(&[("WEIR_CQ_DEPTH", cq_depth)], memory);
-    let nics: Vec<Arc<dyn Nic>> = vec![Arc::new(FaultyNic(open("rxe0", &OPTIONS), fault))];
+    node_on(Arc::new(FaultyNic(open("rxe0", &OPTIONS), fault)), cq_depth, memory)
+}
+
+fn node_on(nic: Arc<dyn Nic>, cq_depth: &str, memory: Vec<u8>) -> Node {
+    let (node, nics) = (Node::new(&[("WEIR_CQ_DEPTH", cq_depth)], memory), vec![nic]);
     let topology = Topology::parse(r#"{"cpu:0": [["rxe0"], []]}"#).unwrap();
     node.engine.install_nics(Discovered { nics, topology }).unwrap();
     node
@@ -250,6 +273,37 @@ fn a_key_that_never_works_fails_its_descriptors_instead_of_looping() {
     assert!(why.message().contains("1024 of 1024") && why.message().contains("remote access error"), "{why}");
     assert!(target.memory().iter().all(|&byte| byte == 0));
     assert_eq!((writer.counter("rdma.credits_in_use"), writer.counter("rdma.cq_errors")), (0, 0));
+}
+
+#[test]
+fn an_overrun_fails_only_posted_work_and_the_queue_is_rebuilt() {
+    const BYTES: usize = 1 << 16;
+    let (mut writer, mut target) = (faulty(Fault::Overruns, "16", pattern(1, BYTES)), rdma(vec![0; BYTES]));
+    let blocks = writer.blocks(&target, 64);
+    // The second overrun shows that the new queue takes the device's events too.
+    let why = writer.transfer(target.engine.name(), Op::Write, &blocks).unwrap_err();
+    assert!(why.message().contains("overran"), "{why}");
+    assert!((2..=32).contains(&writer.counter("descriptors.failed")), "{why}");
+    assert_eq!((writer.counter("rdma.credits_in_use"), writer.counter("rdma.cq_errors")), (0, 2));
+
+    assert_eq!(writer.transfer(target.engine.name(), Op::Write, &blocks), Ok(()));
+    assert!(target.memory() == pattern(1, BYTES));
+    writer.memory().fill(0);
+    assert_eq!(target.transfer(writer.engine.name(), Op::Write, &target.blocks(&writer, 4096)), Ok(()));
+    assert!(writer.memory() == pattern(1, BYTES));
+}
+
+#[test]
+fn an_overrun_of_another_queue_on_the_device_is_counted_and_spares_the_rail() {
+    let nic = open("rxe0", &OPTIONS);
+    let (writer, target) = (node_on(nic.clone(), "16", pattern(1, 64)), rdma(vec![0; 64]));
+    let write = || writer.transfer(target.engine.name(), Op::Write, &writer.blocks(&target, 64));
+    assert_eq!(write(), Ok(()));
+    let side = |nic| Side::new(nic, 16, vec![0; 64], true);
+    let mut rig = Rig::connect(side(nic), side(open("rxe0", &OPTIONS)));
+    (0..FLOOD.into()).for_each(|id| rig.post(&rig.small_writes(id..id + 1)));
+    node::eventually("the overrun", || writer.counter("rdma.cq_errors") > 0);
+    assert_eq!((write(), writer.counter("rdma.handshakes")), (Ok(()), 1));
 }
 
 /// Pairs that kept their sequence numbers would acknowledge the reset side's writes without making them.

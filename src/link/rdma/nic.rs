@@ -1,6 +1,7 @@
 //! What the RDMA link needs from a NIC. libibverbs implements it, and so can a simulation.
 
 use std::os::fd::RawFd;
+use std::time::Instant;
 
 use crate::base::error::{Error, Result};
 pub use crate::base::settings::NicOptions;
@@ -47,6 +48,16 @@ pub trait Nic: Send + Sync {
 
     /// Creates a completion queue. The first that is open takes the device's events, and others only wake-ups.
     fn open_queues(&self, depth: u32) -> Result<Box<dyn Queues>>;
+
+    /// The clock of this NIC's rail. A simulated NIC keeps its own time.
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    /// Lets a moment pass, while the rail waits for the NIC.
+    fn pause(&self) {
+        std::thread::yield_now();
+    }
 }
 
 /// A memory region. Once it has been dropped, the NIC no longer touches the range.
@@ -110,8 +121,10 @@ pub struct Completion {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// `IBV_EVENT_CQ_ERR`: the completion queue overran and is unusable.
+    /// `IBV_EVENT_CQ_ERR`: this completion queue overran, and is unusable until `rebuild`.
     QueueOverrun,
+    /// The same, of another completion queue on the device.
+    OtherQueueOverrun,
     /// This queue pair has moved to the error state.
     PairFailed(u32),
     PortDown,
@@ -146,6 +159,10 @@ pub trait Queues: Send {
 
     /// Afterwards the NIC does nothing more for the pair, but its completions may still be queued.
     fn destroy_pair(&mut self, pair: u32) -> Result<()>;
+
+    /// Destroys every pair, and replaces the completion queue with an empty one. The wake fds stay, and
+    /// so does the taking of the device's events. After a failure it may be called again.
+    fn rebuild(&mut self) -> Result<()>;
 
     /// Appends some of the waiting completions; none means that the queue is empty.
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()>;

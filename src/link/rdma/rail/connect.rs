@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use super::Rail;
 use crate::base::counters::Counter;
@@ -59,7 +58,7 @@ impl Rail {
     }
 
     fn remove(&mut self, lane: LaneId) {
-        self.give_up(Instant::now(), lane, &error!(PeerLost, "the peer has gone"));
+        self.give_up(self.nic.now(), lane, &error!(PeerLost, "the peer has gone"));
         self.paths.remove(&lane).and_then(|path| self.lanes.remove(&path.key));
     }
 
@@ -70,7 +69,7 @@ impl Rail {
     /// Opens or closes the lane to match its path, and calls a mender if its work needs one.
     pub(super) fn tend(&mut self, lane: LaneId) {
         let Some(path) = self.paths.get_mut(&lane) else {
-            return self.give_up(Instant::now(), lane, &error!(PeerLost, "the peer has gone"));
+            return self.give_up(self.nic.now(), lane, &error!(PeerLost, "the peer has gone"));
         };
         self.flow.set_open(lane, path.can_post());
         let ready = path.endpoint.as_ref().is_some_and(|endpoint| endpoint.ready);
@@ -122,9 +121,9 @@ impl Rail {
         if epoch > route.epoch {
             route.epoch = epoch;
             self.flow.visit(lane, |job| job.fail(&fenced(), |job, _| job.op == Op::Write));
-            self.close(Instant::now(), &[lane]);
+            self.close(self.nic.now(), &[lane]);
         } else if has_moved && is_stock {
-            self.close(Instant::now(), &[lane]);
+            self.close(self.nic.now(), &[lane]);
         }
         self.handle_descriptor(lane, found)?;
         Ok(lane)
@@ -148,7 +147,7 @@ impl Rail {
         let is_peers = |key: &PathKey| key.identity.is_some() && key.split().0 == peer;
         let lanes: Vec<_> =
             self.lanes.iter().filter(|(key, _)| is_peers(key)).map(|(_, &lane)| lane).collect();
-        self.close(Instant::now(), &lanes);
+        self.close(self.nic.now(), &lanes);
         lanes.into_iter().for_each(|lane| self.tend(lane));
         self.stuck_pair.clone().map_or(Ok(()), Err)
     }
@@ -175,7 +174,7 @@ impl Rail {
                         Step::Handshake { attempt, request: self.introduce(lane, Some(false)) },
                     ));
                 }
-                Err(why) => self.give_up(Instant::now(), lane, &why),
+                Err(why) => self.give_up(self.nic.now(), lane, &why),
             }
         }
         self.route(lane)?.mending = false;
@@ -195,7 +194,7 @@ impl Rail {
                 why.clone()
             };
             route.sound_alarms(&why);
-            self.give_up(Instant::now(), lane, &why);
+            self.give_up(self.nic.now(), lane, &why);
         }
     }
 
@@ -249,7 +248,7 @@ impl Rail {
             endpoint.pairs.push(self.queues.create_pair(self.send_queue_depth)?.number);
             Ok(())
         });
-        made.map(|()| attempt).inspect_err(|_| self.close(Instant::now(), &[lane]))
+        made.map(|()| attempt).inspect_err(|_| self.close(self.nic.now(), &[lane]))
     }
 
     /// This side's request or reply.
@@ -294,7 +293,7 @@ impl Rail {
         if let Err(why) = joined {
             let why =
                 why.context(format_args!("cannot connect {} to {}", self.nic.info().name, path.key.nic_path));
-            self.close(Instant::now(), &[lane]);
+            self.close(self.nic.now(), &[lane]);
             return Err(why);
         }
         let far = endpoint.far.insert(far_of(message));
@@ -327,7 +326,7 @@ impl Rail {
             && theirs != ours
         {
             // Stock takes only its own count, which its refusal shows.
-            self.close(Instant::now(), &[lane]);
+            self.close(self.nic.now(), &[lane]);
             self.route(lane).into_iter().for_each(|route| route.pairs = theirs);
             return Err(error!(PeerLost, "it wants {theirs} queue pairs, not {ours}"));
         } else if !reply.reply_msg.is_empty() {
@@ -347,7 +346,7 @@ impl Rail {
             // Both sides dialled, and the peer's own request has already joined these pairs.
             Some(far) if *far == far_of(reply) => {}
             _ => {
-                self.close(Instant::now(), &[lane]);
+                self.close(self.nic.now(), &[lane]);
                 return Err(error!(PeerLost, "it changed its queue pairs during the handshake"));
             }
         }
@@ -411,7 +410,7 @@ impl Rail {
                     return Ok(self.reply_to(lane, request));
                 }
                 (Some(_), _) => {}
-                (None, _) => self.close(Instant::now(), &[lane]),
+                (None, _) => self.close(self.nic.now(), &[lane]),
             }
             self.ensure_endpoint(lane, far.pairs.len())?;
             self.join(lane, request)?;

@@ -6,6 +6,7 @@
 
 mod connect;
 mod posting;
+mod rebuild;
 mod recovery;
 
 use std::collections::BTreeMap;
@@ -59,6 +60,10 @@ pub struct Rail {
     dead: Option<Error>,
     /// A queue pair could not be destroyed, so some peer may still write through it.
     stuck_pair: Option<Error>,
+    /// Why the completion queue cannot be used until it is rebuilt.
+    queue_failure: Option<Error>,
+    /// The credits that the completion queue has to have room for.
+    queue_depth: u32,
     index: usize,
     slice_max_bytes: u32,
     pool: BouncePool,
@@ -113,6 +118,8 @@ impl Rail {
             call_mender: Box::new(drop),
             dead: None,
             stuck_pair: None,
+            queue_failure: None,
+            queue_depth: pool_slices,
             index,
             awaiting_room: Vec::new(),
             broken: Vec::new(),
@@ -124,6 +131,11 @@ impl Rail {
 
     fn endpoint(&mut self, lane: LaneId) -> Option<&mut Endpoint> {
         self.paths.get_mut(&lane)?.endpoint.as_mut()
+    }
+
+    /// Whether completions can be counted on to come.
+    fn is_sound(&self) -> bool {
+        self.dead.is_none() && self.queue_failure.is_none()
     }
 }
 
@@ -141,6 +153,8 @@ impl Machine for Rail {
             self.bury(now, &why);
             self.pool.drop_claims();
             return Pace::Off;
+        } else if self.queue_failure.is_some() {
+            return self.rebuild(now);
         }
         for _ in 0..TURN_CHAINS {
             let Some(turn) = self.flow.next_turn() else { break };
@@ -159,13 +173,13 @@ impl Machine for Rail {
             return Pace::Watching;
         } else if !moved {
             self.events_due = None;
-            self.dead = self.dead.take().or(self.queues.arm().err());
+            self.queues.arm().unwrap_or_else(|why| self.lose_queue(why));
             // A completion may have come just before the arming, and `expire` may have freed credits.
-            if !self.reap(now) && self.dead.is_none() && !self.flow.has_turns() {
+            if !self.reap(now) && self.is_sound() && !self.flow.has_turns() {
                 return Pace::asleep_with(&self.flow);
             }
         }
-        self.moved_at = Some(Instant::now());
+        self.moved_at = Some(self.nic.now());
         Pace::Moved
     }
 
@@ -190,12 +204,7 @@ impl Machine for Rail {
                 .is_some_and(|endpoint| endpoint.chains.iter().any(must_stop))
         });
         self.close(now, &lanes);
-        for lane in lanes {
-            if let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) {
-                route.owes_handshake = key.identity.is_none();
-            }
-            self.tend(lane);
-        }
+        self.reopen(&lanes);
     }
 }
 

@@ -108,9 +108,12 @@ impl Rail {
 
     /// Takes some completions, and gives whether there were any.
     pub(super) fn reap(&mut self, now: Instant) -> bool {
+        if self.queue_failure.is_some() {
+            return false;
+        }
         let mut completions = std::mem::take(&mut self.completions);
         if let Err(why) = self.queues.poll(&mut completions) {
-            self.dead.get_or_insert(why);
+            self.lose_queue(why);
         }
         let any = !completions.is_empty();
         completions.drain(..).for_each(|completion| self.complete(now, completion));

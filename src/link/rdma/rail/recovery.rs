@@ -25,7 +25,8 @@ impl Rail {
         }
     }
 
-    /// Closes the lanes' endpoints. On return the NIC is done with their work, which waits to be sent again.
+    /// Closes the lanes' endpoints. On return the NIC is done with their work, which waits to be sent
+    /// again, or has failed if the completion queue has.
     pub(super) fn close(&mut self, now: Instant, lanes: &[LaneId]) {
         let is_flushing = |endpoint: &Endpoint| !endpoint.chains.is_empty() && !endpoint.drained;
         let mut pairs = Vec::new();
@@ -39,13 +40,13 @@ impl Rail {
             endpoint.drained |= is_flushing(endpoint) && self.queues.fail_pair(endpoint.pairs[0]).is_err();
             pairs.extend_from_slice(&endpoint.pairs);
         }
-        let began = Instant::now();
+        let limit = self.nic.now() + FLUSH_LIMIT;
         while lanes.iter().any(|&lane| self.endpoint(lane).is_some_and(|endpoint| is_flushing(endpoint)))
-            && self.dead.is_none()
-            && began.elapsed() < FLUSH_LIMIT
+            && self.is_sound()
+            && self.nic.now() < limit
         {
             if !self.reap(now) {
-                std::thread::yield_now();
+                self.nic.pause();
             }
         }
         for pair in pairs {
@@ -57,6 +58,7 @@ impl Rail {
         }
         // Some providers leave a destroyed pair's completions in the queue, where they still take room.
         while self.reap(now) {}
+        let unanswered = self.queue_failure.clone().map_or(Outcome::Again, Outcome::Failed);
         for lane in lanes {
             let Some(endpoint) = self.paths.get_mut(lane).and_then(|path| path.endpoint.take()) else {
                 continue;
@@ -74,13 +76,20 @@ impl Rail {
                 };
                 let bytes = chain.requests[..landed].iter().map(|request| u64::from(request.length)).sum();
                 self.counters.add(Counter::RdmaWriteBytes, bytes);
-                self.retire(
-                    now,
-                    burst,
-                    chain,
-                    |place| if place < landed { Outcome::Done } else { Outcome::Again },
-                );
+                self.retire(now, burst, chain, |place| {
+                    if place < landed { Outcome::Done } else { unanswered.clone() }
+                });
             }
+        }
+    }
+
+    /// Has lanes that were closed through no fault of theirs connected again, where there is need.
+    pub(super) fn reopen(&mut self, lanes: &[LaneId]) {
+        for &lane in lanes {
+            if let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) {
+                route.owes_handshake = key.identity.is_none();
+            }
+            self.tend(lane);
         }
     }
 
@@ -151,11 +160,12 @@ impl Rail {
         for event in events {
             match event {
                 Event::QueueOverrun => {
+                    self.lose_queue(error!(Device, "the completion queue of {name} overran"));
+                }
+                // Its stream fails or times out, and connects again with a new queue.
+                Event::OtherQueueOverrun => {
                     self.counters.add(Counter::RdmaCqErrors, 1);
-                    self.dead.get_or_insert(error!(
-                        Device,
-                        "the completion queue of {name} overran; please report it"
-                    ));
+                    log::error!("the completion queue of a stream on {name} overran; please report it");
                 }
                 Event::DeviceFailed => {
                     _ = self.dead.get_or_insert(error!(Device, "{name} has failed; see the kernel log"))

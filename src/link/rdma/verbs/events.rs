@@ -45,14 +45,19 @@ pub unsafe fn drain_wake_ups(context: &Context, channel: *mut abi::CompChannel) 
     Ok(())
 }
 
-/// Appends the waiting events, but for those about other ports.
-pub fn drain_async(context: &Context, port: u8, events: &mut Vec<Event>) -> io::Result<()> {
+/// Appends the waiting events, but for those about other ports. `queue` is the caller's own.
+pub fn drain_async(
+    context: &Context,
+    port: u8,
+    queue: *mut abi::Cq,
+    events: &mut Vec<Event>,
+) -> io::Result<()> {
     let mut raw = AsyncEvent::default();
     let mut previous = None;
     // SAFETY: the context is open, and `raw` outlives the call.
     while read(|| unsafe { (context.verbs.ibv_get_async_event)(context.raw, &mut raw) })? {
         // SAFETY: the event was just read, and is not yet acknowledged.
-        let event = unsafe { translate(&raw, port) };
+        let event = unsafe { translate(&raw, port, queue) };
         // SAFETY: each event is acknowledged once.
         unsafe { (context.verbs.ibv_ack_async_event)(&mut raw) };
         // Soft-RoCE reports an overrun again for every completion that it drops.
@@ -78,14 +83,15 @@ fn read(mut call: impl FnMut() -> c_int) -> io::Result<bool> {
 
 /// # Safety
 /// If the event is about a queue pair, that pair is alive.
-unsafe fn translate(raw: &AsyncEvent, port: u8) -> Option<Event> {
+unsafe fn translate(raw: &AsyncEvent, port: u8, queue: *mut abi::Cq) -> Option<Event> {
     let on_port = |event| {
         // SAFETY: a port event keeps an `int` at the start of the union.
         let number = unsafe { (&raw const raw.element).cast::<c_int>().read() };
         (number == c_int::from(port)).then_some(event)
     };
     match raw.event_type {
-        abi::IBV_EVENT_CQ_ERR => Some(Event::QueueOverrun),
+        abi::IBV_EVENT_CQ_ERR if raw.element.cast() == queue => Some(Event::QueueOverrun),
+        abi::IBV_EVENT_CQ_ERR => Some(Event::OtherQueueOverrun),
         abi::IBV_EVENT_QP_FATAL | abi::IBV_EVENT_QP_REQ_ERR | abi::IBV_EVENT_QP_ACCESS_ERR => {
             // SAFETY: these events keep a queue pair in the union, and the caller vouches for it.
             Some(Event::PairFailed(unsafe { (*raw.element.cast::<abi::Qp>()).qp_num }))
@@ -116,7 +122,7 @@ mod tests {
         // SAFETY: the `int` fits in the union, and the event is not about a queue pair.
         let seen = unsafe {
             (&raw mut raw.element).cast::<c_int>().write(2);
-            [translate(&raw, 1), translate(&raw, 2)]
+            [1, 2].map(|port| translate(&raw, port, ptr::null_mut()))
         };
         assert_eq!(seen, [None, Some(Event::PortDown)]);
     }

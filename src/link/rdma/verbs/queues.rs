@@ -26,9 +26,11 @@ pub struct VerbsQueues {
     post_send: abi::PostSend,
     poll_cq: abi::PollCq,
     req_notify_cq: abi::ReqNotifyCq,
-    /// This and `queue` are NULL only while `open` is at work.
+    /// NULL only while `open` is at work.
     channel: *mut abi::CompChannel,
+    /// NULL after a failed `rebuild` too.
     queue: *mut abi::Cq,
+    depth: u32,
     pairs: HashMap<u32, *mut abi::Qp>,
     chain: Chain,
     polled: [abi::Wc; POLL_BATCH],
@@ -58,6 +60,7 @@ impl VerbsQueues {
             req_notify_cq,
             channel: ptr::null_mut(),
             queue: ptr::null_mut(),
+            depth: 0,
             pairs: HashMap::new(),
             chain: Chain::default(),
             polled: [abi::Wc::default(); POLL_BATCH],
@@ -66,12 +69,24 @@ impl VerbsQueues {
         this.channel = created(unsafe { (context.verbs.ibv_create_comp_channel)(context.raw) })
             .map_err(|cause| this.failure("create a completion channel", &cause))?;
         prepare_for_event_loop(this.channel_fd())?;
-        let depth = clamp_depth(depth, device.limits.max_cqe);
-        let create = context.verbs.ibv_create_cq;
-        // SAFETY: the context is open, and the channel is one of its own.
-        this.queue = created(unsafe { create(context.raw, depth, ptr::null_mut(), this.channel, 0) })
-            .map_err(|cause| this.creation_failure("a completion queue", depth, &cause))?;
+        this.create_queue(depth)?;
         Ok(this)
+    }
+
+    fn create_queue(&mut self, depth: u32) -> Result<()> {
+        let Device { context, limits, .. } = &self.device;
+        let (create, depth) = (context.verbs.ibv_create_cq, clamp_depth(depth, limits.max_cqe));
+        // SAFETY: the context is open, and the channel is one of its own.
+        self.queue = created(unsafe { create(context.raw, depth, ptr::null_mut(), self.channel, 0) })
+            .map_err(|cause| self.creation_failure("a completion queue", depth, &cause))?;
+        // SAFETY: the queue was just made.
+        self.depth = unsafe { (*self.queue).cqe as u32 };
+        Ok(())
+    }
+
+    fn queue(&self) -> Result<*mut abi::Cq> {
+        let lost = || error!(Device, "{} has lost its completion queue; see the log", self.device.info.name);
+        Some(self.queue).filter(|queue| !queue.is_null()).ok_or_else(lost)
     }
 
     fn channel_fd(&self) -> RawFd {
@@ -108,16 +123,15 @@ fn clamp_depth(wanted: u32, device_max: c_int) -> c_int {
 
 impl Queues for VerbsQueues {
     fn depth(&self) -> u32 {
-        // SAFETY: the queue is alive, and is never resized.
-        unsafe { (*self.queue).cqe as u32 }
+        self.depth
     }
 
     fn create_pair(&mut self, depth: u32) -> Result<QueuePair> {
         let context = &self.device.context;
         let depth = clamp_depth(depth, self.device.limits.max_qp_wr);
         let mut request = abi::QpInitAttr {
-            send_cq: self.queue,
-            recv_cq: self.queue,
+            send_cq: self.queue()?,
+            recv_cq: self.queue()?,
             // No receive is ever posted, but not every provider takes an empty receive queue.
             cap: abi::QpCap {
                 max_send_wr: depth as u32,
@@ -186,9 +200,22 @@ impl Queues for VerbsQueues {
         Ok(())
     }
 
+    fn rebuild(&mut self) -> Result<()> {
+        let pairs: Vec<u32> = self.pairs.keys().copied().collect();
+        pairs.into_iter().try_for_each(|pair| self.destroy_pair(pair))?;
+        // The old one goes first, as there may be locked memory for only one. Its unread events go with it.
+        if let Ok(queue) = self.queue() {
+            // SAFETY: the queue is alive and has no pairs, and is forgotten below if it goes.
+            check(unsafe { (self.device.context.verbs.ibv_destroy_cq)(queue) })
+                .map_err(|cause| self.failure("destroy its completion queue", &cause))?;
+            self.queue = ptr::null_mut();
+        }
+        self.create_queue(self.depth)
+    }
+
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
         // SAFETY: the queue is alive, and `polled` has room for the number asked for.
-        let code = unsafe { (self.poll_cq)(self.queue, POLL_BATCH as c_int, self.polled.as_mut_ptr()) };
+        let code = unsafe { (self.poll_cq)(self.queue()?, POLL_BATCH as c_int, self.polled.as_mut_ptr()) };
         let count = usize::try_from(code).map_err(|_| {
             error!(Device, "{} cannot poll its completion queue: code {code}", self.device.info.name)
         })?;
@@ -199,7 +226,7 @@ impl Queues for VerbsQueues {
 
     fn arm(&mut self) -> Result<()> {
         // SAFETY: the queue is alive.
-        check(unsafe { (self.req_notify_cq)(self.queue, 0) })
+        check(unsafe { (self.req_notify_cq)(self.queue()?, 0) })
             .map_err(|cause| self.failure("arm its completion queue", &cause))
     }
 
@@ -208,7 +235,11 @@ impl Queues for VerbsQueues {
         // SAFETY: `open` made the channel on this context, and made it non-blocking.
         let wake_ups = unsafe { events::drain_wake_ups(context, self.channel) };
         // Reading fails for good once the device has been removed.
-        let others = if self.takes_events { events::drain_async(context, info.port, events) } else { Ok(()) };
+        let others = if self.takes_events {
+            events::drain_async(context, info.port, self.queue, events)
+        } else {
+            Ok(())
+        };
         if let Err(cause) = others.and(wake_ups) {
             log::debug!("{}", self.failure("read its events", &cause));
             events.push(Event::DeviceFailed);
