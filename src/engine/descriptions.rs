@@ -19,10 +19,14 @@ pub struct Description {
 }
 
 /// A peer's last description.
+#[derive(Default)]
 pub struct Described {
-    description: Arc<Description>,
+    last: Option<Arc<Description>>,
     /// `None` once it is known to be out of date.
     holds_for: Option<Validity>,
+    /// Each fetch and each refresh takes a turn as it begins. A slow fetch must not undo a later one of either.
+    turns: u64,
+    newest_turn: u64,
 }
 
 #[derive(Clone)]
@@ -43,20 +47,37 @@ impl Validity {
     }
 }
 
-impl Peer {
-    pub(super) fn outdate_description(&self) {
-        lock(&self.described).iter_mut().for_each(|described| described.holds_for = None);
+impl Described {
+    fn take_turn(&mut self) -> u64 {
+        self.turns += 1;
+        self.turns
     }
 
-    fn remember(&self, descriptor: Descriptor, holds_for: Validity) -> Arc<Description> {
+    fn current(&self, now: &Validity) -> Option<Arc<Description>> {
+        self.last.clone().filter(|_| self.holds_for.as_ref().is_some_and(|then| then.is(now)))
+    }
+
+    fn outdate(&mut self) {
+        (self.holds_for, self.newest_turn) = (None, self.take_turn());
+    }
+
+    fn remember(&mut self, turn: u64, descriptor: Descriptor, holds_for: Validity) -> Arc<Description> {
         static LAST_VERSION: AtomicU64 = AtomicU64::new(0);
-        let mut described = lock(&self.described);
-        let same = described.take().map(|last| last.description).filter(|last| last.descriptor == descriptor);
-        let description = same.unwrap_or_else(|| {
-            Arc::new(Description { version: LAST_VERSION.fetch_add(1, Relaxed) + 1, descriptor })
-        });
-        *described = Some(Described { description: description.clone(), holds_for: Some(holds_for) });
+        let description =
+            self.last.clone().filter(|last| last.descriptor == descriptor).unwrap_or_else(|| {
+                Arc::new(Description { version: LAST_VERSION.fetch_add(1, Relaxed) + 1, descriptor })
+            });
+        if turn > self.newest_turn {
+            (self.last, self.holds_for, self.newest_turn) =
+                (Some(description.clone()), Some(holds_for), turn);
+        }
         description
+    }
+}
+
+impl Peer {
+    pub(super) fn outdate_description(&self) {
+        lock(&self.described).outdate();
     }
 }
 
@@ -79,30 +100,31 @@ impl Engine {
         let now = self.validity_now(&peer);
         let is_own = matches!(now, Validity::Own { .. });
         let may_reuse = is_own || (!afresh && self.settings.keep_descriptions);
-        let last = match &*lock(&peer.described) {
-            Some(Described { description, holds_for: Some(then) }) if may_reuse && then.is(&now) => {
-                return Ok(description.clone());
-            }
-            last => last.as_ref().map(|last| last.description.clone()),
-        };
+        let mut described = lock(&peer.described);
+        if let Some(current) = described.current(&now).filter(|_| may_reuse) {
+            return Ok(current);
+        }
+        let (last, turn) = (described.last.clone(), described.take_turn());
+        drop(described);
         if is_own {
-            return Ok(peer.remember(self.descriptor(true), now));
+            let descriptor = self.descriptor(true);
+            return Ok(lock(&peer.described).remember(turn, descriptor, now));
         }
         let (engine, name) = (self.clone(), peer.name.clone());
-        let fetched = self.runtime.block_on(async move { engine.fetch_description(&peer).await });
+        let fetched = self.runtime.block_on(async move { engine.fetch_description(&peer, turn).await });
         fetched.or_else(|why| {
             last.filter(|_| !afresh).ok_or_else(|| why.context(format_args!("cannot describe {name}")))
         })
     }
 
-    async fn fetch_description(self: &Arc<Self>, peer: &Arc<Peer>) -> Result<Arc<Description>> {
+    async fn fetch_description(self: &Arc<Self>, peer: &Arc<Peer>, turn: u64) -> Result<Arc<Description>> {
         // Only a connection shows when the peer restarts, and so when its addresses turn wrong.
         peer.reach(self).get().await?;
         let era = peer.era();
         // A Weir peer leaves its buffers out for a caller that it knows to be Weir.
         let caller = Descriptor { weir: None, ..self.introduction() };
         let found = self.directory.find(&peer.name, &caller).await?;
-        Ok(peer.remember(found.descriptor, Validity::Peer(era)))
+        Ok(lock(&peer.described).remember(turn, found.descriptor, Validity::Peer(era)))
     }
 
     /// Succeeds if the engine of that name answers now. It opens no segment.
@@ -123,5 +145,25 @@ impl Engine {
             Ok(())
         });
         answered.map_err(|why| why.context(format_args!("{name} does not answer")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_fetch_undoes_neither_a_refresh_nor_a_later_fetch() {
+        let (mut described, now) = (Described::default(), Validity::Peer(Era::default()));
+        let named = |name: &str| Descriptor { name: name.into(), ..Descriptor::default() };
+        let slow = described.take_turn();
+        described.outdate();
+        described.remember(slow, named("old"), now.clone());
+        assert!(described.current(&now).is_none());
+
+        let (slow, quick) = (described.take_turn(), described.take_turn());
+        described.remember(quick, named("new"), now.clone());
+        assert_eq!(described.remember(slow, named("old"), now.clone()).descriptor.name, "old");
+        assert_eq!(described.current(&now).unwrap().descriptor.name, "new");
     }
 }

@@ -24,7 +24,7 @@ pub struct Peer {
     pub key: u64,
     pub name: Arc<str>,
     state: Mutex<State>,
-    pub(super) described: Mutex<Option<Described>>,
+    pub(super) described: Mutex<Described>,
 }
 
 /// How a peer that has answered takes notices.
