@@ -1,4 +1,5 @@
-// Scatter transfers, on ordinary batches: one for each peer, so that a slow one delays no other's callbacks.
+// Scatter transfers, on ordinary batches: one for each peer and direction, so that a slow peer delays
+// no other's callbacks.
 #ifndef WEIR_BRIDGE_SCATTER_H
 #define WEIR_BRIDGE_SCATTER_H
 
@@ -19,14 +20,13 @@ class Scatter {
   using Range = mooncake::TransferEngine::ScatterTransferRange;
 
   Scatter(transfer_engine_t engine, const std::vector<Range> &ranges) : engine_(engine) {
-    std::map<std::string, Share> shares;
+    std::map<Route, Share> shares;
     for (const Range &range : ranges) {
       callbacks_.push_back(range.on_fragment_complete);
-      add(range, callbacks_.size() - 1, shares[range.remote_segment]);
+      add(range, callbacks_.size() - 1, shares[{range.remote_segment, range.opcode}]);
     }
-    running_.reserve(shares.size());
-    for (auto &[name, share] : shares) {
-      if (!share.requests.empty()) launch(name, share);
+    for (auto &[route, share] : shares) {
+      if (!share.descs.empty()) launch(route, std::move(share));
     }
   }
 
@@ -39,7 +39,10 @@ class Scatter {
     for (milliseconds pause{0};;) {
       for (Share &share : running_) collect(share, std::exchange(pause, {}));
       std::erase_if(running_, [](const Share &share) { return share.reported == share.fragments.size(); });
-      if (running_.empty()) return first_failure_;
+      if (running_.empty()) {
+        callbacks_.clear();
+        return first_failure_;
+      }
       std::chrono::nanoseconds waited = std::chrono::steady_clock::now() - began;
       if (waited >= limit) return Status::Clock("the scatter transfer is still running; wait for it again");
       pause = std::min(std::chrono::duration_cast<milliseconds>(limit - waited), kLongestPause);
@@ -54,10 +57,12 @@ class Scatter {
     size_t range, index;
   };
 
-  // The fragments that go to one peer.
+  using Route = std::pair<std::string, Request::OpCode>;
+
+  // The fragments of one batch.
   struct Share {
     std::vector<Fragment> fragments;
-    std::vector<transfer_request_t> requests;
+    std::vector<weir_op_desc_t> descs;
     batch_id_t batch = INVALID_BATCH;
     size_t reported = 0;
   };
@@ -93,26 +98,43 @@ class Scatter {
         report({number, i}, Status::OK());
       } else {
         share.fragments.push_back({number, i});
-        share.requests.push_back({range.opcode, reinterpret_cast<void *>(local + range.local_offsets[i]), -1,
-                                  range.remote_base_offset + range.remote_offsets[i], range.lengths[i]});
+        share.descs.push_back({local + range.local_offsets[i],
+                               range.remote_base_offset + range.remote_offsets[i], range.lengths[i]});
       }
     }
   }
 
-  void launch(const std::string &name, Share &share) {
-    segment_id_t segment = engine_ ? weir_open_segment(engine_, c_string(name)) : -1;
-    if (segment < 0) return fail(share, status_of(WEIR_ERR_INVALID));
-    for (transfer_request_t &request : share.requests) request.target_id = segment;
-    share.batch = weir_allocate_batch_id(engine_, share.requests.size());
-    if (share.batch == INVALID_BATCH) return fail(share, status_of(WEIR_ERR_LIMIT));
-    if (int result =
-            weir_submit_transfer(engine_, share.batch, share.requests.data(), share.requests.size())) {
-      Status failure = status_of(result);
-      weir_free_batch_id(engine_, share.batch);
+  // By name, because opening a segment would wait for its peer.
+  int start(const Route &route, Share &share, size_t count) const {
+    if (!engine_) return WEIR_ERR_INVALID;
+    return weir_transfer_async(engine_, c_string(route.first), static_cast<weir_op_t>(route.second),
+                               share.descs.data(), count, &share.batch);
+  }
+
+  void launch(const Route &route, Share share) {
+    int result = start(route, share, share.descs.size());
+    if (result == 0) {
+      std::vector<weir_op_desc_t>().swap(share.descs);
+      return running_.push_back(std::move(share));
+    }
+    // Weir takes all of a submit or none. If it takes an empty one, some fragment is at fault, and halving
+    // finds it.
+    Status failure = status_of(result);
+    if (result != WEIR_ERR_INVALID || share.descs.size() == 1 || start(route, share, 0) != 0) {
       return fail(share, failure);
     }
-    std::vector<transfer_request_t>().swap(share.requests);
-    running_.push_back(std::move(share));
+    weir_free_batch_id(engine_, share.batch);
+    Share later{split_off(share.fragments), split_off(share.descs)};
+    launch(route, std::move(share));
+    launch(route, std::move(later));
+  }
+
+  // Takes away the second half.
+  template <class T>
+  static std::vector<T> split_off(std::vector<T> &all) {
+    std::vector<T> half(all.begin() + all.size() / 2, all.end());
+    all.resize(all.size() / 2);
+    return half;
   }
 
   void fail(Share &share, const Status &failure) {

@@ -41,6 +41,17 @@ TEST(fragments_go_to_several_peers_both_ways) {
   CHECK_THAT(node.engine.transferScatter({}).ok() && counter(node.engine, "batches") == 0);
 }
 
+TEST(one_peer_is_read_and_written_at_once) {
+  Node node, peer;
+  Scatter in{{0}, {0}, {100}}, out{{100}, {100}, {100}};
+  Bytes mine = node.bytes, theirs = peer.bytes;
+  std::copy_n(&peer.bytes[0], 100, &mine[0]);
+  std::copy_n(&node.bytes[100], 100, &theirs[100]);
+  CHECK_OK(node.engine.transferScatter({in.range(kRead, node.bytes, peer.name, peer.bytes),
+                                        out.range(kWrite, node.bytes, peer.name, peer.bytes)}));
+  CHECK_THAT(node.bytes == mine && peer.bytes == theirs);
+}
+
 TEST(a_fragment_out_of_bounds_fails_alone) {
   Node node, peer;
   // The bounds are tighter than the regions, so only the scatter's own check can refuse these.
@@ -54,32 +65,70 @@ TEST(a_fragment_out_of_bounds_fails_alone) {
   CHECK_THAT(scatter.ended({kInvalid, kInvalid, kInvalid, kInvalid, kInvalid, kOk, kInvalid}));
 }
 
+TEST(a_fragment_that_weir_refuses_fails_alone) {
+  Node node, peer;
+  Bytes local(100), wanted = local;
+  CHECK_THAT(node.engine.registerLocalMemory(local.data(), 50) == 0);
+  // Two of them run over the region's end.
+  Scatter scatter{{0, 45, 10, 49, 60}, {0, 45, 10, 49, 60}, {5, 10, 5, 2, 5}};
+  for (size_t at : {0, 10, 60}) std::copy_n(&peer.bytes[at], 5, &wanted[at]);
+  Status result = node.engine.transferScatter({scatter.range(kRead, local, peer.name, peer.bytes)});
+  CHECK_THAT(scatter.ended({kOk, kInvalid, kOk, kInvalid, kOk}) && local == wanted);
+  CHECK_THAT(result.message().find("only partly") != std::string::npos);
+  CHECK_THAT(counter(node.engine, "batches") == 0);
+  node.engine.freeEngine();
+}
+
+TEST(a_frozen_peer_that_was_never_opened_delays_no_other) {
+  setenv("MC_TRANSFER_TIMEOUT", "10", 1);
+  Remote remote;
+  Node node, quick;
+  Bytes elsewhere(kSize);
+  Scatter slow{{0}, {0}, {kSize}}, fast = slow;
+  remote.freeze();
+  auto operation = node.engine.submitScatter({slow.range(kRead, node.bytes, remote.name, remote.bytes),
+                                              fast.range(kRead, elsewhere, quick.name, quick.bytes)});
+  while (fast.results.empty()) operation.waitFor(1ms);
+  CHECK_THAT(slow.results.empty() && elsewhere == quick.bytes);
+  remote.thaw();
+  CHECK_THAT(operation.wait().ok() && node.bytes == remote.bytes);
+}
+
+TEST(a_finished_operation_lets_go_of_its_callbacks) {
+  Node node, peer;
+  Scatter scatter{{0}, {0}, {1}};
+  auto held = std::make_shared<int>();
+  std::vector ranges{scatter.range(kRead, node.bytes, peer.name, peer.bytes)};
+  ranges[0].on_fragment_complete = [held](size_t, const Status &) {};
+  auto operation = node.engine.submitScatter(ranges);
+  ranges.clear();
+  CHECK_THAT(operation.wait().ok() && held.use_count() == 1);
+}
+
 TEST(every_kind_of_failure_calls_back_once) {
   Node node, peer;
   Scatter uneven{{0, 1}, {0}, {1, 1}}, one{{0}, {0}, {1}}, null = one, nameless = one, nobody = one,
                                                            wraps = one;
-  Scatter refused{{0, 1}, {0, 1 << 30}, {1, 1}};
+  Scatter refused{{0, 1}, {0, 1 << 30}, {1, 1}}, misnamed = refused;
   std::vector ranges{uneven.range(kRead, node.bytes, peer.name, peer.bytes),
                      null.range(kRead, node.bytes, peer.name, peer.bytes),
                      nameless.range(kRead, node.bytes, "", peer.bytes),
                      nobody.range(kRead, node.bytes, "127.0.0.1:1", peer.bytes),
                      wraps.range(kRead, node.bytes, peer.name, peer.bytes),
-                     refused.range(kRead, node.bytes, peer.name, peer.bytes)};
+                     refused.range(kRead, node.bytes, peer.name, peer.bytes),
+                     misnamed.range(kRead, node.bytes, "no name", peer.bytes)};
   ranges[1].local_buffer = nullptr;
   ranges[4].remote_base_offset = UINT64_MAX;
-  ranges[5].remote_size = SIZE_MAX / 2;
+  ranges[5].remote_size = ranges[6].remote_size = SIZE_MAX / 2;
   CHECK_THAT(node.engine.transferScatter(ranges).IsInvalidArgument());
-  CHECK_THAT(uneven.ended({kInvalid, kInvalid}) && refused.ended({kOk, Status::Code::kSocket}));
-  for (Scatter *each : {&null, &nameless, &nobody, &wraps}) CHECK_THAT(each->ended({kInvalid}));
+  CHECK_THAT(uneven.ended({kInvalid, kInvalid}) && misnamed.ended({kInvalid, kInvalid}));
+  CHECK_THAT(refused.ended({kOk, Status::Code::kSocket}) && nobody.ended({Status::Code::kSocket}));
+  for (Scatter *each : {&null, &nameless, &wraps}) CHECK_THAT(each->ended({kInvalid}));
 
-  TransferEngine idle, bare;
-  CHECK_THAT(bare.init(P2PHANDSHAKE, "127.0.0.1:0") == 0);
-  for (TransferEngine *engine : {&idle, &bare}) {
-    one.results.clear();
-    CHECK_THAT(!engine->transferScatter({one.range(kRead, node.bytes, peer.name, peer.bytes)}).ok());
-    CHECK_THAT(one.ended({kInvalid}));
-  }
-  CHECK_THAT(counter(bare, "batches") == 0 && counter(node.engine, "batches") == 0);
+  TransferEngine idle;
+  CHECK_THAT(!idle.transferScatter({one.range(kRead, node.bytes, peer.name, peer.bytes)}).ok());
+  CHECK_SAYS("call init first");
+  CHECK_THAT(one.ended({kInvalid}) && counter(node.engine, "batches") == 0);
 }
 
 TEST(a_callback_that_throws_stops_no_other) {
