@@ -117,3 +117,22 @@ function(_weir_probe_headers include_dir result)
   endif()
   set(${result} ${macros} PARENT_SCOPE)
 endfunction()
+
+# Up to 0.3.12.post1, Store has peers read an offload buffer that it registered as private, which Weir refuses.
+# Opening all memory is the user's choice. It adds a macro to the caller's `macros`.
+function(_weir_probe_offload directory store_dir)
+  set(option WEIR_BRIDGE_OPEN_ALL_MEMORY)
+  _weir_option_is_on("${directory}" ${option} opens)
+  _weir_option_is_on("${directory}" WITH_STORE has_store)
+  if(opens)
+    set(macros ${macros} ${option} PARENT_SCOPE)
+  elseif(has_store AND NOT DEFINED ${option} AND EXISTS "${store_dir}/src/file_storage.cpp")
+    _weir_read_header("${store_dir}/src/file_storage.cpp" storage)
+    if(storage MATCHES "RegisterLocalMemory ?\\([^;]*kWildcardLocation, ?false")
+      message(WARNING "Store's disk offload will not work in this build: this release has peers read a buffer that "
+        "it registers without remote_accessible, and Weir enforces that flag. To use offload, configure with "
+        "-D${option}=ON, which opens all registered memory to peers, as this release's own engine does. "
+        "If you do not use offload, -D${option}=OFF silences this.")
+    endif()
+  endif()
+endfunction()

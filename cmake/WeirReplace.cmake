@@ -149,6 +149,7 @@ function(weir_replace_transfer_engine)
 
   _weir_refuse_options("${source_dir}")
   _weir_probe_headers("${engine_dir}/include" macros)
+  _weir_probe_offload("${source_dir}" "${engine_dir}/../mooncake-store")
   _weir_drop_transports("${source_dir}")
   _weir_drop_engine("${source_dir}" "${engine_dir}/include")
   _weir_drop_tests("${engine_dir}")

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Instant;
 
-use super::transfer::Transfer;
+use super::transfer::{OFFLOAD_HINT, Transfer};
 use crate::base::error::{Error, error};
 use crate::directory::Found;
 use crate::flow::{Cut, Flow, LaneId, Slice};
@@ -115,7 +115,7 @@ impl RemoteMap {
             None => Err(Cut::Refuse(error!(
                 Refused,
                 "the remote range is not, or no longer, inside memory that the peer has registered as \
-                 remote_accessible; check its address and length"
+                 remote_accessible; check its address and length. {OFFLOAD_HINT}"
             ))),
         }
     }

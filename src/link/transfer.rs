@@ -201,6 +201,10 @@ pub fn fenced() -> Error {
     )
 }
 
+/// Those releases have peers read a private buffer, and their users never chose the flag.
+pub const OFFLOAD_HINT: &str =
+    "Mooncake Store's disk offload before 0.3.13 needs the peer built with -DWEIR_BRIDGE_OPEN_ALL_MEMORY=ON";
+
 /// What the target's verdict means to the initiator.
 pub fn refusal(verdict: Verdict) -> Error {
     match verdict {
@@ -211,7 +215,7 @@ pub fn refusal(verdict: Verdict) -> Error {
             )
         }
         Verdict::NotAccessible => {
-            error!(Refused, "the peer registered the remote range without remote_accessible")
+            error!(Refused, "the peer registered the remote range without remote_accessible; {OFFLOAD_HINT}")
         }
         Verdict::Unregistered => {
             error!(NotRegistered, "the peer unregistered the remote region before it ended")

@@ -137,6 +137,27 @@ refuses_each_option() {
   refused 'USE_EFA: ' configure_fixture
 }
 
+# Configures with the further arguments. $1 counts the warnings, and $2 the bridges that open all memory.
+offload_gives() {
+  configure_fixture "${@:3}" >configured 2>&1
+  same "$1" "$(tr -s ' \n' ' ' <configured | grep -c 'offload will not work.* -DWEIR_BRIDGE_OPEN_ALL_MEMORY=ON')"
+  same "$2" "$(grep -c '"command".* -DWEIR_BRIDGE_OPEN_ALL_MEMORY .*weir_bridge\.cpp' build/compile_commands.json)"
+}
+
+probes_offload() {
+  local storage=mooncake/mooncake-store/src/file_storage.cpp
+  new_fixture
+  mkdir "${storage%/*}"
+  printf 'void f() { RegisterLocalMemory(\n  base(), size,\n  kWildcardLocation, true, false); }\n' >"$storage"
+  offload_gives 0 0 -DWITH_STORE=ON
+  sed -i 's/true/false/' "$storage"
+  offload_gives 1 0
+  offload_gives 0 0 -DWITH_STORE=OFF
+  offload_gives 0 1 -DWITH_STORE=ON -DWEIR_BRIDGE_OPEN_ALL_MEMORY=ON
+  offload_gives 0 0 -DWEIR_BRIDGE_OPEN_ALL_MEMORY=OFF
+  offload_gives 0 1 -UWEIR_BRIDGE_OPEN_ALL_MEMORY -DCMAKE_CXX_FLAGS=-DWEIR_BRIDGE_OPEN_ALL_MEMORY
+}
+
 # Edits the newest header with sed script $2, which must then be refused with the words $1.
 refuses_header() {
   with_features "${features[@]}"
@@ -186,5 +207,6 @@ check_injection() {
   for route in find_package add_subdirectory; do check injects_subdirectory "$route"; done
   check takes_other_spellings
   check probes_each_feature
+  check probes_offload
   for what in each_option other_methods other_parts misuse; do check "refuses_$what"; done
 }
