@@ -44,7 +44,9 @@ class Engine final : public Core {
   // The lock also keeps a second caller from returning before the memory is fenced.
   void stop() {
     std::lock_guard<std::mutex> lock(mutex_);
-    weir_destroy_transfer_engine(handle.exchange(nullptr));
+    // In this order, or another thread would take "not running" to mean that its memory is free already.
+    weir_destroy_transfer_engine(handle.load());
+    handle.store(nullptr);
     view_.reset();
     installed_.clear();
   }

@@ -142,6 +142,7 @@ TEST(private_memory_is_the_local_side_and_never_the_remote) {
   request = other.request(kRead, one);
   request.target_offset = address_of(own);
   CHECK_THAT(transfer(other.engine, {request}) == Transport::FAILED);
+  CHECK_SAYS("Store's disk offload");
   CHECK_THAT(one.engine.unregisterLocalMemory(own.data()) == 0);
 }
 
@@ -238,6 +239,37 @@ TEST(held_metadata_does_not_keep_memory_open) {
   CHECK_THAT(transfer(user.engine, {request}) == Transport::FAILED);
   CHECK_THAT(desc->buffers.at(0).addr == request.target_offset);
   CHECK_THAT(!metadata->getSegmentDescByID(LOCAL_SEGMENT_ID) && metadata->updateLocalSegmentDesc() < 0);
+}
+
+static std::function<void()> before_destroy;
+
+// The linker sends the bridge's call through here.
+extern "C" void __real_weir_destroy_transfer_engine(transfer_engine_t engine);
+extern "C" void __wrap_weir_destroy_transfer_engine(transfer_engine_t engine) {
+  if (auto action = std::exchange(before_destroy, nullptr)) action();
+  __real_weir_destroy_transfer_engine(engine);
+}
+
+TEST(no_thread_gets_its_memory_back_before_free_engine_has_fenced_it) {
+  Remote remote;
+  Node node;
+  Bytes sink(kSize);
+  SegmentID segment = node.engine.openSegment(remote.name);
+  remote.freeze();
+  BatchID batch = node.engine.allocateBatchID(1);
+  TransferRequest request{kRead, sink.data(), segment, address_of(remote.bytes), kSize};
+  CHECK_OK(node.engine.submitTransfer(batch, {request}));
+  TransferStatus during{Transport::INVALID, 0}, after;
+  int unregistered = 1;
+  before_destroy = [&] {
+    std::thread([&] {
+      node.engine.getTransferStatus(batch, 0, during);
+      unregistered = node.engine.unregisterLocalMemory(node.bytes.data());
+    }).join();
+  };
+  node.engine.freeEngine();
+  CHECK_THAT(during.s == Transport::WAITING && unregistered == 0);
+  CHECK_THAT(!node.engine.getTransferStatus(batch, 0, after).ok() && after.s == Transport::FAILED);
 }
 
 TEST(transports_are_named_tokens_that_work) {
