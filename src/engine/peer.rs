@@ -195,6 +195,10 @@ impl Peer {
         answer
     }
 
+    pub(super) fn progress_at(&self, engine: &Engine) -> Option<Instant> {
+        self.lanes(engine, &lock(&self.state)).filter_map(|(link, lane)| link.progress_at(lane)).max()
+    }
+
     fn has_work(&self, engine: &Engine, state: &State) -> bool {
         self.lanes(engine, state).any(|(link, lane)| link.has_work(lane))
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::links::Links;
@@ -133,6 +133,11 @@ impl Engine {
         let reached =
             self.runtime.block_on(async move { within(timeout, answer.get()).await.ok_or_else(silent)? });
         reached.map(drop).map_err(|why| why.context(format_args!("cannot connect to {}", peer.name)))
+    }
+
+    /// When work that was submitted to this peer last got somewhere.
+    pub fn progress_at(&self, name: &str) -> Option<Instant> {
+        self.known(name)?.0.progress_at(self)
     }
 
     /// Drops the peer's connection. Work that was on it goes again on a new one.

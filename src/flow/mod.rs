@@ -238,6 +238,11 @@ impl<J: Job> Flow<J> {
         self.lanes.get(&lane).is_some_and(|lane| lane.jobs.values().any(|job| !job.has_ended()))
     }
 
+    /// When a burst on the lane last got somewhere.
+    pub fn progress_at(&self, lane: LaneId) -> Option<Instant> {
+        self.lanes.get(&lane)?.progress_at
+    }
+
     /// Whether there is nothing to post, retire or time.
     pub fn is_idle(&self) -> bool {
         self.jobs == 0

@@ -76,6 +76,7 @@ pub trait Link: Driven {
     /// Gives up the chosen jobs that have no burst out.
     fn take_jobs(&self, lane: LaneId, chosen: &dyn Fn(&Tracked<Transfer>) -> bool) -> Vec<Tracked<Transfer>>;
     fn has_work(&self, lane: LaneId) -> bool;
+    fn progress_at(&self, lane: LaneId) -> Option<Instant>;
     /// Takes a turn unless someone else is taking one. Gives whether anything moved.
     fn assist(&self) -> bool;
     /// Keeps the thread at work while a caller sleeps. Each `true` is followed by one `false`.
@@ -247,6 +248,10 @@ impl<M: Carrier> Link for Worker<M> {
 
     fn has_work(&self, lane: LaneId) -> bool {
         self.with(|machine| machine.flow().has_work(lane)).unwrap_or(false)
+    }
+
+    fn progress_at(&self, lane: LaneId) -> Option<Instant> {
+        self.with(|machine| machine.flow().progress_at(lane)).ok()?
     }
 
     fn assist(&self) -> bool {
