@@ -38,6 +38,8 @@ endif()
 
 if(WEIR_INSTALL)
   install(DIRECTORY include/hixl DESTINATION include)
+  # To go ahead of CANN's in a Mooncake build, where Weir's other headers would hide Mooncake's own.
+  install(DIRECTORY include/hixl DESTINATION lib/weir/ascend/include)
   # For TENT, which links cann_hixl. Only a linker looks for this name: as a .so it would also hide the
   # vendor's own from the vendor's libraries in guard mode.
   file(MAKE_DIRECTORY "${weir_ascend_dir}")
