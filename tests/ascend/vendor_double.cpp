@@ -3,7 +3,8 @@
 //  - Each descriptor takes one of an engine's 2,048 completion-queue entries when its call is posted.
 //  - A call that overruns the queue wedges the engine: it and every later one answer 103901 at their timeout.
 //  - A call that times out keeps its entries until its peer is disconnected.
-//  - It calls its own methods through their symbols, as the real one does.
+//  - It calls its own methods through their symbols, as the real one does, even while it is constructed.
+//  - Connecting to the peer "throw" throws.
 //
 // Bytes cross a Unix socket, and reach memory through the runtime's double, so a caller needs a context.
 // long vendorDoubleCount(name) gives high_water, in_use, or the calls of a method.
@@ -19,6 +20,7 @@
 #include <cstring>
 #include <mutex>
 #include <set>
+#include <stdexcept>
 #include <string>
 #include <thread>
 
@@ -158,7 +160,7 @@ extern "C" long vendorDoubleCount(const char *name) {
   return counts[name];
 }
 
-AdxlEngine::AdxlEngine() : state_(new State) {}
+AdxlEngine::AdxlEngine() : state_(new State) { Finalize(); }
 
 AdxlEngine::~AdxlEngine() {
   Count("destructor");
@@ -182,7 +184,7 @@ Status AdxlEngine::Initialize(const AscendString &name, const std::map<AscendStr
 }
 
 void AdxlEngine::Finalize() {
-  if (!state_->server.joinable()) return;
+  if (!state_->server.joinable()) return Count("Finalize at rest");
   Count(__func__);
   shutdown(state_->listener.fd, SHUT_RDWR);
   state_->server.join();
@@ -207,6 +209,7 @@ Status AdxlEngine::DeregisterMem(MemHandle handle) {
 Status AdxlEngine::Connect(const AscendString &peer, int32_t) {
   Hold hold(lock);
   Count(__func__);
+  if (strcmp(peer.GetString(), "throw") == 0) throw std::runtime_error("on purpose");
   if (!Socket().Attach(connect, peer.GetString())) return FAILED;
   return state_->links.emplace(peer.GetString(), 0).second ? SUCCESS : ALREADY_CONNECTED;
 }

@@ -9,14 +9,13 @@ namespace {
 
 constexpr int32_t kFeatureAutoConnect = 0;
 
-// Runs `own`, unless the object is the vendor's: then the call goes straight back to it.
+// Runs `own`, unless the object is the vendor's: then the call goes straight back to it, and so does
+// any exception, which the vendor may be counting on.
 template <auto method, typename Own, typename... Arguments>
 Status Method(Own own, Object *self, const Arguments &...arguments) {
-  return Contained([&] {
-    const VendorLibrary *vendor = OwnerOf(self);
-    if (!vendor) return own();
-    return vendor->*method ? (vendor->*method)(self, arguments...) : WEIR_SYNC_UNSUPPORTED;
-  });
+  const VendorLibrary *vendor = OwnerOf(self);
+  if (!vendor) return Contained(own);
+  return vendor->*method ? (vendor->*method)(self, arguments...) : WEIR_SYNC_UNSUPPORTED;
 }
 
 // As `Method`, for those that give nothing.

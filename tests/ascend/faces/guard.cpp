@@ -70,7 +70,23 @@ CASE(guard_passes_the_vendors_own_calls_back, kOnce) {
   for (const char *call : {"RegisterMem host", "Finalize", "destructor"}) CHECK_EQ(VendorCount(call), 1);
   // Nothing but the vendor itself called these.
   for (const char *call : {"Connect", "Disconnect", "DeregisterMem"}) CHECK_EQ(VendorCount(call), 1);
+  // From its constructor and its destructor.
+  CHECK_EQ(VendorCount("Finalize at rest"), 2);
   CHECK(TakeWarnings().empty());
+}
+
+CASE(guard_catches_the_vendors_exceptions, kOnce) {
+  setenv("WEIR_ADXL_CREDITS", "1", 1);
+  Guard();
+  Buffer buffer(kPinned, 16);
+  Node node;
+  const Descs descs{{buffer.address, buffer.address + 8, 8}};
+  TransferReq request;
+  CHECK_EQ(node.Connect("throw", kLong), FAILED);
+  CHECK_EQ(node.TransferSync("throw", READ, descs, kLong), FAILED);
+  CHECK_EQ(node.TransferAsync("throw", READ, descs, {}, request), FAILED);
+  CHECK_EQ(TakeWarnings().size(), 3);
+  CHECK_EQ(node.Move(false, node.name, READ, descs), SUCCESS);
 }
 
 CASE(guard_forwards_the_static_functions, kOnce) {
