@@ -7,6 +7,7 @@ mod options;
 mod requests;
 mod status;
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -22,8 +23,23 @@ use guard::{Guard, Vendor};
 use native::Native;
 use requests::{Request, Requests};
 
-/// `disconnect` lets earlier transfers finish, unless nothing has moved for this long.
+/// `disconnect` lets earlier transfers finish, unless their peer has moved nothing for this long.
 const STALL: Duration = Duration::from_millis(500);
+
+thread_local! {
+    /// The request that this thread polled last, if it was still running.
+    static AWAITED: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+/// What a `disconnect` found still running from before it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Unfinished {
+    Nothing,
+    /// They have been stopped.
+    Requests,
+    /// Blocking calls, which the mover must stop.
+    Calls,
+}
 
 /// Laid out as ADXL's `TransferOpDesc`, so that a caller's vector need not be copied.
 #[repr(C)]
@@ -47,14 +63,13 @@ trait Mover: Send + Sync {
     unsafe fn register(&self, memory: Memory) -> Outcome<u64>;
     fn deregister(&self, handle: u64) -> Outcome;
     fn connect(&self, peer: &str, timeout: Duration) -> Outcome;
-    /// With `is_busy`, transfers from before are still running, and must be stopped.
-    fn disconnect(&self, peer: &str, is_busy: bool, deadline: Instant) -> Outcome;
+    fn disconnect(&self, peer: &str, unfinished: Unfinished, deadline: Instant) -> Outcome;
     unsafe fn transfer(&self, peer: &str, op: Op, descriptors: &[Descriptor], timeout: Duration) -> Outcome;
     unsafe fn start(&self, peer: &str, op: Op, descriptors: &[Descriptor]) -> Outcome<Arc<dyn Request>>;
     /// Follows each request that is reported as failed.
     fn recover(&self, peer: &str, failure: &Failure);
-    /// Changes while bytes move.
-    fn progress(&self) -> u64;
+    /// When work to `peer` last got somewhere, if that was within `STALL`.
+    fn progress_at(&self, peer: &str) -> Option<Instant>;
     fn stop(&self);
 }
 
@@ -113,21 +128,27 @@ impl Adxl {
     /// Ends the transfers to `peer` that began before it, and reclaims its requests.
     ///
     /// Mooncake disconnects to abandon requests, but also while its other threads use the link. So
-    /// work that is getting somewhere has most of `timeout` to finish.
+    /// work that is getting somewhere has most of `timeout` to finish, unless the caller has just been
+    /// told to wait for it. Then it is giving up, and has already handed the buffers back.
     pub fn disconnect(&self, peer: &str, timeout: Duration) -> Outcome {
         let (began, newest) = (Instant::now(), next_handle());
-        let (mut progress, mut moved_at) = (self.mover.progress(), began);
-        let mut is_busy = self.requests.is_busy(peer, newest);
-        while is_busy && began.elapsed() < timeout * 3 / 4 && moved_at.elapsed() < STALL {
-            std::thread::sleep(Duration::from_micros(200));
-            let earlier = std::mem::replace(&mut progress, self.mover.progress());
-            if progress != earlier {
-                moved_at = Instant::now();
+        let gives_up = AWAITED.get().is_some_and(|request| self.requests.is_open_to(peer, request));
+        let (grace, mut moved_at) = (if gives_up { Duration::ZERO } else { timeout * 3 / 4 }, began);
+        while self.requests.is_busy(peer, newest) && began.elapsed() < grace {
+            moved_at = self.mover.progress_at(peer).map_or(moved_at, |at| at.max(moved_at));
+            if moved_at.elapsed() >= STALL {
+                break;
             }
-            is_busy = self.requests.is_busy(peer, newest);
+            std::thread::sleep(Duration::from_micros(200));
         }
-        self.requests.reclaim(peer, newest, &error!(Cancelled, "Disconnect stopped the transfer to {peer}"));
-        self.mover.disconnect(peer, is_busy, began + timeout)
+        let why = error!(Cancelled, "Disconnect stopped the transfer to {peer}");
+        let unfinished =
+            match (self.requests.reclaim(peer, newest, &why), self.requests.has_call(peer, newest)) {
+                (_, true) => Unfinished::Calls,
+                (true, false) => Unfinished::Requests,
+                (false, false) => Unfinished::Nothing,
+            };
+        self.mover.disconnect(peer, unfinished, began + timeout)
     }
 
     /// # Safety
@@ -154,7 +175,9 @@ impl Adxl {
 
     /// `None` while the request runs. Its outcome is given once, and that frees it.
     pub fn poll(&self, request: u64) -> Outcome<Option<Outcome>> {
-        let Some((peer, outcome)) = self.requests.take_outcome(request)? else { return Ok(None) };
+        let ended = self.requests.take_outcome(request);
+        AWAITED.set(matches!(ended, Ok(None)).then_some(request));
+        let Some((peer, outcome)) = ended? else { return Ok(None) };
         if let Err(failure) = &outcome {
             if self.fail_together {
                 let why = error!(Cancelled, "it was stopped because another request to {peer} failed");

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::requests::Request;
-use super::{Descriptor, Failure, Memory, Mover, Outcome, next_handle, unknown_region};
+use super::{Descriptor, Failure, Memory, Mover, Outcome, Unfinished, next_handle, unknown_region};
 use crate::base::counters::NAMES;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::settings::Settings;
@@ -69,10 +69,12 @@ impl Mover for Native {
         Ok(self.engine.connect(self.resolve(peer), timeout)?)
     }
 
-    fn disconnect(&self, peer: &str, is_busy: bool, _: Instant) -> Outcome {
-        // An idle connection holds no user memory, so it stays for the next transfer.
-        if is_busy {
+    fn disconnect(&self, peer: &str, unfinished: Unfinished, _: Instant) -> Outcome {
+        if unfinished == Unfinished::Calls {
             self.engine.cancel_peer(self.resolve(peer))?;
+        }
+        // An idle connection holds no user memory, so it stays for the next transfer.
+        if unfinished != Unfinished::Nothing {
             self.engine.reconnect(self.resolve(peer), &error!(Cancelled, "Disconnect found it busy"));
         }
         Ok(())
@@ -98,9 +100,8 @@ impl Mover for Native {
         }
     }
 
-    fn progress(&self) -> u64 {
-        let started_here = |name: &str| name.ends_with(".read_bytes") || name.ends_with(".write_bytes");
-        self.counters().filter(|(name, _)| started_here(name)).map(|(_, bytes)| bytes).sum()
+    fn progress_at(&self, peer: &str) -> Option<Instant> {
+        self.engine.progress_at(self.resolve(peer))
     }
 
     fn stop(&self) {

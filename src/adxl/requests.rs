@@ -66,16 +66,27 @@ impl Requests {
         open.map(|(&handle, (_, request))| (handle, request.clone())).collect()
     }
 
+    pub fn is_open_to(&self, peer: &str, handle: u64) -> bool {
+        lock(&self.0).open.get(&handle).is_some_and(|(to, _)| **to == *peer)
+    }
+
+    pub fn has_call(&self, peer: &str, newest: u64) -> bool {
+        lock(&self.0).calls.range(..=newest).any(|(_, to)| **to == *peer)
+    }
+
     /// Whether a transfer to `peer` with a handle up to `newest` is still running.
     pub fn is_busy(&self, peer: &str, newest: u64) -> bool {
-        let has_call = lock(&self.0).calls.range(..=newest).any(|(_, to)| **to == *peer);
-        has_call || self.open_to(peer, newest).iter().any(|(_, request)| request.outcome().is_none())
+        self.has_call(peer, newest)
+            || self.open_to(peer, newest).iter().any(|(_, request)| request.outcome().is_none())
     }
 
     /// Stops and frees the requests to `peer` with a handle up to `newest`, keeping only their outcomes.
-    pub fn reclaim(&self, peer: &str, newest: u64, why: &Error) {
+    /// Gives whether any was still running.
+    pub fn reclaim(&self, peer: &str, newest: u64, why: &Error) -> bool {
+        let mut was_running = false;
         // Newest first, so that none is sent into the room that an older one leaves.
         for (handle, request) in self.open_to(peer, newest).into_iter().rev() {
+            was_running |= request.outcome().is_none();
             request.cancel(why);
             let outcome = request.outcome().unwrap_or_else(|| Err(why.clone().into()));
             let mut table = lock(&self.0);
@@ -86,6 +97,7 @@ impl Requests {
                 table.reclaimed.insert(handle, (peer, outcome));
             }
         }
+        was_running
     }
 
     /// The request's peer and outcome, once it has one. The handle is invalid from then on.

@@ -204,7 +204,7 @@ impl Job {
                 Err(error!(Device, "the vendor failed the request; see CANN's log").into())
             }
             State::Completed => {
-                core.pieces_completed.fetch_add(1, Relaxed);
+                core.note_progress(&self.peer);
                 (work.posted, work.moved_at) = (None, Instant::now());
                 work.completed += count;
                 if work.completed < work.descriptors.len() {

@@ -15,7 +15,7 @@ impl Core {
     pub(super) fn transfer(&self, peer: &Arc<str>, op: Op, all: &[Descriptor], timeout: Duration) -> Outcome {
         let deadline = Instant::now() + timeout;
         // Kept back for a `Disconnect` of the guard's own.
-        let reserve = if self.auto_connects { DISCONNECT_TIMEOUT.min(timeout / 10) } else { Duration::ZERO };
+        let reserve = DISCONNECT_TIMEOUT.min(timeout / 10);
         self.mend(peer, Instant::now() + reserve);
 
         let is_stopped = lock(&self.calls).entry(peer.clone()).or_default().clone();
@@ -57,7 +57,7 @@ impl Core {
                     failure.context(format_args!("{unfinished} of {all} descriptors to {peer} are left"))
                 );
             }
-            self.pieces_completed.fetch_add(1, Relaxed);
+            self.note_progress(peer);
         }
         Ok(())
     }

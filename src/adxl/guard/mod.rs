@@ -14,7 +14,7 @@ mod stranded;
 mod tests;
 mod vendor;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock, Weak};
 use std::time::{Duration, Instant};
@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 pub use vendor::{Answer, State, Vendor, open_library};
 
 use super::requests::Request;
-use super::{Descriptor, Failure, Memory, Mover, Outcome, next_handle, unknown_region};
+use super::{Descriptor, Failure, Memory, Mover, Outcome, STALL, Unfinished, next_handle, unknown_region};
 use crate::base::error::{Error, error};
 use crate::base::settings::Settings;
 use crate::base::sync::{lock, read, write};
@@ -49,6 +49,8 @@ struct Core {
     context: AscendContext,
     /// The vendor connects on demand, so no `Disconnect` follows a failure unless the guard sends it.
     auto_connects: bool,
+    /// Otherwise the caller sends it, but only to these: Mooncake sends one for each `Connect`.
+    connected: Mutex<HashSet<Arc<str>>>,
     patience: Duration,
     pool: u32,
     credits: Arc<Credits>,
@@ -60,6 +62,8 @@ struct Core {
     calls: Mutex<HashMap<Arc<str>, Arc<AtomicBool>>>,
     background: Background,
     pieces_completed: AtomicU64,
+    /// When a piece last completed, for the peers that have lately had one.
+    progress: Mutex<HashMap<Arc<str>, Instant>>,
     is_stopping: AtomicBool,
 }
 
@@ -84,6 +88,7 @@ impl Guard {
             vendor: RwLock::new(Some(vendor)),
             context: AscendContext::current(),
             auto_connects,
+            connected: Mutex::default(),
             patience: settings.patience,
             pool: settings.guard_credits,
             credits: Credits::new(settings.guard_credits),
@@ -93,6 +98,7 @@ impl Guard {
             calls: Mutex::default(),
             background: Background::default(),
             pieces_completed: AtomicU64::new(0),
+            progress: Mutex::default(),
             is_stopping: AtomicBool::new(false),
         });
         lock(&GUARDS).push(Arc::downgrade(&core));
@@ -106,12 +112,27 @@ impl Core {
         checked(name, call(read(&self.vendor).as_deref().ok_or_else(finalized)?))
     }
 
-    /// On the local regions, and on the remote ones too if the peer is in this process.
+    fn note_progress(&self, peer: &Arc<str>) {
+        self.pieces_completed.fetch_add(1, Relaxed);
+        let (now, mut progress) = (Instant::now(), lock(&self.progress));
+        if progress.insert(peer.clone(), now).is_none() {
+            progress.retain(|_, at| now.saturating_duration_since(*at) < STALL);
+        }
+    }
+
+    /// On the regions at either end that any guard of this process has registered.
     fn lease(&self, peer: &str, descriptors: &[Descriptor]) -> Outcome<Arc<[Lease]>> {
         let mut leases = Vec::new();
-        self.regions.lease(descriptors.iter().map(|each| (each.local, each.length)), &mut leases)?;
-        for sibling in guards().iter().filter(|guard| guard.name == peer) {
-            sibling.regions.lease(descriptors.iter().map(|each| (each.remote, each.length)), &mut leases)?;
+        let locals = descriptors.iter().map(|each| (each.local, each.length));
+        let unregistered = self.regions.lease(locals, &mut leases)?;
+        for sibling in guards() {
+            // Fabric mode lets one engine use memory that another has registered.
+            sibling.regions.lease_touched(&unregistered, &mut leases)?;
+            if sibling.name == peer {
+                sibling
+                    .regions
+                    .lease(descriptors.iter().map(|each| (each.remote, each.length)), &mut leases)?;
+            }
         }
         Ok(leases.into())
     }
@@ -152,11 +173,14 @@ impl Mover for Guard {
             // Mooncake takes this for a failure.
             Err(ALREADY_CONNECTED) => Ok(()),
             answer => answer,
-        })
+        })?;
+        lock(&self.0.connected).insert(peer.into());
+        Ok(())
     }
 
-    fn disconnect(&self, peer: &str, is_busy: bool, deadline: Instant) -> Outcome {
-        if is_busy {
+    fn disconnect(&self, peer: &str, unfinished: Unfinished, deadline: Instant) -> Outcome {
+        lock(&self.0.connected).remove(peer);
+        if unfinished == Unfinished::Calls {
             self.0.stop_calls(peer);
         }
         self.0.disconnect(peer, deadline)
@@ -174,8 +198,8 @@ impl Mover for Guard {
         self.0.mend(peer, Instant::now() + DISCONNECT_TIMEOUT);
     }
 
-    fn progress(&self) -> u64 {
-        self.0.pieces_completed.load(Relaxed)
+    fn progress_at(&self, peer: &str) -> Option<Instant> {
+        lock(&self.0.progress).get(peer).copied()
     }
 
     fn stop(&self) {
@@ -186,6 +210,13 @@ impl Mover for Guard {
         let mut vendor = write(&core.vendor);
         vendor.take().inspect(|vendor| vendor.finalize());
         lock(&core.stranded).clear();
+        drop(vendor);
+        // The other engines' transfers may still use its regions.
+        let regions: Vec<_> = lock(&core.handles).values().map(|(region, _)| region.clone()).collect();
+        let _barred: Vec<_> = regions.iter().map(|region| core.regions.bar(region)).collect();
+        if let Err(failure) = regions.iter().try_for_each(wait_for_transfers) {
+            log::error!("Finalize: {}", failure.why);
+        }
         lock(&GUARDS).retain(|guard| guard.as_ptr() != Arc::as_ptr(core));
     }
 }

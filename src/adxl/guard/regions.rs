@@ -1,6 +1,7 @@
 //! What is registered with the vendor, and the leases that transfers hold on it.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::{Arc, RwLock};
 
 use crate::base::error::{Result, error};
@@ -32,17 +33,25 @@ impl Regions {
         Barred(self, region.generation)
     }
 
-    /// Adds a lease on each region under `ranges`, given as start and length. Other memory is the vendor's to judge.
-    pub fn lease(&self, ranges: impl Iterator<Item = (usize, usize)>, leases: &mut Vec<Lease>) -> Result<()> {
+    /// Adds a lease on each region under `ranges`, given as start and length. Gives those that lie in none,
+    /// which are the vendor's to judge.
+    pub fn lease(
+        &self,
+        ranges: impl Iterator<Item = (usize, usize)>,
+        leases: &mut Vec<Lease>,
+    ) -> Result<Vec<Range<u64>>> {
         let (barred, binder) = (read(&self.barred), self.table.binder());
-        let (mut bindings, mut leased) = (Bindings::default(), HashSet::new());
+        let (mut bindings, mut leased, mut outside) = (Bindings::default(), HashSet::new(), Vec::new());
         for (number, (start, length)) in ranges.enumerate().filter(|(_, (_, length))| *length > 0) {
             let (start, length) = (start as u64, length as u64);
             let bad =
                 |why: &str| error!(Invalid, "descriptor {number}: the {length} bytes at {start:#x} {why}");
             let binding = match binder.bind(&mut bindings, start, length) {
                 Ok(binding) => binding,
-                Err(Miss::Outside) => continue,
+                Err(Miss::Outside) => {
+                    outside.push(start..start + length);
+                    continue;
+                }
                 Err(Miss::Malformed) => {
                     return Err(bad("start at NULL or wrap around; check the address and length"));
                 }
@@ -57,6 +66,26 @@ impl Regions {
             {
                 let lease = region.lease().filter(|_| !barred.contains(&region.generation));
                 leases.push(lease.ok_or_else(|| bad("are being deregistered"))?);
+            }
+        }
+        Ok(outside)
+    }
+
+    /// Adds a lease on each region that one of `ranges` overlaps, however little.
+    pub fn lease_touched(&self, ranges: &[Range<u64>], leases: &mut Vec<Lease>) -> Result<()> {
+        if ranges.is_empty() {
+            return Ok(());
+        }
+        let (barred, mut regions, mut leased) = (read(&self.barred), self.table.snapshot(), HashSet::new());
+        regions.sort_by_key(|region| region.start());
+        for range in ranges {
+            let first = regions.partition_point(|region| region.end() <= range.start);
+            let touched = regions[first..].iter().take_while(|region| region.start() < range.end);
+            for region in touched.filter(|region| leased.insert(region.generation)) {
+                let lease = region.lease().filter(|_| !barred.contains(&region.generation));
+                leases.push(lease.ok_or_else(|| {
+                    error!(Invalid, "the bytes at {:#x} are being deregistered", range.start)
+                })?);
             }
         }
         Ok(())

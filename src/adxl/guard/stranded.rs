@@ -49,13 +49,13 @@ impl Core {
 
     /// Sends the `Disconnect` that the caller will not. Other peers' are tried again once credits run short.
     pub(super) fn mend(&self, peer: &str, deadline: Instant) {
-        if !self.auto_connects {
-            return;
-        }
+        let mut peers = Vec::from_iter(self.stranded_peers(|_| true));
+        peers.retain(|other| self.auto_connects || !lock(&self.connected).contains(other));
+        // This peer's goes first and whatever the time, because its caller is about to reuse the memory.
+        peers.sort_by_key(|other| **other != *peer);
         let is_short = || self.credits.free() <= self.pool / 8;
-        for other in self.stranded_peers(|_| true) {
-            if (*other == *peer || is_short())
-                && Instant::now() < deadline
+        for other in peers {
+            if (*other == *peer || is_short() && Instant::now() < deadline)
                 && let Err(failure) = self.disconnect(&other, deadline)
             {
                 log::info!("credits for {other} stay held: {}", failure.why);

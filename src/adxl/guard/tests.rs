@@ -23,8 +23,11 @@ struct Books {
     moved: Vec<usize>,
     timeouts: Vec<Duration>,
     frozen: HashSet<&'static str>,
-    requests: Vec<(String, Vec<Descriptor>)>,
+    /// A request to the peer "slow" completes no sooner than its instant.
+    requests: Vec<(String, Vec<Descriptor>, Instant)>,
     refuses_disconnect: bool,
+    /// A `Disconnect` of this peer takes all its time, and fails.
+    clings_to: Option<&'static str>,
     events: Vec<&'static str>,
 }
 
@@ -87,9 +90,12 @@ impl Vendor for Arc<Fake> {
         Err(ALREADY_CONNECTED)
     }
 
-    fn disconnect(&self, peer: &str, _: Duration) -> Answer {
+    fn disconnect(&self, peer: &str, timeout: Duration) -> Answer {
         let mut books = self.books();
-        if books.refuses_disconnect {
+        if books.clings_to == Some(peer) {
+            std::thread::sleep(timeout);
+            return Err(TIMEOUT);
+        } else if books.refuses_disconnect {
             return Err(FAILED);
         }
         books.events.push("disconnect");
@@ -113,14 +119,14 @@ impl Vendor for Arc<Fake> {
     fn start(&self, peer: &str, _: Op, piece: &[Descriptor]) -> Answer<usize> {
         let mut books = self.books();
         books.enter(peer, piece.len());
-        books.requests.push((peer.to_owned(), piece.to_vec()));
+        books.requests.push((peer.to_owned(), piece.to_vec(), Instant::now() + Duration::from_millis(2)));
         Ok(books.requests.len() - 1)
     }
 
     fn poll(&self, request: usize) -> Answer<State> {
         let mut books = self.books();
-        let (peer, piece) = books.requests[request].clone();
-        if books.frozen.contains(&*peer) {
+        let (peer, piece, due) = books.requests[request].clone();
+        if books.frozen.contains(&*peer) || peer == "slow" && Instant::now() < due {
             return Ok(State::Waiting);
         }
         books.complete(&peer, &piece);
@@ -152,6 +158,9 @@ impl Rig {
         let adxl = Adxl::initialize(name, &options, settings, Some(Box::new(vendor.clone()))).unwrap();
         // SAFETY: this vendor touches no memory.
         let region = unsafe { adxl.register(Memory { start: START, length: START, is_host: true }) }.unwrap();
+        if auto_connect == "0" {
+            ["a", "b", "far"].into_iter().for_each(|peer| adxl.connect(peer, LONG).unwrap());
+        }
         Self { adxl, vendor, region }
     }
 
@@ -241,6 +250,66 @@ fn with_auto_connect_the_guard_sends_the_disconnect_and_tries_it_again() {
 }
 
 #[test]
+fn a_timed_out_call_is_disconnected_whatever_another_peer_does() {
+    let rig = Rig::new("self", 2, "1", &["a", "b"]);
+    rig.vendor.books().clings_to = Some("a");
+    rig.strand("a");
+    rig.strand("b");
+    assert_eq!(rig.vendor.books().inside.get("b"), None);
+}
+
+/// Mooncake sends one `Disconnect` for each `Connect`, however many of its calls then time out.
+#[test]
+fn a_call_that_times_out_after_the_callers_disconnect_loses_no_credits() {
+    let rig = Rig::new("self", 1, "0", &["a"]);
+    scope(|scope| {
+        let caller = scope.spawn(|| rig.transfer("a", 1, Duration::from_secs(1)));
+        while rig.vendor.books().high_water == 0 && !caller.is_finished() {
+            std::thread::yield_now();
+        }
+        rig.adxl.disconnect("a", Duration::ZERO).unwrap();
+    });
+    rig.transfer("b", 1, Duration::from_secs(10)).unwrap();
+}
+
+#[test]
+fn a_disconnect_that_the_caller_gave_up_on_is_tried_again() {
+    let rig = Rig::new("self", 1, "0", &["a"]);
+    rig.strand("a");
+    rig.vendor.books().refuses_disconnect = true;
+    rig.adxl.disconnect("a", LONG).unwrap_err();
+    rig.vendor.books().refuses_disconnect = false;
+    rig.transfer("b", 1, Duration::from_secs(10)).unwrap();
+}
+
+#[test]
+fn disconnect_does_not_wait_while_only_other_peers_move() {
+    let rig = Rig::new("self", 4, "1", &["a"]);
+    let (stuck, moving) = (rig.start("a", 1), rig.start("slow", 5000));
+    rig.adxl.disconnect("a", LONG).unwrap();
+    assert_eq!(rig.adxl.poll(moving), Ok(None));
+    assert_eq!(kind(rig.finish(stuck)), Some(ErrorKind::Cancelled));
+}
+
+/// By then Mooncake has told its application that the request failed.
+#[test]
+fn a_poller_that_gives_up_stops_even_a_request_that_moves() {
+    let rig = Rig::new("self", 4, "1", &[]);
+    let request = rig.start("slow", 5000);
+    assert_eq!(rig.adxl.poll(request), Ok(None));
+    rig.adxl.disconnect("slow", LONG).unwrap();
+    assert_eq!(kind(rig.finish(request)), Some(ErrorKind::Cancelled));
+}
+
+#[test]
+fn any_other_disconnect_waits_for_a_request_that_moves() {
+    let rig = Rig::new("self", 4, "1", &[]);
+    let request = rig.start("slow", 400);
+    rig.adxl.disconnect("slow", LONG).unwrap();
+    rig.finish(request).unwrap();
+}
+
+#[test]
 fn the_guards_own_disconnect_ends_the_requests_on_that_link() {
     let rig = Rig::new("self", 64, "1", &["a"]);
     let request = rig.start("a", 5);
@@ -287,6 +356,32 @@ fn a_siblings_region_is_leased_too() {
     let (near, far) = (Rig::new("near", 64, "0", &["far"]), Rig::new("far", 64, "0", &[]));
     near.strand("far");
     far.adxl.deregister(far.region).unwrap();
+    assert_eq!(near.vendor.books().events, ["disconnect"]);
+}
+
+#[test]
+fn a_local_buffer_that_only_a_sibling_registered_is_leased_too() {
+    let (user, owner) = (Rig::new("user", 64, "0", &["a"]), Rig::new("owner", 64, "0", &[]));
+    // No other test's engine has this range.
+    let (start, length) = (16 * START, 1);
+    // SAFETY: these vendors touch no memory.
+    let register = |start| unsafe { owner.adxl.register(Memory { start, length, is_host: true }) }.unwrap();
+    let [region, ..] = [start, start / 2, start / 4].map(register);
+    let descriptor = [Descriptor { local: start, remote: START, length }];
+    while user.vendor.books().high_water == 0 {
+        // SAFETY: as above.
+        unsafe { user.adxl.transfer("a", Op::Read, &descriptor, SHORT) }.unwrap_err();
+    }
+    owner.adxl.deregister(region).unwrap();
+    assert_eq!(user.vendor.books().events, ["disconnect"]);
+}
+
+#[test]
+fn finalizing_fences_a_siblings_transfer() {
+    let (near, gone) = (Rig::new("near", 64, "0", &["gone"]), Rig::new("gone", 64, "0", &[]));
+    near.adxl.connect("gone", LONG).unwrap();
+    near.strand("gone");
+    gone.adxl.finalize();
     assert_eq!(near.vendor.books().events, ["disconnect"]);
 }
 

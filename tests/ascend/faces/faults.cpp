@@ -140,9 +140,20 @@ CASE(disconnect_stops_and_reclaims_abandoned_requests, kEveryLink) {
   rig.target->Freeze();
   std::vector<TransferReq> requests;
   for (int i = 0; i < 10; i++) requests.push_back(rig.node.Start(rig.target->name, READ, rig.Blocks()));
+  // Another peer's progress is no reason to wait.
+  Buffer own(kPinned, KiB);
+  const MemHandle own_handle = rig.node.Register(own);
+  std::atomic<bool> is_over{false};
+  std::thread bystander([&] {
+    for (; !is_over; std::this_thread::sleep_for(std::chrono::milliseconds(10)))
+      CHECK_EQ(rig.node.Move(false, rig.node.name, READ, {{own.address, own.address + 8, 8}}), SUCCESS);
+  });
   const Stopwatch watch;
-  CHECK_EQ(rig.node.Disconnect(rig.target->name.c_str(), kLong), SUCCESS);
+  CHECK_EQ(rig.node.Disconnect(rig.target->name.c_str(), 20000), SUCCESS);
   CHECK(watch.Milliseconds() < kShort + Slack());
+  is_over = true;
+  bystander.join();
+  CHECK_EQ(rig.node.DeregisterMem(own_handle), SUCCESS);
   rig.StaysUntouched();
   CHECK_EQ(rig.node.Finish(requests[0]), TransferStatus::FAILED);
   CHECK(LoggedOnce("Disconnect"));
@@ -172,6 +183,43 @@ CASE(disconnect_spares_transfers_that_are_moving, kLocalLinks) {
     });
   }
   for (auto &thread : threads) thread.join();
+}
+
+// Longer than a Disconnect waits for a peer that is silent.
+CASE(disconnect_waits_for_a_long_request_unless_its_poller_gives_up, kOnce) {
+  Rig rig;
+  const Descs descs(4000, {rig.local.address, rig.target->address, MiB});
+  TransferReq request = rig.node.Start(rig.target->name, READ, descs);
+  CHECK_EQ(rig.node.Disconnect(rig.target->name.c_str(), 2 * kLong), SUCCESS);
+  CHECK_EQ(rig.node.Finish(request), TransferStatus::COMPLETED);
+
+  rig.target->Freeze();
+  request = rig.node.Start(rig.target->name, READ, Descs(20000, descs[0]));
+  TransferStatus state;
+  CHECK(rig.node.GetTransferStatus(request, state) == SUCCESS && state == TransferStatus::WAITING);
+  rig.target->Thaw();
+  CHECK_EQ(rig.node.Disconnect(rig.target->name.c_str(), kLong), SUCCESS);
+  rig.StaysUntouched();
+  CHECK_EQ(rig.node.Finish(request), TransferStatus::FAILED);
+}
+
+CASE(disconnect_spares_a_later_request, kOnce) {
+  Rig rig;
+  rig.target->Freeze();
+  const TransferReq earlier = rig.node.Start(rig.target->name, READ, rig.Blocks());
+  std::atomic<bool> is_over{false};
+  std::thread caller([&] {
+    CHECK_EQ(rig.node.Disconnect(rig.target->name.c_str(), kLong), SUCCESS);
+    is_over = true;
+  });
+  // The last but one began under the Disconnect, unless this thread slept through most of it.
+  std::vector<TransferReq> later;
+  for (; !is_over; std::this_thread::sleep_for(std::chrono::milliseconds(20)))
+    later.push_back(rig.node.Start(rig.target->name, READ, {{rig.local.address, rig.target->address, 1}}));
+  caller.join();
+  rig.target->Thaw();
+  if (later.size() > 10) CHECK_EQ(rig.node.Finish(later.end()[-2]), TransferStatus::COMPLETED);
+  CHECK_EQ(rig.node.Finish(earlier), TransferStatus::FAILED);
 }
 
 // Mooncake abandons the others without a word. TENT goes on polling them.
