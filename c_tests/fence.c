@@ -47,7 +47,7 @@ static void spell_differently(char alias[NAME_BYTES], const node_t *node) {
   snprintf(alias, NAME_BYTES, "[::ffff:127.0.0.1]%s", strrchr(node->name, ':'));
 }
 
-TEST(by_another_name_that_was_opened) {
+TEST_ON_STREAMS(by_another_name_that_was_opened) {
   node_t *writer = start_pair();
   char alias[NAME_BYTES];
   spell_differently(alias, writer);
@@ -55,7 +55,7 @@ TEST(by_another_name_that_was_opened) {
   check_fence_by(writer, alias);
 }
 
-TEST(another_name_holds_only_if_the_peer_can_be_asked) {
+TEST_ON_STREAMS(another_name_holds_only_if_the_peer_can_be_asked) {
   node_t *writer = start_pair();
   char alias[NAME_BYTES];
   spell_differently(alias, writer);
@@ -86,10 +86,10 @@ TEST(stops_a_write_that_had_yet_to_connect) {
   CHECK_MOVES(move);
 }
 
-// Far longer than an answer travels, which is how much later than it was a writer may take a fence to be.
-#define WELL_AFTER_MS BY_LINK(300, 1500)
+// A writer may take a fence to be later than it was, by as long as the welcome travels. This is far longer.
+#define WELL_AFTER_MS 500
 
-TEST(a_dead_peer_is_fenced_and_its_next_start_writes) {
+TEST_ON_STREAMS(a_dead_peer_is_fenced_and_its_next_start_writes) {
   node_t *old = start_pair(), *again = spawn_process();
   CHECK_WORKS(old, self);
   kill_peer(old);
@@ -101,7 +101,7 @@ TEST(a_dead_peer_is_fenced_and_its_next_start_writes) {
   CHECK_MOVES(new_move(again, self, WEIR_WRITE, 8, 4 * KIB));
 }
 
-TEST(says_when_it_does_not_hold) {
+TEST_ON_STREAMS(says_when_it_does_not_hold) {
   node_t *stranger = start_pair();
   char alias[NAME_BYTES];
   spell_differently(alias, self);

@@ -17,7 +17,7 @@
 static struct test_case {
   const char *name;
   void (*body)(void);
-  bool is_cut;
+  bool is_cut, is_for_streams;
 } cases[64];
 static size_t case_count;
 
@@ -27,7 +27,12 @@ bool on_rdma(void) { return strcmp(link_name, "rdma") == 0; }
 
 void add_case(const char *name, void (*body)(void), bool is_cut) {
   CHECK(case_count < COUNT(cases));
-  cases[case_count++] = (struct test_case){name, body, is_cut};
+  cases[case_count++] = (struct test_case){name, body, is_cut, false};
+}
+
+void add_stream_case(const char *name, void (*body)(void)) {
+  add_case(name, body, false);
+  cases[case_count - 1].is_for_streams = true;
 }
 
 static void set_environment(void) {
@@ -132,6 +137,7 @@ int main(int argc, char **argv) {
   for (size_t i = 0; i < case_count; i++) {
     char title[160];
     snprintf(title, sizeof title, "%s/%s", program_invocation_short_name, cases[i].name);
+    if (cases[i].is_for_streams && on_rdma()) continue;
     if (matches(title, filter)) passed &= run_case(&cases[i], title);
   }
   return !passed;

@@ -25,6 +25,14 @@
 // The same, run several times on a stream: only a cut that falls inside a chunk tries the fence.
 #define TEST_CUT(name) CASE_BOTH_WAYS(name, true)
 
+// Not run on RDMA: what it tests comes before any link is used, and the guest is slow.
+#define TEST_ON_STREAMS(name)                                 \
+  static void test_##name(void);                              \
+  __attribute__((constructor)) static void add_##name(void) { \
+    add_stream_case(#name, test_##name);                      \
+  }                                                           \
+  static void test_##name(void)
+
 #define CASE(name, is_cut)                                                                            \
   static void test_##name(void);                                                                      \
   __attribute__((constructor)) static void add_##name(void) { add_case(#name, test_##name, is_cut); } \
@@ -36,6 +44,7 @@
   static void both_##name(weir_op_t op)
 
 void add_case(const char *name, void (*body)(void), bool is_cut);
+void add_stream_case(const char *name, void (*body)(void));
 
 // "tcp", "shm" or "rdma".
 extern const char *link_name;

@@ -51,6 +51,7 @@ counters! {
     StagingCreditsInUse = c"staging.credits_in_use",
     Regions = c"regions",
     Batches = c"batches",
+    AccessRefusals = c"access.refusals",
 }
 
 /// A cache line each, because different threads raise them.

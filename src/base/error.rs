@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Refused,
     /// No connection to the peer could be made.
     Unreachable,
+    /// `WEIR_ALLOW` or `WEIR_KEY_FILE`, on either side, keeps the two apart.
+    Denied,
     /// The peer died, restarted or fenced this engine off with work under way.
     PeerLost,
     /// The peer sent something that breaks the protocol.

@@ -2,10 +2,12 @@
 
 pub mod counters;
 pub mod error;
+pub mod key;
 pub mod library;
 pub mod logging;
 pub mod name;
 pub mod promise;
+pub mod ranges;
 pub mod runtime;
 pub mod settings;
 pub mod sync;

@@ -7,7 +7,9 @@ use std::time::Duration;
 use log::LevelFilter;
 
 use super::error::{Result, error};
+use super::key::Key;
 use super::name::Name;
+use super::ranges::Ranges;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -21,6 +23,10 @@ pub struct Settings {
     pub exact_port: bool,
     pub rpc_max_bytes: usize,
     pub bind: Option<IpAddr>,
+    /// The addresses that peers may have.
+    pub allow: Option<Ranges>,
+    /// What peers must prove that they hold.
+    pub key: Option<Key>,
     pub same_host: bool,
     pub force_tcp: bool,
     pub force_rdma: bool,
@@ -146,6 +152,12 @@ impl Settings {
             bind: source.parsed("WEIR_BIND", "an IP address, such as 0.0.0.0 or ::", |text| {
                 text.trim_start_matches('[').trim_end_matches(']').parse().ok()
             })?,
+            // Empty is an error for these two, so that a slip in a script cannot leave an engine open.
+            allow: lookup("WEIR_ALLOW").map(|text| Ranges::parse(&text)).transpose()?,
+            key: source
+                .is_set("WEIR_KEY_FILE")
+                .then(|| Key::load(&source.text("WEIR_KEY_FILE").unwrap_or_default()))
+                .transpose()?,
             same_host: source.switch("WEIR_SAME_HOST")?.unwrap_or(true),
             force_tcp: source.is_set("MC_FORCE_TCP"),
             force_rdma: source.is_set("MC_FORCE_HCA"),

@@ -4,14 +4,17 @@
 //! the store has the address.
 
 mod blocking;
+pub mod gate;
 pub mod owner;
+mod proof;
 pub mod publisher;
 pub mod registry;
 pub mod server;
+pub mod shares;
 pub mod store;
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,7 +27,9 @@ use crate::base::runtime::{receive, send_all, sleep, when_ready, within};
 use crate::base::settings::Settings;
 use crate::base::sys::Socket;
 use crate::wire::descriptor::Descriptor;
+use crate::wire::proof::Refusal;
 use crate::wire::rpc::{self, Kind};
+use crate::wire::stream::GREETING_MAX_BYTES;
 use blocking::Blocking;
 use registry::{Record, Registry};
 
@@ -64,6 +69,24 @@ pub fn socket_error(failure: io::Error) -> Error {
         _ if failure.raw_os_error() == Some(libc::EMFILE) => error!(Limit, "{failure}; raise `ulimit -n`"),
         _ => error!(PeerLost, "{failure}"),
     }
+}
+
+fn refused_by_peer(refusal: &Refusal) -> Error {
+    let kind = if refusal.passing { ErrorKind::PeerLost } else { ErrorKind::Denied };
+    Error::new(kind, format_args!("it refused this engine: {}", refusal.reason))
+}
+
+/// What follows the magic of a greeting, or of a step in proving the key.
+pub async fn read_greeting<T: DeserializeOwned>(socket: &Socket) -> Result<T> {
+    let prefix = receive(socket, 4).await.map_err(socket_error)?;
+    let length = u32::from_le_bytes(prefix.try_into().expect("four bytes were read")) as usize;
+    if length > GREETING_MAX_BYTES {
+        return Err(error!(
+            Protocol,
+            "it sent a greeting of {length} bytes; the limit is {GREETING_MAX_BYTES}"
+        ));
+    }
+    rpc::decode_json(&receive(socket, length).await.map_err(socket_error)?)
 }
 
 impl Directory {
@@ -154,18 +177,30 @@ impl Directory {
                 Err(error!(Unreachable, "another engine has taken its port {}", record.address))
             };
         };
+        if self.settings.key.is_some() {
+            return Err(error!(
+                Denied,
+                "it is a stock Mooncake engine, which cannot prove WEIR_KEY_FILE; run Weir there with the same key"
+            ));
+        }
         // Stock listens in one family only, which is IPv4 unless MC_USE_IPV6 is set.
         let addresses = self.resolve(&record.address).await?;
         let address = *addresses
             .iter()
             .find(|address| address.is_ipv6() == self.settings.store.ipv6)
             .unwrap_or(&addresses[0]);
+        self.check_allowed(address)?;
         Ok(Found { name: name.to_owned(), address, descriptor, asked_at: record.asked_at, remembered: false })
     }
 
     async fn ask_host(&self, name: &str, host: &Name, caller: &Descriptor) -> Result<Found> {
         let mut failure: Option<Error> = None;
-        for address in self.resolve(host).await? {
+        let mut addresses = self.resolve(host).await?;
+        // So that the failure of one that was tried is the one reported.
+        if addresses.iter().any(|address| self.allows(address.ip())) {
+            addresses.retain(|address| self.allows(address.ip()));
+        }
+        for address in addresses {
             match self.ask(name, address, caller).await {
                 // An address that refuses says less than one that did something else.
                 Err(why) => {
@@ -189,7 +224,32 @@ impl Directory {
         Ok(Found { name: name.to_owned(), address, descriptor, asked_at, remembered: false })
     }
 
+    pub fn allows(&self, address: IpAddr) -> bool {
+        self.settings.allow.as_ref().is_none_or(|ranges| ranges.contains(address))
+    }
+
+    /// `WEIR_ALLOW` holds for those that this engine dials too, because a queue pair serves both its ends.
+    pub fn check_allowed(&self, address: SocketAddr) -> Result<()> {
+        let address = address.ip().to_canonical();
+        let outside =
+            || error!(Denied, "its address {address} is not in this engine's WEIR_ALLOW; add it there");
+        self.allows(address).then_some(()).ok_or_else(outside)
+    }
+
+    /// A connection to a peer that this engine may talk to. The caller bounds the wait.
     pub async fn connect(&self, address: SocketAddr) -> Result<Socket> {
+        self.check_allowed(address)?;
+        let socket = self.dial(address).await?;
+        self.prove_key(&socket, &proof::spell(address)).await.map(|()| socket)
+    }
+
+    /// If there is a key, both sides prove it. `to` is what was dialled.
+    pub async fn prove_key(&self, socket: &Socket, to: &str) -> Result<()> {
+        let Some(key) = &self.settings.key else { return Ok(()) };
+        proof::prove(socket, key, to).await
+    }
+
+    async fn dial(&self, address: SocketAddr) -> Result<Socket> {
         let stream = mio::net::TcpStream::connect(address).map_err(socket_error)?;
         let established = when_ready(&stream, || match (stream.take_error()?, stream.peer_addr()) {
             (Some(failure), _) => Err(failure),
@@ -235,7 +295,9 @@ async fn converse<T: DeserializeOwned>(
     let prefix = receive(socket, rpc::LENGTH_BYTES).await.map_err(socket_error)?;
     let reply = receive(socket, rpc::decode_length(&prefix, REPLY_MAX_BYTES)?).await.map_err(socket_error)?;
     match rpc::decode_kind(&reply)? {
-        (replied, json) if replied == kind => rpc::decode_json(json),
+        (replied, json) if replied == kind => {
+            rpc::decode_refusal(json).map_or_else(|| rpc::decode_json(json), |why| Err(refused_by_peer(&why)))
+        }
         (replied, _) => Err(error!(Protocol, "it answered a {kind:?} request with a {replied:?} reply")),
     }
 }

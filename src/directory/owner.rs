@@ -45,11 +45,15 @@ impl Claim {
         Ok(self.record()?.flatten().is_some_and(|meta| self.is_this(&meta)))
     }
 
-    /// Fails if another engine lives under the name. Blocks.
-    pub fn owner(&self) -> Result<Owner> {
+    /// Fails if another engine lives under the name. Blocks. `own` is this engine's record, once it has a port.
+    pub fn owner(&self, own: Option<&RpcMeta>) -> Result<Owner> {
         match self.record()? {
             None => Ok(Owner::Nobody),
             Some(Some(meta)) if self.is_this(&meta) => Ok(Owner::This),
+            // This engine has the port now, and its own WEIR_ALLOW may keep it from asking there.
+            Some(Some(meta)) if own.is_some_and(|own| address_of(own) == address_of(&meta)) => {
+                Ok(Owner::Dead(Some(meta)))
+            }
             Some(Some(meta))
                 if self.runtime.block_on(lives(
                     self.directory.clone(),
@@ -78,7 +82,7 @@ async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Iden
         addresses => addresses.map_err(unknown)?,
     };
     for address in addresses {
-        let socket = match directory.connect(address).await {
+        let socket = match directory.dial(address).await {
             Err(why) if matches!(why.kind(), ErrorKind::Unreachable | ErrorKind::Timeout) => continue,
             socket => socket.map_err(unknown)?,
         };
@@ -87,13 +91,15 @@ async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Iden
             weir: Some(Extension { identity: own, host: None }),
             ..Descriptor::default()
         };
+        let ask = async {
+            // Stock has no key, and neither the question nor the answer gives access to anything.
+            if meta.weir.is_some() {
+                directory.prove_key(&socket, &super::proof::spell(address)).await?;
+            }
+            super::converse::<Option<Descriptor>>(&socket, Kind::Descriptor, &question).await
+        };
         // The port may have gone to another engine since. With a store, stock answers `null`.
-        match within(
-            ANSWER_LIMIT,
-            super::converse::<Option<Descriptor>>(&socket, Kind::Descriptor, &question),
-        )
-        .await
-        {
+        match within(ANSWER_LIMIT, ask).await {
             None => return Ok(true),
             Some(Ok(Some(other))) if other.name == name && other.identity() != Some(own) => return Ok(true),
             Some(Ok(None)) if meta.weir.is_none() => return Ok(true),

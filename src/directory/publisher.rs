@@ -72,7 +72,7 @@ struct Entries {
 impl Entries {
     /// Makes the store right, unless another engine has the name by now.
     fn publish(&self, changed: bool, audit: bool, listing: Listing) -> Result<()> {
-        let (Claim { registry, name, .. }, owner) = (&self.claim, self.claim.owner()?);
+        let (Claim { registry, name, .. }, owner) = (&self.claim, self.claim.owner(Some(&self.meta))?);
         let (store, meta_key, descriptor_key) =
             (&registry.store, registry.keys.rpc_meta(name), registry.keys.descriptor(name));
         if matches!(owner, Owner::Dead(_)) {

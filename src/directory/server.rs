@@ -5,6 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::gate::{Gate, Visitor};
+use super::shares::{Origin, Resource};
 use super::socket_error;
 use crate::base::error::{Result, error};
 use crate::base::name::Name;
@@ -16,18 +18,17 @@ use crate::wire::handshake::Handshake;
 use crate::wire::rpc::{self, Kind, Notify};
 use crate::wire::{Notice, stream};
 
-/// Connections that have not yet finished their request or greeting.
-const CONVERSATIONS_MAX: usize = 4096;
+/// For a caller to finish its request or greeting.
 const CONVERSATION_LIMIT: Duration = Duration::from_secs(30);
 
 pub trait Handlers: Send + Sync + 'static {
     /// The whole reply frame. `caller` is the descriptor that came with the request, which may be empty.
     fn describe(&self, caller: &Descriptor) -> Arc<Vec<u8>>;
-    fn handshake(&self, request: Handshake) -> impl Future<Output = Handshake> + Send;
+    fn handshake(&self, origin: Origin, request: Handshake) -> impl Future<Output = Handshake> + Send;
     /// False if there is no room for it.
-    fn notice(&self, notice: Notice) -> bool;
+    fn notice(&self, origin: Origin, notice: Notice) -> bool;
     /// Takes a connection whose first eight bytes, already read, were the stream's magic.
-    fn stream(&self, socket: Socket) -> impl Future<Output = Result<()>> + Send;
+    fn stream(&self, socket: Socket, visitor: Visitor) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// Binds the first free port of `wanted`, else of the configured range from `place` on.
@@ -70,29 +71,29 @@ pub fn listen(name: &Name, wanted: &[u16], place: u64, settings: &Settings) -> R
     Err(failure)
 }
 
-/// Runs `converse` as a task of its own for each connection to `listener`.
-pub fn accept_all<F>(runtime: &Runtime, listener: Socket, converse: impl Fn(Socket) -> F + Send + 'static)
-where
+/// Runs `converse` as a task of its own for each connection to `listener`. It must screen the visitor.
+pub fn accept_all<F>(
+    runtime: &Runtime,
+    listener: Socket,
+    gate: Arc<Gate>,
+    converse: impl Fn(Socket, Visitor) -> F + Send + 'static,
+) where
     F: Future<Output = Result<()>> + Send + 'static,
 {
     let spawner = runtime.clone();
     runtime.spawn(async move {
-        let conversations = Arc::new(());
         for accepted in 1u64.. {
             match when_ready(&listener, || listener.accept()).await {
-                Ok(_) if Arc::strong_count(&conversations) > CONVERSATIONS_MAX => {
-                    log::warn!(
-                        "refused a connection: {CONVERSATIONS_MAX} others have yet to say what they want"
-                    );
-                }
                 Ok(socket) => {
-                    let (counted, conversation) = (conversations.clone(), converse(socket));
-                    spawner.spawn(async move {
-                        if let Some(Err(why)) = within(CONVERSATION_LIMIT, conversation).await {
-                            log::debug!("dropped a caller: {why}");
-                        }
-                        drop(counted);
-                    });
+                    if let Some((visitor, request)) = gate.admit(&socket) {
+                        let conversation = converse(socket, visitor);
+                        spawner.spawn(async move {
+                            if let Some(Err(why)) = within(CONVERSATION_LIMIT, conversation).await {
+                                log::debug!("dropped a caller: {why}");
+                            }
+                            drop(request);
+                        });
+                    }
                 }
                 Err(why) => {
                     log::warn!("cannot accept a connection: {}", socket_error(why));
@@ -107,29 +108,38 @@ where
     });
 }
 
-pub fn serve(runtime: &Runtime, listener: Socket, request_max_bytes: usize, handlers: Arc<impl Handlers>) {
-    accept_all(runtime, listener, move |socket| {
-        let handlers = handlers.clone();
+pub fn serve(
+    runtime: &Runtime,
+    listener: Socket,
+    gate: Arc<Gate>,
+    request_max_bytes: usize,
+    handlers: Arc<impl Handlers>,
+) {
+    accept_all(runtime, listener, gate.clone(), move |socket, visitor| {
+        let (gate, handlers) = (gate.clone(), handlers.clone());
         async move {
-            let prefix = receive(&socket, rpc::LENGTH_BYTES).await.map_err(socket_error)?;
+            let prefix = gate.screen(&socket, &visitor).await?;
             if prefix == stream::MAGIC {
-                return handlers.stream(socket).await;
+                return handlers.stream(socket, visitor).await;
             }
             let length = rpc::decode_length(&prefix, request_max_bytes)?;
+            let _room = gate.take(Resource::RequestBytes, visitor.origin.into(), length)?;
             let request = receive(&socket, length).await.map_err(socket_error)?;
-            send_all(&socket, &answer(&request, &*handlers).await?).await.map_err(socket_error)
+            let sent = send_all(&socket, &answer(visitor.origin, &request, &*handlers).await?).await;
+            drop(visitor);
+            sent.map_err(socket_error)
         }
     });
 }
 
-async fn answer(request: &[u8], handlers: &impl Handlers) -> Result<Arc<Vec<u8>>> {
+async fn answer(origin: Origin, request: &[u8], handlers: &impl Handlers) -> Result<Arc<Vec<u8>>> {
     let (kind, json) = rpc::decode_kind(request)?;
     Ok(Arc::new(match kind {
-        Kind::Handshake => rpc::encode(kind, &handlers.handshake(rpc::decode_json(json)?).await),
+        Kind::Handshake => rpc::encode(kind, &handlers.handshake(origin, rpc::decode_json(json)?).await),
         Kind::Descriptor => return Ok(handlers.describe(&rpc::decode_json(json).unwrap_or_default())),
         Kind::Notify => {
             let Notify { name, notify_msg } = rpc::decode_json(json)?;
-            let taken = handlers.notice(Notice { name: name.into(), text: notify_msg.into() });
+            let taken = handlers.notice(origin, Notice { name: name.into(), text: notify_msg.into() });
             rpc::encode(
                 kind,
                 &Notify { name: String::new(), notify_msg: if taken { "success" } else { "" }.into() },

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Engine;
 use crate::base::error::Result;
+use crate::directory::gate::NEEDS_KEY;
 use crate::directory::owner::Claim;
 use crate::directory::publisher::{Listing, Publisher};
 use crate::memory::Region;
@@ -64,6 +65,15 @@ impl Engine {
         }
     }
 
+    /// What a metadata store shows. Only stock peers read it, so with a key it has no address and no RDMA key.
+    fn listing(&self) -> Descriptor {
+        if self.settings.key.is_none() {
+            return self.descriptor(true);
+        }
+        // Stock logs a protocol that it does not know.
+        Descriptor { name: self.own.name.clone(), protocol: NEEDS_KEY.into(), ..Descriptor::default() }
+    }
+
     pub(super) fn publish(self: &Arc<Self>, claim: Claim) -> Result<()> {
         let meta = record::RpcMeta {
             ip_or_host_name: self.address.host.clone(),
@@ -71,14 +81,14 @@ impl Engine {
             weir: Some(record::Extension { identity: self.own.identity, tcp_data_port: self.data_port }),
         };
         let engine = self.clone();
-        let describe = move || engine.has_transport().then(|| engine.descriptor(true));
+        let describe = move || engine.has_transport().then(|| engine.listing());
         let _ = self.publisher.set(Publisher::start(claim, meta, Box::new(describe))?);
         Ok(())
     }
 
     /// These regions have come or gone.
     pub(super) fn note_regions(&self, regions: &[Arc<Region>]) {
-        if regions.iter().any(|region| region.spec.remote_accessible) {
+        if self.settings.key.is_none() && regions.iter().any(|region| region.spec.remote_accessible) {
             self.publisher.get().into_iter().for_each(Publisher::changed);
         }
     }

@@ -1,38 +1,51 @@
 //! Notices that have arrived and wait to be collected.
 
+use std::collections::HashMap;
 use std::sync::Mutex;
 
 use crate::base::counters::{Counter, Counters};
 use crate::base::sync::lock;
+use crate::directory::shares::{Holder, Sender};
 use crate::link::stream::target;
 use crate::wire::Notice;
 
-/// Past either limit the sender is refused, so that no notice is dropped unseen.
-const NOTICES_MAX: usize = 1 << 18;
-const BYTES_MAX: usize = 64 << 20;
+/// Notices and their bytes, in the order of `Sender::holders`. Past a limit the sender is refused, so that
+/// no notice is dropped unseen.
+const LIMITS: [(usize, usize); 3] = [(1 << 18, 64 << 20), (1 << 19, 128 << 20), (1 << 20, 256 << 20)];
 
 pub struct Inbox {
-    /// In order of arrival, with their bytes in all.
-    notices: Mutex<(Vec<Notice>, usize)>,
+    waiting: Mutex<Waiting>,
     counters: Counters,
+}
+
+#[derive(Default)]
+struct Waiting {
+    /// In order of arrival.
+    notices: Vec<Notice>,
+    held: HashMap<Holder, (usize, usize)>,
 }
 
 impl Inbox {
     pub fn new(counters: Counters) -> Self {
-        Self { notices: Mutex::default(), counters }
+        Self { waiting: Mutex::default(), counters }
     }
 
     pub fn take_all(&self) -> Vec<Notice> {
-        std::mem::take(&mut *lock(&self.notices)).0
+        std::mem::take(&mut *lock(&self.waiting)).notices
     }
 }
 
 impl target::Inbox for Inbox {
-    fn deliver(&self, notice: Notice, acknowledge: &mut dyn FnMut(bool)) {
-        let (notices, bytes) = &mut *lock(&self.notices);
-        let taken = notices.len() < NOTICES_MAX && *bytes + notice.bytes() <= BYTES_MAX;
+    fn deliver(&self, sender: Sender, notice: Notice, acknowledge: &mut dyn FnMut(bool)) {
+        let Waiting { notices, held } = &mut *lock(&self.waiting);
+        let after = sender.holders().map(|holder| {
+            let (count, bytes) = held.get(&holder).copied().unwrap_or_default();
+            (holder, (count + 1, bytes + notice.bytes()))
+        });
+        let taken =
+            after.iter().zip(LIMITS).all(|((_, after), limit)| after.0 <= limit.0 && after.1 <= limit.1);
         if taken {
-            *bytes += notice.bytes();
+            held.extend(after);
             notices.push(notice);
             self.counters.add(Counter::NoticesReceived, 1);
         }

@@ -103,21 +103,24 @@ impl Engine {
             name: name.to_owned(),
             identity,
         });
-        let Ports { address, rpc, data, data_port } = match claim.as_ref().map(Claim::owner).transpose()? {
-            Some(Owner::Dead(earlier)) => Ports::with_store(name, earlier, &settings)?,
-            Some(Owner::Nobody | Owner::This) => Ports::with_store(name, None, &settings)?,
-            None => Ports::without_store(name, &settings)?,
-        };
+        let Ports { address, rpc, data, data_port } =
+            match claim.as_ref().map(|claim| claim.owner(None)).transpose()? {
+                Some(Owner::Dead(earlier)) => Ports::with_store(name, earlier, &settings)?,
+                Some(Owner::Nobody | Owner::This) => Ports::with_store(name, None, &settings)?,
+                None => Ports::without_store(name, &settings)?,
+            };
         let own =
             Arc::new(Own::new(if claim.is_some() { name.to_owned() } else { address.to_string() }, identity));
-        let same_host =
-            settings.same_host.then(|| crate::link::shm::listen(own.identity)).and_then(|listener| {
-                listener
-                    .inspect_err(|why| {
-                        log::warn!("peers on this host will use TCP: cannot listen for them: {why}")
-                    })
-                    .ok()
-            });
+        // A process on this host may call from any of the host's addresses.
+        let is_host_allowed = || sys::host_addresses(|_| true).into_iter().any(|own| directory.allows(own));
+        let shares_memory = settings.same_host && (settings.allow.is_none() || is_host_allowed());
+        let same_host = shares_memory.then(|| crate::link::shm::listen(own.identity)).and_then(|listener| {
+            listener
+                .inspect_err(|why| {
+                    log::warn!("peers on this host will use TCP: cannot listen for them: {why}")
+                })
+                .ok()
+        });
 
         let (counters, regions) = (Counters::default(), Arc::<RegionTable>::default());
         let inbox = Arc::new(Inbox::new(counters.clone()));

@@ -8,6 +8,7 @@ use super::peer::{Era, Peer, Reach};
 use crate::base::counters::Counter;
 use crate::base::error::{ErrorKind, Result, error};
 use crate::base::runtime::{back_off, sleep};
+use crate::directory::shares::{Origin, Sender};
 use crate::link::stream::target::Inbox;
 use crate::link::transfer::refusal;
 use crate::wire::Notice;
@@ -80,7 +81,10 @@ impl Engine {
                 ));
             }
             match reach {
-                Reach::Own => self.inbox.deliver(notice, &mut |was_taken| taken = was_taken),
+                Reach::Own => {
+                    let sender = Sender { origin: Origin::ThisHost, identity: Some(self.own.identity) };
+                    self.inbox.deliver(sender, notice, &mut |was_taken| taken = was_taken);
+                }
                 Reach::Stock(address) => {
                     let [name, notify_msg] =
                         [&notice.name, &notice.text].map(|text| String::from_utf8_lossy(text).into_owned());

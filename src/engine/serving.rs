@@ -6,10 +6,13 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::Engine;
-use crate::base::error::{Result, error};
+use crate::base::error::{ErrorKind, Result, error};
 use crate::base::sync::lock;
 use crate::base::sys::Socket;
+use crate::directory::gate::{Gate, Visitor};
 use crate::directory::server::{self, Handlers};
+use crate::directory::shares::Origin;
+use crate::link::shm;
 use crate::link::stream::greeting::{self, Caller};
 use crate::link::stream::target::Inbox;
 use crate::wire::descriptor::Descriptor;
@@ -36,6 +39,7 @@ impl Drop for Presence {
 
 struct Server {
     engine: Arc<Engine>,
+    gate: Arc<Gate>,
     /// The TCP and the RDMA descriptor as reply frames. They can be many MiB, so callers share them.
     replies: Mutex<[Option<Reply>; 2]>,
 }
@@ -47,28 +51,22 @@ struct Reply {
 
 impl Engine {
     pub(super) fn serve(self: &Arc<Self>, port: Socket, data: Socket, same_host: Option<Socket>) {
-        server::serve(
-            &self.runtime,
-            port,
-            self.settings.rpc_max_bytes,
-            Arc::new(Server { engine: self.clone(), replies: Mutex::default() }),
-        );
-        let engine = self.clone();
-        server::accept_all(&self.runtime, data, move |socket| {
-            ready(
-                engine
-                    .links
-                    .stock_targets
-                    .of(socket.as_raw_fd() as u64)
-                    .with(|target| target.accept(socket))
-                    .flatten(),
-            )
+        let gate = Arc::new(Gate::new(
+            self.directory.clone(),
+            self.address.clone(),
+            shm::socket_name(self.own.identity),
+            self.counters.clone(),
+        ));
+        let server = Arc::new(Server { engine: self.clone(), gate: gate.clone(), replies: Mutex::default() });
+        server::serve(&self.runtime, port, gate.clone(), self.settings.rpc_max_bytes, server.clone());
+        let for_stock = server.clone();
+        server::accept_all(&self.runtime, data, gate.clone(), move |socket, visitor| {
+            ready(for_stock.accept_stock(socket, visitor))
         });
         if let Some(listener) = same_host {
-            let engine = self.clone();
-            server::accept_all(&self.runtime, listener, move |socket| {
-                let engine = engine.clone();
-                async move { engine.accept(greeting::greet_shm(socket).await?) }
+            server::accept_all(&self.runtime, listener, gate, move |socket, visitor| {
+                let server = server.clone();
+                async move { server.engine.accept(greeting::greet_shm(socket, visitor, &server.gate).await?) }
             });
         }
     }
@@ -104,6 +102,12 @@ impl Engine {
 }
 
 impl Server {
+    fn accept_stock(&self, socket: Socket, visitor: Visitor) -> Result<()> {
+        self.gate.screen_stock(&visitor)?;
+        let target = self.engine.links.stock_targets.of(socket.as_raw_fd() as u64);
+        target.with(|target| target.accept(socket, visitor))?
+    }
+
     /// Before 0.3.11, stock gives its NIC's address only in its descriptor.
     async fn fill_in_address(&self, request: &mut Handshake) -> Result<()> {
         let (name, device) = split_nic_path(&request.local_nic_path).unwrap_or_default();
@@ -135,7 +139,7 @@ impl Handlers for Server {
         cached.get_or_insert_with(encode).frame.clone()
     }
 
-    async fn handshake(&self, mut request: Handshake) -> Handshake {
+    async fn handshake(&self, origin: Origin, mut request: Handshake) -> Handshake {
         let Some(rdma) = self.engine.links.rdma.get() else {
             return Handshake::refusal(error!(
                 Unsupported,
@@ -151,16 +155,22 @@ impl Handlers for Server {
         }
         // If the caller has no stream, dropping this takes its queue pairs away again.
         let _presence = request.identity().map(|identity| self.engine.presence_of(identity));
-        rdma.handshake(&request)
+        rdma.handshake(origin, &request).unwrap_or_else(|why| {
+            if why.kind() == ErrorKind::Limit {
+                self.gate.report(origin, &why);
+            }
+            Handshake::refusal(why)
+        })
     }
 
-    fn notice(&self, notice: Notice) -> bool {
+    fn notice(&self, origin: Origin, notice: Notice) -> bool {
         let mut result = false;
-        self.engine.inbox.deliver(notice, &mut |taken| result = taken);
+        self.engine.inbox.deliver(origin.into(), notice, &mut |taken| result = taken);
         result
     }
 
-    async fn stream(&self, socket: Socket) -> Result<()> {
-        self.engine.accept(greeting::greet_tcp(socket, self.engine.links.rdma.get()).await?)
+    async fn stream(&self, socket: Socket, visitor: Visitor) -> Result<()> {
+        self.engine
+            .accept(greeting::greet_tcp(socket, visitor, &self.gate, self.engine.links.rdma.get()).await?)
     }
 }

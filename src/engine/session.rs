@@ -143,7 +143,7 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     let mut stream = None;
     if !over_rdma && engine.host.is_some() && engine.host == weir.host {
         let unusable = |why: &Error| log::info!("cannot share memory with {}: {why}", peer.name);
-        stream = dial_shm(weir.identity, &hello).await.inspect_err(unusable).ok();
+        stream = dial_shm(&engine.directory, weir.identity, &hello).await.inspect_err(unusable).ok();
     }
     let stream = match stream {
         Some(stream) => stream,
@@ -177,6 +177,7 @@ async fn way_to_stock(engine: &Engine, found: &Found) -> Result<Way> {
         address = if hosts.iter().any(|host| host.ip() == address.ip()) { address } else { hosts[0] };
     }
     address.set_port(*tcp_data_port);
+    engine.directory.check_allowed(address)?;
     let dialect = match *tcp_proto_version {
         2.. if !engine.settings.stock_v1 => Dialect::V2,
         2.. => Dialect::V1,

@@ -12,7 +12,7 @@ pub fn negative(kind: ErrorKind) -> c_int {
         NotRegistered => WEIR_ERR_NOT_REGISTERED,
         Busy => WEIR_ERR_BUSY,
         Overlap => WEIR_ERR_OVERLAP,
-        Unreachable | Protocol => WEIR_ERR_UNREACHABLE,
+        Unreachable | Denied | Protocol => WEIR_ERR_UNREACHABLE,
         UnknownSegment => WEIR_ERR_UNKNOWN_SEGMENT,
         Store => WEIR_ERR_METADATA,
         Device => WEIR_ERR_DEVICE,
@@ -46,7 +46,7 @@ pub fn hixl(kind: ErrorKind) -> u32 {
     match kind {
         Invalid | Overlap | UnknownSegment | Refused => WEIR_SYNC_PARAM_INVALID,
         Timeout | StillRunning => WEIR_SYNC_TIMEOUT,
-        Unreachable | Store => WEIR_SYNC_NOT_CONNECTED,
+        Unreachable | Denied | Store => WEIR_SYNC_NOT_CONNECTED,
         Unsupported => WEIR_SYNC_UNSUPPORTED,
         Limit | Busy => WEIR_SYNC_RESOURCE_EXHAUSTED,
         NotRegistered | PeerLost | Protocol | Cancelled | Device | Internal | Stale => WEIR_SYNC_FAILED,

@@ -3,6 +3,7 @@
 pub mod descriptor;
 pub mod handshake;
 pub mod mooncake_tcp;
+pub mod proof;
 pub mod record;
 pub mod rpc;
 pub mod stream;

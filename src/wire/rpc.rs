@@ -3,6 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::proof::Refusal;
 use crate::base::error::{Result, error};
 
 pub const LENGTH_BYTES: usize = 8;
@@ -31,6 +32,25 @@ pub fn encode(kind: Kind, body: &impl Serialize) -> Vec<u8> {
     let length = (frame.len() - LENGTH_BYTES) as u64;
     frame[..LENGTH_BYTES].copy_from_slice(&length.to_le_bytes());
     frame
+}
+
+/// Reads as a failure in each kind of reply. Stock logs the `protocol` of a descriptor that it cannot use.
+#[derive(Serialize, Deserialize)]
+struct Refused {
+    /// First, so that the start of a reply shows it.
+    weir_refusal: Refusal,
+    protocol: String,
+    reply_msg: String,
+}
+
+pub fn encode_refusal(kind: Kind, refusal: &Refusal) -> Vec<u8> {
+    let reason = || refusal.reason.clone();
+    encode(kind, &Refused { weir_refusal: refusal.clone(), protocol: reason(), reply_msg: reason() })
+}
+
+pub fn decode_refusal(json: &[u8]) -> Option<Refusal> {
+    let json = Some(json).filter(|json| json.starts_with(br#"{"weir_refusal":"#))?;
+    decode_json(json).ok().map(|refused: Refused| refused.weir_refusal)
 }
 
 /// How many bytes follow `prefix`.

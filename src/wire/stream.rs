@@ -30,7 +30,7 @@ pub struct Hello {
     /// The target keeps one connection for each identity and channel: the one with the highest attempt.
     pub channel: u64,
     pub attempt: u64,
-    /// The ways of authenticating that the initiator can do. None is defined yet.
+    /// Reserved, and empty. A key is proved before the hello.
     #[serde(default)]
     pub auth: Vec<String>,
     /// Asks for the stream to run over RDMA.
@@ -103,8 +103,12 @@ pub enum Answer {
 }
 
 pub fn encode_greeting(greeting: &impl Serialize) -> Vec<u8> {
+    encode_greeting_with(MAGIC, greeting)
+}
+
+pub(super) fn encode_greeting_with(magic: [u8; 8], greeting: &impl Serialize) -> Vec<u8> {
     let json = encode_json(greeting);
-    [&MAGIC[..], &(json.len() as u32).to_le_bytes(), &json].concat()
+    [&magic[..], &(json.len() as u32).to_le_bytes(), &json].concat()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,7 @@
 //! What the C suite cannot reach: the Rust API, and faults that need a hand on the wire.
 
 mod accelerator;
+mod access;
 mod every_link;
 mod node;
 mod port;

@@ -1,6 +1,6 @@
 //! An engine with one registered buffer, for tests that need the Rust API.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use weir::base::error::Result;
@@ -10,6 +10,19 @@ use weir::memory::RegionSpec;
 use weir::wire::Op;
 
 pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub const KEY: &str = "correct-horse-battery-staple";
+
+/// The path of a file that holds `KEY`, and that goes with the process.
+pub fn key_file() -> &'static str {
+    static PATH: LazyLock<String> = LazyLock::new(|| {
+        // SAFETY: the name is a C string.
+        let path = format!("/proc/self/fd/{}", unsafe { libc::memfd_create(c"key".as_ptr(), 0) });
+        std::fs::write(&path, KEY).unwrap();
+        path
+    });
+    &PATH
+}
 
 pub struct Node {
     pub engine: Arc<Engine>,

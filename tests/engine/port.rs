@@ -9,14 +9,14 @@ use weir::wire::Op;
 use super::node::{Node, PATIENCE, pattern};
 use super::tcp;
 
-fn connect(node: &Node) -> TcpStream {
+pub fn connect(node: &Node) -> TcpStream {
     let socket = TcpStream::connect(node.engine.name()).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket
 }
 
 /// All that the engine sends before it closes. A reset counts as closing.
-fn rest(mut socket: TcpStream) -> Vec<u8> {
+pub fn rest(mut socket: TcpStream) -> Vec<u8> {
     let mut bytes = Vec::new();
     if let Err(why) = socket.read_to_end(&mut bytes) {
         assert_eq!(why.kind(), std::io::ErrorKind::ConnectionReset);
@@ -24,11 +24,11 @@ fn rest(mut socket: TcpStream) -> Vec<u8> {
     bytes
 }
 
-fn frame(kind: u8, json: &str) -> Vec<u8> {
+pub fn frame(kind: u8, json: &str) -> Vec<u8> {
     [&(json.len() as u64 + 1).to_le_bytes()[..], &[kind], json.as_bytes()].concat()
 }
 
-fn rpc(node: &Node, kind: u8, json: &str) -> Value {
+pub fn rpc(node: &Node, kind: u8, json: &str) -> Value {
     let mut socket = connect(node);
     socket.write_all(&frame(kind, json)).unwrap();
     let reply = rest(socket);
@@ -36,7 +36,7 @@ fn rpc(node: &Node, kind: u8, json: &str) -> Value {
     serde_json::from_slice(&reply[9..]).unwrap()
 }
 
-fn greet(node: &Node, versions: &[u32], attempt: u64) -> (TcpStream, Value) {
+pub fn greet(node: &Node, versions: &[u32], attempt: u64) -> (TcpStream, Value) {
     let hello = json!({"versions": versions, "name": "test", "identity": "1", "channel": 5, "attempt": attempt, "new": 1}).to_string();
     let mut socket = connect(node);
     socket

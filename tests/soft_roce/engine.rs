@@ -327,3 +327,59 @@ fn old_stock_that_dials_again_gets_new_queue_pairs() {
     assert_ne!(pairs_for(None), pairs_for(None));
     assert_eq!(pairs_for(Some(false)), pairs_for(Some(false)));
 }
+
+#[test]
+fn a_peer_with_all_its_queue_pairs_and_rings_leaves_room_for_its_neighbours() {
+    let (mut node, neighbour) = (rdma(vec![0; 4096]), rdma(pattern(1, 4096)));
+    let gid = encode_gid(&open("rxe0", &OPTIONS).info().gid);
+    let call = |request: &[u8]| {
+        let mut socket = TcpStream::connect(node.engine.name()).unwrap();
+        socket.write_all(request).unwrap();
+        socket
+    };
+    let refusal_of = |device: u32| {
+        let request = Handshake {
+            local_nic_path: format!("hog@nic{device}"),
+            peer_nic_path: format!("{}@rxe0", node.engine.name()),
+            qp_num: (900_000..900_256).collect(),
+            local_gid: gid.clone(),
+            ready_ack: Some(false),
+            ..Handshake::default()
+        };
+        let mut reply = Vec::new();
+        call(&rpc::encode(rpc::Kind::Handshake, &request)).read_to_end(&mut reply).unwrap();
+        rpc::decode_json::<Handshake>(&reply[9..]).unwrap().reply_msg
+    };
+    assert_eq!([0, 1, 2, 3, 3].map(refusal_of), [""; 5]);
+    assert!(refusal_of(4).contains("one peer 1024 queue pairs"));
+
+    Arc::new(Accelerator::holding(vec![0])).register_with(&node);
+    let offer_ring = |channel: u32| {
+        let ring = serde_json::json!({"nic": "rxe0", "far_nic": "rxe0", "gid": gid, "lid": 0, "mtu": 1024,
+            "pair": 900_000, "address": 0, "key": 0});
+        let hello = serde_json::json!({"versions": [1], "name": "hog", "identity": "1", "channel": channel,
+            "attempt": 1, "ring": ring});
+        let (mut socket, mut welcome) = (call(&weir::wire::stream::encode_greeting(&hello)), [0; 1024]);
+        let bytes = socket.read(&mut welcome).unwrap();
+        (rpc::decode_json::<serde_json::Value>(&welcome[12..bytes]).unwrap()["ring"].is_object(), socket)
+    };
+    let streams: Vec<_> = (0..9).map(offer_ring).collect();
+    assert_eq!(streams.iter().position(|(has_ring, _)| !has_ring), Some(8));
+    assert_eq!(neighbour.transfer(node.engine.name(), Op::Write, &neighbour.blocks(&node, 4096)), Ok(()));
+    assert!(node.memory() == pattern(1, 4096));
+}
+
+#[test]
+fn engines_with_a_key_reach_staged_memory_through_a_ring() {
+    let keyed = |memory| {
+        let node = Node::new(&[("WEIR_KEY_FILE", node::key_file())], memory);
+        node.engine.install_rdma(Topology::parse(r#"{"cpu:0": [["rxe0"], []]}"#).unwrap()).unwrap();
+        node
+    };
+    let (owner, writer) = (keyed(vec![0]), keyed(pattern(1, 1 << 16)));
+    let device = Arc::new(Accelerator::holding(vec![0; 1 << 16]));
+    device.register_with(&owner);
+    assert_eq!(exchange(&owner, DEVICE_START, &writer, 1 << 16, true, false), Ok(()));
+    assert!(*device.memory.lock().unwrap() == pattern(1, 1 << 16));
+    assert_eq!(writer.counter("rdma.write_bytes"), 1 << 16);
+}

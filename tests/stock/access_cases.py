@@ -1,16 +1,24 @@
 """Keeping stock peers out."""
 
+import tempfile
+import urllib.request
+
 from harness import (
     ERR_UNREACHABLE,
     ERR_UNSUPPORTED,
     KIB,
     NEWEST,
+    OLDEST,
+    OPS,
+    Buffer,
     Move,
     World,
     both_ways,
     case,
     expect,
+    notices_both_ways,
 )
+from rdma_cases import ONE_NIC
 from store_cases import start_http
 
 
@@ -37,3 +45,59 @@ def fence_asks_the_store_about_silent_peers(world: World) -> None:
         expect(weir.call("fence", stock.name), ERR_UNSUPPORTED, "stock")
         expect(weir.call("fence", other.name), 0, "Weir")
     expect(weir.call("fence", "nobody"), ERR_UNREACHABLE, "a name that the store lacks")
+
+
+def key_file(world: World) -> str:
+    file = world.cleanup.enter_context(tempfile.NamedTemporaryFile("w"))  # noqa: SIM115
+    print("correct-horse-battery-staple", file=file, flush=True)
+    return file.name
+
+
+def expect_kept_apart(mine: Buffer, theirs: Buffer, setting: str) -> None:
+    weir, stock = mine.node, theirs.node
+    before = mine.bytes[:], theirs.bytes[:]
+    for op in OPS:
+        assert stock.call("transfer", op, weir.name, [(theirs.address, mine.address, KIB)]) != 0, f"stock could {op}"
+    expect(weir.call("can_open", stock.name), False, "opening stock")
+    expect((mine.bytes[:], theirs.bytes[:]) == before, True, "the memory is untouched")
+    for node in (weir, stock):
+        assert setting in node.output(), f"the log of {node.title} does not name {setting}"
+
+
+@case("tcp", release=(OLDEST, NEWEST))
+def key_keeps_stock_out(world: World, release: str) -> None:
+    mine = world.weir(WEIR_KEY_FILE=key_file(world)).buffer(KIB)
+    expect_kept_apart(mine, world.stock(release).buffer(KIB), "WEIR_KEY_FILE")
+
+
+@case("tcp")
+def ranges_choose_among_stock_peers(world: World) -> None:
+    theirs = world.stock(NEWEST).buffer(KIB)
+    expect_kept_apart(world.weir(WEIR_ALLOW="127.0.0.2").buffer(KIB), theirs, "WEIR_ALLOW")
+    notices_both_ways(world.weir(WEIR_ALLOW="127.0.0.0/8").buffer(KIB), theirs)
+
+
+@case("tcp")
+def key_keeps_memory_out_of_the_store(world: World) -> None:
+    store, key = start_http(world), key_file(world)
+    mine, other = (world.weir(name, store, WEIR_KEY_FILE=key).buffer(KIB) for name in ("one", "other"))
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{store}?key=mooncake/ram/one") as reply:
+        assert str(mine.address) not in reply.read().decode(), "the store shows a region"
+    expect_kept_apart(mine, world.stock(NEWEST, "127.0.0.1:1", store).buffer(KIB), "WEIR_KEY_FILE")
+    move = Move("write", mine, other)
+    expect(mine.node.call("transfer", *move.arguments()), 0, move.what)
+    move.check()
+
+
+@case("tcp")
+def engine_outside_its_own_ranges_restarts(world: World) -> None:
+    store = start_http(world)
+    world.weir("one", store, WEIR_ALLOW="127.0.0.2").kill()
+    world.weir("one", store, WEIR_ALLOW="127.0.0.2")
+
+
+@case("rdma")
+def key_keeps_stock_off_the_nic(world: World) -> None:
+    mine = world.weir(transports={"rdma": ONE_NIC}, WEIR_KEY_FILE=key_file(world)).buffer(KIB)
+    expect_kept_apart(mine, world.stock(NEWEST, nics="rxe0").buffer(KIB), "WEIR_KEY_FILE")
+    expect(mine.node.counter("rdma.handshakes"), 0, "handshakes")

@@ -31,6 +31,22 @@ pub fn random() -> u64 {
     RandomState::new().hash_one((std::process::id(), SystemTime::now()))
 }
 
+/// From the kernel's generator.
+pub fn secret_random() -> io::Result<[u8; 32]> {
+    let mut bytes = [0; 32];
+    // SAFETY: the pointer and the length describe `bytes`.
+    let count = uninterrupted(|| unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) })?;
+    if count == bytes.len() { Ok(bytes) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+}
+
+/// `ulimit -n`, which the host program may change at any time.
+pub fn open_files_max() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the call writes one `rlimit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) };
+    usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
+}
+
 /// Starts a thread that leaves the host program's signals to the host's own threads.
 pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     // SAFETY: both sets are plain data on this stack, and the old mask is put back before returning.

@@ -147,31 +147,53 @@ pub fn unacknowledged_bytes(socket: RawFd) -> io::Result<libc::c_int> {
 
 /// The first address, of one family, on a running interface that is not loopback. Not a link-local one.
 pub fn first_lan_address(ipv6: bool) -> Option<IpAddr> {
+    let is_wanted = |address: &IpAddr| match address {
+        IpAddr::V4(_) => !ipv6,
+        IpAddr::V6(address) => ipv6 && !address.is_unicast_link_local(),
+    };
+    host_addresses(|flags| flags & (libc::IFF_RUNNING | libc::IFF_LOOPBACK) == libc::IFF_RUNNING)
+        .into_iter()
+        .find(is_wanted)
+}
+
+/// Those of the interfaces whose flags are `chosen`.
+pub fn host_addresses(chosen: impl Fn(libc::c_int) -> bool) -> Vec<IpAddr> {
     let mut list = std::ptr::null_mut();
-    // SAFETY: the list is the C library's until it is freed, and each address has the type that its family says.
+    // SAFETY: the list is the C library's until it is freed, and each address is null or as long as its family needs.
     unsafe {
-        check(libc::getifaddrs(&mut list)).ok()?;
-        let flags = |entry: &&libc::ifaddrs| {
-            entry.ifa_flags as libc::c_int & (libc::IFF_RUNNING | libc::IFF_LOOPBACK)
-        };
+        if libc::getifaddrs(&mut list) != 0 {
+            return Vec::new();
+        }
         let entries = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref());
-        let found = entries.filter(|entry| flags(entry) == libc::IFF_RUNNING).find_map(|entry| {
-            match (libc::c_int::from(entry.ifa_addr.as_ref()?.sa_family), ipv6) {
-                (libc::AF_INET, false) => {
-                    Some((*entry.ifa_addr.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into())
-                }
-                (libc::AF_INET6, true) => {
-                    let address =
-                        Ipv6Addr::from((*entry.ifa_addr.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr);
-                    (!address.is_unicast_link_local()).then_some(address.into())
-                }
-                _ => None,
-            }
-        });
+        let entries = entries.filter(|entry| chosen(entry.ifa_flags as libc::c_int));
+        let found = entries.filter_map(|entry| Some(internet_address(entry.ifa_addr)?.ip())).collect();
         libc::freeifaddrs(list);
         found
     }
 }
+
+/// Without its zone. `None` for any other family.
+///
+/// # Safety
+/// `address` is null, or has the type that its family says.
+unsafe fn internet_address(address: *const libc::sockaddr) -> Option<SocketAddr> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        match libc::c_int::from(address.as_ref()?.sa_family) {
+            libc::AF_INET => {
+                let v4 = &*address.cast::<libc::sockaddr_in>();
+                Some((v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into())
+            }
+            libc::AF_INET6 => {
+                let v6 = &*address.cast::<libc::sockaddr_in6>();
+                Some((Ipv6Addr::from(v6.sin6_addr.s6_addr), u16::from_be(v6.sin6_port)).into())
+            }
+            _ => None,
+        }
+    }
+}
+
+type GetName = unsafe extern "C" fn(libc::c_int, *mut libc::sockaddr, *mut libc::socklen_t) -> libc::c_int;
 
 /// A socket that ends when it is dropped, even if a forked child holds a copy of the descriptor.
 pub struct Socket(OwnedFd);
@@ -206,6 +228,26 @@ impl Socket {
             })?;
             // The kernel lowers the backlog to its own limit.
             check(libc::listen(fd, libc::c_int::MAX)).map(|_| socket)
+        }
+    }
+
+    /// `None` for a Unix socket.
+    pub fn own_address(&self) -> io::Result<Option<SocketAddr>> {
+        self.address(libc::getsockname)
+    }
+
+    /// `None` for a Unix socket.
+    pub fn peer_address(&self) -> io::Result<Option<SocketAddr>> {
+        self.address(libc::getpeername)
+    }
+
+    fn address(&self, get_name: GetName) -> io::Result<Option<SocketAddr>> {
+        // SAFETY: the storage holds any address, and both calls write no more than `length` bytes.
+        unsafe {
+            let mut storage: libc::sockaddr_storage = zeroed();
+            let mut length = size_of_val(&storage) as libc::socklen_t;
+            check(get_name(self.as_raw_fd(), (&raw mut storage).cast(), &raw mut length))?;
+            Ok(internet_address((&raw const storage).cast()))
         }
     }
 

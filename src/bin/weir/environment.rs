@@ -2,8 +2,8 @@
 
 use std::env;
 
-/// These choose the link, or would make an engine listen beyond loopback.
-const IGNORED: [&str; 3] = ["MC_FORCE_TCP", "WEIR_BIND", "WEIR_SAME_HOST"];
+/// These choose the link, or would make an engine listen beyond loopback or refuse it.
+const IGNORED: [&str; 4] = ["MC_FORCE_TCP", "WEIR_ALLOW", "WEIR_BIND", "WEIR_SAME_HOST"];
 
 /// The names of the variables that the user had set. Values are left out, as some are passwords.
 pub struct Variables {

@@ -11,6 +11,7 @@ use std::time::Instant;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::sys::Socket;
+use crate::directory::gate::Visitor;
 use crate::directory::socket_error;
 use crate::link::admit::bind_remote;
 use crate::link::pipe::switchboard::{Line, Switchboard};
@@ -39,6 +40,7 @@ struct Connection {
     refused: Option<Error>,
     /// Nothing is read while an answer waits for room.
     blocked: bool,
+    _visitor: Option<Visitor>,
 }
 
 struct Serving {
@@ -57,12 +59,13 @@ impl Target {
         Ok(Self { board: Switchboard::new(staging, counters.clone())?, regions, counters, last_id: 0 })
     }
 
-    pub fn accept(&mut self, socket: Socket) -> Result<()> {
+    pub fn accept(&mut self, socket: Socket, visitor: Visitor) -> Result<()> {
         if self.board.lines.len() >= CONNECTIONS_MAX {
             return Err(error!(Limit, "the engine already serves {CONNECTIONS_MAX} connections"));
         }
         self.last_id += 1;
-        let add = |pipe| self.board.add(Instant::now(), self.last_id, Box::new(pipe), Connection::default());
+        let connection = Connection { _visitor: Some(visitor), ..Connection::default() };
+        let add = |pipe| self.board.add(Instant::now(), self.last_id, Box::new(pipe), connection);
         TcpPipe::new(socket).and_then(add).map_err(socket_error)
     }
 }

@@ -26,6 +26,7 @@ use crate::base::promise::Promise;
 use crate::base::runtime::Runtime;
 use crate::base::settings::Settings;
 use crate::base::sync::lock;
+use crate::directory::shares::Origin;
 use crate::directory::{Directory, Found};
 use crate::flow::LaneId;
 use crate::memory::{Exposure, Keys, Region, RegionSpec, Staging};
@@ -253,14 +254,11 @@ impl Rdma {
             .is_some_and(|rail| rail.with(|rail| rail.has_route_to(request)).unwrap_or(false))
     }
 
-    pub fn handshake(&self, request: &Handshake) -> Handshake {
+    pub fn handshake(&self, origin: Origin, request: &Handshake) -> Result<Handshake> {
         let Some(rail) = self.rail_asked_for(request) else {
-            return Handshake::refusal(error!(
-                Invalid,
-                "{:?} names no NIC of this engine", request.peer_nic_path
-            ));
+            return Err(error!(Invalid, "{:?} names no NIC of this engine", request.peer_nic_path));
         };
-        rail.with(|rail| rail.handle_request(request)).flatten().unwrap_or_else(Handshake::refusal)
+        rail.with(|rail| rail.handle_request(origin, request))?
     }
 
     /// Lets go of all that is kept for an engine that has gone.

@@ -9,6 +9,7 @@ use super::nic::Status;
 use crate::base::counters::Held;
 use crate::base::error::Error;
 use crate::base::promise::Promise;
+use crate::directory::shares::Origin;
 use crate::flow::Burst;
 use crate::link::remote::RemoteMap;
 use crate::wire::Identity;
@@ -29,6 +30,8 @@ pub struct Path {
     pub route: Option<Route>,
     /// The peer's highest attempt so far. A message from an older one is late.
     pub peer_attempt: u64,
+    /// Whom the path counts against, once the peer has asked for it.
+    pub caller: Option<Origin>,
 }
 
 /// The queue pairs of one attempt. They carry both sides' transfers; this side posts on the first.

@@ -26,7 +26,11 @@ pub struct ShmPipe {
 
 /// An abstract address leaves no file behind, and is seen only in this network namespace.
 fn address(identity: Identity) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("weir-{identity}"))
+    SocketAddr::from_abstract_name(socket_name(identity))
+}
+
+pub fn socket_name(identity: Identity) -> String {
+    format!("weir-{identity}")
 }
 
 pub fn listen(identity: Identity) -> io::Result<Socket> {

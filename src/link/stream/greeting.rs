@@ -4,20 +4,20 @@ use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-use serde::de::DeserializeOwned;
-
 use crate::base::error::{Error, Result, error};
 use crate::base::name::NAME_MAX_BYTES;
 use crate::base::runtime::{receive, send_all, when_ready};
 use crate::base::sys::{self, Socket};
-use crate::directory::{Directory, socket_error};
+use crate::directory::gate::{Gate, Visitor};
+use crate::directory::shares::{Resource, Sender, Share};
+use crate::directory::{Directory, read_greeting, socket_error};
 use crate::link::pipe::Pipe;
 use crate::link::rdma::Rdma;
 use crate::link::rdma::pipe::{RdmaPipe, Rings};
 use crate::link::shm::{self, ShmPipe};
 use crate::link::tcp::TcpPipe;
-use crate::wire::stream::{Answer, GREETING_MAX_BYTES, Hello, MAGIC, RingOffer, VERSION, encode_greeting};
-use crate::wire::{Identity, rpc};
+use crate::wire::Identity;
+use crate::wire::stream::{Answer, Hello, MAGIC, RingOffer, VERSION, encode_greeting};
 
 /// A connection that the target has welcomed.
 pub struct Welcomed {
@@ -35,23 +35,14 @@ pub struct Caller {
     pub hello: Hello,
     /// This side's, if it takes up the hello's.
     pub ring: Option<RingOffer>,
+    pub sender: Sender,
+    /// These two count against the peer for as long as they are kept.
+    pub visitor: Visitor,
+    pub shares: Vec<Share>,
 }
 
-async fn read_magic(socket: &Socket) -> Result<()> {
-    let start = receive(socket, MAGIC.len()).await.map_err(socket_error)?;
+fn check_magic(start: &[u8]) -> Result<()> {
     if start == MAGIC { Ok(()) } else { Err(error!(Protocol, "it does not speak the Weir stream")) }
-}
-
-async fn read_after_magic<T: DeserializeOwned>(socket: &Socket) -> Result<T> {
-    let prefix = receive(socket, 4).await.map_err(socket_error)?;
-    let length = u32::from_le_bytes(prefix.try_into().expect("four bytes were read")) as usize;
-    if length > GREETING_MAX_BYTES {
-        return Err(error!(
-            Protocol,
-            "it sent a greeting of {length} bytes; the limit is {GREETING_MAX_BYTES}"
-        ));
-    }
-    rpc::decode_json(&receive(socket, length).await.map_err(socket_error)?)
 }
 
 /// Makes the pipe only once the target has welcomed it.
@@ -59,8 +50,8 @@ async fn read_answer(
     socket: Socket,
     pipe: impl FnOnce(Socket, Option<RingOffer>) -> Result<Box<dyn Pipe>>,
 ) -> Result<Welcomed> {
-    read_magic(&socket).await?;
-    match read_after_magic(&socket).await? {
+    check_magic(&receive(&socket, MAGIC.len()).await.map_err(socket_error)?)?;
+    match read_greeting(&socket).await? {
         Answer::Welcome { version: VERSION, identity, epoch, epoch_age_us, horizon, ring } => {
             // Every doubt moves it later: the answer's way here, and clocks that differ by a thousandth.
             let age = Duration::from_micros(epoch_age_us.map_or(0, |age| age - age / 1000));
@@ -93,8 +84,9 @@ pub async fn dial_tcp(
     .await
 }
 
-pub async fn dial_shm(target: Identity, hello: &Hello) -> Result<Welcomed> {
+pub async fn dial_shm(directory: &Directory, target: Identity, hello: &Hello) -> Result<Welcomed> {
     let socket = shm::connect(target).map_err(socket_error)?;
+    directory.prove_key(&socket, &shm::socket_name(target)).await?;
     let memory = shm::create_memory().map_err(socket_error)?;
     send_all(&socket, &encode_greeting(hello)).await.map_err(socket_error)?;
     let pass = || sys::send(socket.as_raw_fd(), &[0], Some(memory.as_raw_fd()));
@@ -103,33 +95,41 @@ pub async fn dial_shm(target: Identity, hello: &Hello) -> Result<Welcomed> {
         .await
 }
 
-/// The port's server has already read the magic.
-pub async fn greet_tcp(socket: Socket, rdma: Option<&Rdma>) -> Result<Caller> {
-    let mut hello: Hello = read_after_magic(&socket).await?;
+/// The port's server has already screened the visitor, and read the magic.
+pub async fn greet_tcp(socket: Socket, visitor: Visitor, gate: &Gate, rdma: Option<&Rdma>) -> Result<Caller> {
+    let mut hello: Hello = read_greeting(&socket).await?;
     let tcp = TcpPipe::new(socket).map_err(socket_error)?;
+    let sender = Sender { origin: visitor.origin, identity: Some(hello.identity) };
     let unusable =
         |why: &Error| log::warn!("{}", why.context(format_args!("{} gets TCP, not RDMA", hello.name)));
-    let taken_up = hello
-        .ring
-        .take()
-        .zip(rdma)
-        .and_then(|(far, rdma)| rdma.take_up_ring(&far).inspect_err(unusable).ok());
-    let Some((rings, ours)) = taken_up else { return Caller::new(tcp, hello) };
-    Ok(Caller { ring: Some(ours), ..Caller::new(RdmaPipe::new(rings, tcp), hello)? })
+    let taken_up = hello.ring.take().zip(rdma).and_then(|(far, rdma)| {
+        let share = gate.take(Resource::Rings, sender, 1).ok()?;
+        Some((rdma.take_up_ring(&far).inspect_err(unusable).ok()?, share))
+    });
+    let Some(((rings, ours), share)) = taken_up else { return Caller::new(tcp, hello, visitor, gate) };
+    let mut caller = Caller::new(RdmaPipe::new(rings, tcp), hello, visitor, gate)?;
+    caller.shares.push(share);
+    Ok(Caller { ring: Some(ours), ..caller })
 }
 
-pub async fn greet_shm(socket: Socket) -> Result<Caller> {
-    read_magic(&socket).await?;
-    let hello = read_after_magic(&socket).await?;
+pub async fn greet_shm(socket: Socket, visitor: Visitor, gate: &Gate) -> Result<Caller> {
+    check_magic(&gate.screen(&socket, &visitor).await?)?;
+    let hello = read_greeting(&socket).await?;
     let passed =
         when_ready(&socket, || sys::receive_passed(socket.as_raw_fd())).await.map_err(socket_error)?;
     let memory = passed.ok_or_else(|| error!(Protocol, "it passed no shared memory"))?;
-    Caller::new(ShmPipe::target(socket, &memory).map_err(socket_error)?, hello)
+    Caller::new(ShmPipe::target(socket, &memory).map_err(socket_error)?, hello, visitor, gate)
 }
 
 impl Caller {
-    fn new(pipe: impl Pipe + 'static, hello: Hello) -> Result<Self> {
-        let caller = Self { pipe: Box::new(pipe), hello, ring: None };
+    fn new(pipe: impl Pipe + 'static, hello: Hello, visitor: Visitor, gate: &Gate) -> Result<Self> {
+        let sender = Sender { origin: visitor.origin, identity: Some(hello.identity) };
+        let mut caller =
+            Self { pipe: Box::new(pipe), hello, ring: None, sender, visitor, shares: Vec::new() };
+        match gate.take(Resource::Streams, sender, 1) {
+            Ok(share) => caller.shares.push(share),
+            Err(why) => return caller.refuse(why.message()),
+        }
         if !caller.hello.versions.contains(&VERSION) {
             caller
                 .refuse(&format!("this engine speaks only version {VERSION} of the Weir stream; upgrade it"))

@@ -13,6 +13,7 @@ use super::replies::{Replies, Reply};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::sync::lock;
+use crate::directory::shares::Sender;
 use crate::link::own::Own;
 use crate::link::pipe::CONNECTIONS_MAX;
 use crate::link::pipe::switchboard::{Line, Switchboard};
@@ -25,7 +26,7 @@ use crate::wire::stream::{self as wire, Answer, Hello, Kind, VERSION};
 pub trait Inbox: Send + Sync {
     /// Calls `acknowledge` with whether the notice was taken, before anyone can collect it: a program
     /// that exits on a notice must not leave its sender thinking that it was lost.
-    fn deliver(&self, notice: Notice, acknowledge: &mut dyn FnMut(bool));
+    fn deliver(&self, sender: Sender, notice: Notice, acknowledge: &mut dyn FnMut(bool));
 }
 
 /// What every connection serves.
@@ -46,6 +47,7 @@ pub struct Target {
 
 struct Connection {
     hello: Hello,
+    sender: Sender,
     /// The reply to the write whose payload is coming in.
     receiving: Option<Reply>,
     replies: Replies,
@@ -89,13 +91,14 @@ impl Target {
             horizon: self.served.regions.last_generation(),
             ring: caller.ring.clone(),
         })?;
-        let Caller { pipe, hello, .. } = caller;
+        let Caller { pipe, hello, sender, visitor, shares, .. } = caller;
         let connection = Connection {
             hello,
+            sender,
             receiving: None,
             replies: Replies::default(),
             horizons: Horizons::default(),
-            _attached: attached,
+            _attached: Box::new((attached, visitor, shares)),
         };
         self.last_id += 1;
         let added = self.board.add(Instant::now(), self.last_id, pipe, connection);
@@ -145,7 +148,7 @@ impl Line<Connection> {
                 }
                 Kind::Notice => {
                     let (notice, mut result) = (wire::decode_notice(body)?, Ok(()));
-                    served.inbox.deliver(notice, &mut |taken| {
+                    served.inbox.deliver(self.state.sender, notice, &mut |taken| {
                         self.state.replies.push(Reply::to_notice(taken));
                         result = self.send(served);
                     });

@@ -12,6 +12,7 @@ use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::name::NAME_MAX_BYTES;
 use crate::base::promise::Promise;
 use crate::directory::Found;
+use crate::directory::shares::Origin;
 use crate::flow::{Job, LaneId, Tracked};
 use crate::link::rdma::nic::FarEnd;
 use crate::link::rdma::path::{Endpoint, Far, Path, PathKey, Route};
@@ -37,22 +38,24 @@ impl Rail {
     fn lane_of(&mut self, key: &PathKey) -> Result<LaneId> {
         if let Some(&lane) = self.lanes.get(key) {
             return Ok(lane);
-        } else if self.paths.len() == PATHS_MAX && !self.evict() {
+        } else if self.paths.len() == PATHS_MAX && !self.evict(|_| true) {
             return Err(error!(Limit, "{} already has paths to {PATHS_MAX} peers", self.nic.info().name));
         }
         self.serial += 1;
         self.lanes.insert(key.clone(), self.serial);
-        self.paths
-            .insert(self.serial, Path { key: key.clone(), endpoint: None, route: None, peer_attempt: 0 });
+        self.paths.insert(
+            self.serial,
+            Path { key: key.clone(), endpoint: None, route: None, peer_attempt: 0, caller: None },
+        );
         Ok(self.serial)
     }
 
     /// Stock never says goodbye, so when room is needed its oldest path that this side is not using goes.
-    fn evict(&mut self) -> bool {
+    pub(super) fn evict(&mut self, chosen: impl Fn(&Path) -> bool) -> bool {
         let is_unused =
             |path: &Path| path.route.as_ref().is_none_or(|route| route.alarms.iter().all(Promise::is_set));
         let oldest = self.paths.iter().find(|&(&lane, path)| {
-            path.key.identity.is_none() && is_unused(path) && !self.flow.has_work(lane)
+            path.key.identity.is_none() && chosen(path) && is_unused(path) && !self.flow.has_work(lane)
         });
         oldest.map(|(&lane, _)| lane).inspect(|&lane| self.remove(lane)).is_some()
     }
@@ -360,7 +363,7 @@ impl Rail {
     }
 
     /// Answers a peer's request: the first step or the third.
-    pub fn handle_request(&mut self, request: &Handshake) -> Result<Handshake> {
+    pub fn handle_request(&mut self, origin: Origin, request: &Handshake) -> Result<Handshake> {
         if !(1..=PAIRS_MAX).contains(&request.qp_num.len())
             || request.local_nic_path.len() > 2 * NAME_MAX_BYTES
         {
@@ -370,7 +373,9 @@ impl Rail {
             ));
         }
         let key = key_of(request);
+        self.make_room(&key, origin, request.qp_num.len())?;
         let lane = self.lane_of(&key)?;
+        self.paths.entry(lane).and_modify(|path| path.caller = Some(origin));
         let reply = self.answer(lane, request);
         self.tend(lane);
         if self.paths[&lane].endpoint.is_none() && self.paths[&lane].route.is_none() && key.identity.is_none()

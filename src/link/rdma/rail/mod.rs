@@ -8,6 +8,7 @@ mod connect;
 mod posting;
 mod rebuild;
 mod recovery;
+mod shares;
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;

@@ -1,0 +1,198 @@
+//! Each way into an engine that has a key, a list of addresses or a peer at its limit, tried byte by byte.
+
+use std::io::{Read, Write, copy};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hmac::{Hmac, KeyInit, Mac};
+use serde_json::{Value, json};
+use weir::base::error::ErrorKind;
+use weir::wire::{Notice, Op};
+
+use super::node::{KEY, Node, PATIENCE, eventually, key_file, pattern};
+use super::port::{connect, frame, greet, rest, rpc};
+use super::tcp;
+
+fn keyed(memory: Vec<u8>) -> Node {
+    Node::new(&[("WEIR_KEY_FILE", key_file())], memory)
+}
+
+fn send(socket: &mut impl Write, magic: &[u8; 8], message: &Value) {
+    let json = message.to_string();
+    socket.write_all(&[magic, &(json.len() as u32).to_le_bytes()[..], json.as_bytes()].concat()).unwrap();
+}
+
+fn receive(socket: &mut impl Read) -> Value {
+    let mut prefix = [0; 12];
+    socket.read_exact(&mut prefix).unwrap();
+    let mut json = vec![0; u32::from_le_bytes(prefix[8..].try_into().unwrap()) as usize];
+    socket.read_exact(&mut json).unwrap();
+    serde_json::from_slice(&json).unwrap()
+}
+
+fn step(socket: &mut TcpStream, message: &Value) -> Value {
+    send(socket, b"WEIRAUTH", message);
+    receive(socket)
+}
+
+fn hello(identity: u32, channel: u32) -> Value {
+    json!({"versions": [1], "name": "test", "identity": identity.to_string(), "channel": channel, "attempt": 1})
+}
+
+fn same_host_socket(node: &Node) -> std::io::Result<UnixStream> {
+    let identity = node.engine.describe_segment(0, false).unwrap().descriptor.identity().unwrap();
+    UnixStream::connect_addr(&SocketAddr::from_abstract_name(format!("weir-{identity}"))?)
+}
+
+fn data_port(node: &Node) -> u16 {
+    node.engine.describe_segment(0, false).unwrap().descriptor.tcp_data_port
+}
+
+fn assert_every_port_refuses(node: &mut Node, words: &str) {
+    for kind in 0..4 {
+        let reply = rpc(node, kind, r#"{"name":"a","notify_msg":"b","qp_num":[1]}"#);
+        assert!(reply["reply_msg"].as_str().unwrap().contains(words), "{reply}");
+        assert!(
+            ["buffers", "weir", "status", "notify_msg"].iter().all(|key| reply[key].is_null()),
+            "{reply}"
+        );
+    }
+    assert!(greet(node, &[1], 1).1["reason"].as_str().unwrap().contains(words));
+    for opcode in [0, 1] {
+        let mut socket = TcpStream::connect(("127.0.0.1", data_port(node))).unwrap();
+        let _ = socket.write_all(&[8, node.address, opcode, 0].map(u64::to_le_bytes).concat());
+        let _ = socket.shutdown(Shutdown::Write);
+        assert_eq!(rest(socket), b"");
+    }
+    assert_eq!((node.engine.take_notices(), node.counter("access.refusals")), (vec![], 7));
+    assert_eq!(node.memory(), [7; 8]);
+}
+
+#[test]
+fn without_the_key_every_way_in_is_shut() {
+    let mut node = keyed(vec![7; 8]);
+    assert_every_port_refuses(&mut node, "WEIR_KEY_FILE");
+    let mut socket = same_host_socket(&node).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    send(&mut socket, b"WEIRSTRM", &hello(1, 1));
+    socket.write_all(&[0]).unwrap();
+    assert!(receive(&mut socket)["reason"].as_str().unwrap().contains("WEIR_KEY_FILE"));
+}
+
+#[test]
+fn outside_the_ranges_every_way_in_is_shut() {
+    // An address that is kept for documentation, so no host has it.
+    let mut node = Node::new(&[("WEIR_ALLOW", "2001:db8::1")], vec![7; 8]);
+    assert_every_port_refuses(&mut node, "WEIR_ALLOW");
+    assert!(same_host_socket(&node).is_err());
+}
+
+/// Made from the manual's words, and not from the engine's code.
+fn proof(role: &str, offer: &Value, challenge: &Value) -> Value {
+    let nonce = |message: &Value| BASE64_STANDARD.decode(message["nonce"].as_str().unwrap()).unwrap();
+    let mac = Hmac::<sha2::Sha256>::new_from_slice(KEY.as_bytes()).unwrap().chain_update(role);
+    let mac = mac.chain_update(nonce(offer)).chain_update(nonce(challenge));
+    let mac = mac.chain_update(offer["to"].as_str().unwrap()).finalize().into_bytes();
+    json!({"step": "proof", "proof": BASE64_STANDARD.encode(mac)})
+}
+
+#[test]
+fn a_proof_holds_once_and_in_one_role() {
+    let node = keyed(vec![0]);
+    let nonce = BASE64_STANDARD.encode([1; 32]);
+    let offer = json!({"step": "offer", "methods": ["later", "hmac-sha256"], "nonce": nonce, "to": node.engine.name()});
+    let mut socket = connect(&node);
+    let challenge = step(&mut socket, &offer);
+    let good = proof("weir caller 1", &offer, &challenge);
+    assert_eq!(step(&mut socket, &good), proof("weir called 1", &offer, &challenge));
+    socket.write_all(&frame(3, "{}")).unwrap();
+    assert_eq!(rest(socket), frame(3, r#"{"status":"success"}"#));
+
+    for is_replay in [true, false] {
+        let mut socket = connect(&node);
+        let reflected = proof("weir called 1", &offer, &step(&mut socket, &offer));
+        assert_eq!(step(&mut socket, if is_replay { &good } else { &reflected })["step"], "refusal");
+        let _ = socket.write_all(&frame(3, "{}"));
+        let _ = socket.shutdown(Shutdown::Write);
+        assert_eq!(rest(socket), b"");
+    }
+}
+
+#[test]
+fn a_listener_that_echoes_the_proof_is_told_nothing() {
+    let (node, listener) = (keyed(vec![0]), TcpListener::bind("127.0.0.1:0").unwrap());
+    let name = listener.local_addr().unwrap().to_string();
+    let echo = std::thread::spawn(move || {
+        let mut socket = listener.accept().unwrap().0;
+        let nonce = receive(&mut socket)["nonce"].take();
+        let theirs =
+            step(&mut socket, &json!({"step": "challenge", "method": "hmac-sha256", "nonce": nonce}));
+        send(&mut socket, b"WEIRAUTH", &theirs);
+        rest(socket)
+    });
+    assert!(node.engine.probe(&name).unwrap_err().message().contains("does not hold the key"));
+    assert_eq!(echo.join().unwrap(), b"");
+}
+
+#[test]
+fn a_proof_cannot_be_passed_on_to_another_engine() {
+    let (caller, other, relay) = (keyed(vec![0]), keyed(vec![0]), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (name, far) = (relay.local_addr().unwrap().to_string(), connect(&other));
+    std::thread::spawn(move || {
+        let near = relay.accept().unwrap().0;
+        std::thread::scope(|scope| {
+            scope.spawn(|| copy(&mut &near, &mut &far));
+            let _ = copy(&mut &far, &mut &near);
+        });
+    });
+    let why = caller.engine.probe(&name).unwrap_err();
+    assert!(why.kind() == ErrorKind::Denied && why.message().contains("passed the connection on"), "{why}");
+}
+
+#[test]
+fn a_peer_with_all_its_streams_leaves_room_for_its_neighbours() {
+    let (mut node, neighbour) = (tcp(vec![0; 4096]), tcp(pattern(1, 4096)));
+    let open = |channel| {
+        let mut socket = connect(&node);
+        send(&mut socket, b"WEIRSTRM", &hello(1, channel));
+        (receive(&mut socket), socket)
+    };
+    let mut streams: Vec<_> = (0..64).map(open).collect();
+    assert!(streams.iter().all(|(answer, _)| answer["answer"] == "welcome"));
+    assert!(open(64).0["reason"].as_str().unwrap().contains("one peer 64 streams"));
+    assert_eq!(neighbour.transfer(node.engine.name(), Op::Write, &neighbour.blocks(&node, 4096)), Ok(()));
+    streams.pop();
+    eventually("room for a stream", || open(65).0["answer"] == "welcome");
+    assert!(node.memory() == pattern(1, 4096));
+}
+
+#[test]
+fn a_peer_with_a_full_inbox_leaves_room_for_its_neighbours() {
+    let (node, hog, neighbour) = (tcp(vec![0]), tcp(vec![0]), tcp(vec![0]));
+    let notify = |from: &Node| {
+        from.engine.notify_by_name(node.engine.name(), Notice { name: vec![], text: vec![0; 1 << 20] })
+    };
+    (0..64).for_each(|_| notify(&hog).unwrap());
+    assert_eq!(notify(&hog).unwrap_err().kind(), ErrorKind::Limit);
+    assert_eq!(notify(&neighbour), Ok(()));
+    assert_eq!(node.engine.take_notices().len(), 65);
+    assert_eq!(notify(&hog), Ok(()));
+}
+
+#[test]
+fn an_address_with_large_unfinished_requests_leaves_room_for_others() {
+    let node = Node::new(&[("WEIR_BIND", "::"), ("MC_HANDSHAKE_MAX_LENGTH", "134217728")], vec![0]);
+    let begin = |_| {
+        let mut socket = connect(&node);
+        socket.write_all(&(128u64 << 20).to_le_bytes()).unwrap();
+        socket
+    };
+    let unfinished: Vec<_> = (0..3).map(begin).collect();
+    eventually("the third to be refused", || node.counter("access.refusals") == 1);
+    let other = tcp(vec![0]);
+    assert_eq!(other.engine.probe(&node.engine.name().replace("127.0.0.1", "[::1]")), Ok(()));
+    drop(unfinished);
+    eventually("room for a request", || other.engine.probe(node.engine.name()).is_ok());
+}
