@@ -11,8 +11,8 @@
 #include "harness.h"
 
 #define CASE_LIMIT_MS BY_LINK(90000, 180000)
-// A NIC always has work posted in mid-transfer, so there one round is enough.
-#define CUT_ROUNDS (on_device() ? BY_LINK(2, 1) : BY_LINK(5, 1))
+// A NIC or a device always has work under way in mid-transfer, so there one round is enough.
+#define CUT_ROUNDS (on_rdma() || on_device() ? 1 : 5)
 
 static struct test_case {
   const char *name;
