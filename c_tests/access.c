@@ -107,7 +107,7 @@ static void be_called_at(const char *host) {
   snprintf(self->name, sizeof self->name, "%s:%d", host, port);
 }
 
-TEST(an_ipv6_range_lets_no_ipv4_in_or_out) {
+TEST_ON_STREAMS(an_ipv6_range_lets_no_ipv4_in_or_out) {
   start_on_both_families("::/0");
   node_t *peer = start_peer();
   check_refuses(peer, "127.0.0.1 is not in the called engine's WEIR_ALLOW");

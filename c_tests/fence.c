@@ -24,7 +24,10 @@ static void check_fence_by(node_t *writer, const char *name) {
 
 TEST(stops_a_frozen_writer_each_time) {
   node_t *writer = start_pair();
-  for (int round = 0; round < BY_LINK(3, 2); round++) check_fence_by(writer, writer->name);
+  check_fence_by(writer, writer->name);
+  // With a stream the other way, the peer's queue pairs outlast its own stream.
+  open_peer(writer);
+  check_fence_by(writer, writer->name);
 }
 
 TEST(spares_reads_other_peers_and_its_own_work) {
@@ -73,7 +76,7 @@ static void open_here(void *name) { CHECK(openSegment(engine, name) > 0); }
 static void fence_here(void *name) { CHECK_EQ(weir_fence(engine, name), 0); }
 
 // The writer has no connection that the fence could close, and no epoch to compare.
-TEST(stops_a_write_that_had_yet_to_connect) {
+TEST_ON_STREAMS(stops_a_write_that_had_yet_to_connect) {
   node_t *writer = start_pair(), *owner = start_peer();
   RUN_IN(owner, open_here, &writer->name);
   move_t move = new_move(writer, owner, WEIR_WRITE, 8, 4 * KIB);

@@ -130,6 +130,7 @@ fn a_listener_that_echoes_the_proof_is_told_nothing() {
         let theirs =
             step(&mut socket, &json!({"step": "challenge", "method": "hmac-sha256", "nonce": nonce}));
         send(&mut socket, b"WEIRAUTH", &theirs);
+        let _ = socket.shutdown(Shutdown::Write);
         rest(socket)
     });
     assert!(node.engine.probe(&name).unwrap_err().message().contains("does not hold the key"));
