@@ -22,6 +22,7 @@ use std::time::{Duration, Instant};
 use credits::Credits;
 pub use credits::{Gauges, Limits, fair_share};
 use lane::Lane;
+use progress::Standing;
 pub use progress::Tracked;
 
 use crate::base::counters::Counters;
@@ -199,10 +200,15 @@ impl<J: Job> Flow<J> {
             credits.give_back(&mut lane.share, &burst);
             let job = lane.jobs.get_mut(&burst.job).expect("a job stays while it has a burst out");
             let again = job.retire(&burst, outcome, &credits.counters);
+            let left_in_line = job.has_ended() && job.standing != Standing::Aside;
             if again < burst.slices.len() {
                 lane.progress_at = Some(now);
             }
             lane.settle(burst.job);
+            // Its turn may never come: a lane with no work is not opened again.
+            if left_in_line {
+                lane.visit(Some(burst.job.0), |_| ());
+            }
         });
     }
 

@@ -13,7 +13,7 @@ pub struct Tracked<J: Job> {
     descriptors: Vec<Progress>,
     /// The first descriptor that is not wholly sliced, and how much of it is.
     cursor: (u32, u64),
-    /// Slices to send again. They come first.
+    /// Slices to send again, in the order of their bytes. They come first.
     replay: VecDeque<Slice>,
     /// Why each `Failing` descriptor will fail.
     reasons: BTreeMap<u32, Error>,
@@ -83,8 +83,9 @@ impl<J: Job> Tracked<J> {
         self.descriptors[descriptor as usize].state == State::Ended
     }
 
-    pub fn descriptor_has_moved(&self, descriptor: u32) -> bool {
-        self.descriptors[descriptor as usize].bytes_left < self.job.bytes(descriptor)
+    /// On a link that answers in order, they are the descriptor's first bytes.
+    pub fn bytes_moved(&self, descriptor: u32) -> u64 {
+        self.job.bytes(descriptor) - self.descriptors[descriptor as usize].bytes_left
     }
 
     /// From when its peer's silence counts.
@@ -256,7 +257,9 @@ impl<J: Job> Tracked<J> {
                     unanswered += 1;
                     if progress.state == State::Live {
                         counters.add(Counter::SlicesReplayed, 1);
-                        self.replay.push_back(slice);
+                        let order = |slice: &Slice| (slice.descriptor, slice.offset);
+                        let at = self.replay.partition_point(|other| order(other) < order(&slice));
+                        self.replay.insert(at, slice);
                     }
                 }
             }

@@ -113,6 +113,12 @@ impl PathKey {
 }
 
 impl Path {
+    /// The endpoint dates from before a fence that this side knows of, so the peer has closed its end.
+    pub fn is_outdated(&self) -> bool {
+        let far = self.endpoint.as_ref().and_then(|endpoint| endpoint.far.as_ref());
+        far.zip(self.route.as_ref()).is_some_and(|(far, route)| far.epoch < route.epoch)
+    }
+
     pub fn can_post(&self) -> bool {
         self.endpoint.as_ref().zip(self.route.as_ref()).is_some_and(|(endpoint, route)| {
             let same_epoch = endpoint.far.as_ref().is_some_and(|far| far.epoch == route.epoch);

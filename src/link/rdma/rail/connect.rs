@@ -13,20 +13,22 @@ use crate::base::name::NAME_MAX_BYTES;
 use crate::base::promise::Promise;
 use crate::directory::Found;
 use crate::directory::shares::Origin;
-use crate::flow::{Job, LaneId, Tracked};
+use crate::flow::LaneId;
 use crate::link::rdma::nic::FarEnd;
 use crate::link::rdma::path::{Endpoint, Far, Path, PathKey, Route};
-use crate::link::remote::{RemoteMap, RemoteRegion};
-use crate::link::transfer::{Transfer, fenced, refusal, restarted};
+use crate::link::remote::RemoteMap;
+use crate::link::transfer::{fenced, restarted};
 use crate::wire::descriptor::{decode_gid, encode_gid};
 use crate::wire::handshake::{Extension, Handshake, nic_path};
-use crate::wire::stream::Verdict;
 use crate::wire::{Identity, Op};
 
 /// For one NIC.
 const PATHS_MAX: usize = 16_384;
 /// In one handshake. Stock's default is 2.
 const PAIRS_MAX: usize = 256;
+
+/// The refusal that a Weir peer answers with new queue pairs. Peers match this text.
+const PAIRS_SPENT: &str = "those queue pairs, or later ones, have been connected before";
 
 /// The RPC that a path needs next.
 pub enum Step {
@@ -75,7 +77,7 @@ impl Rail {
             return self.give_up(self.nic.now(), lane, &error!(PeerLost, "the peer has gone"));
         };
         self.flow.set_open(lane, path.can_post());
-        let ready = path.endpoint.as_ref().is_some_and(|endpoint| endpoint.ready);
+        let ready = path.endpoint.as_ref().is_some_and(|endpoint| endpoint.ready) && !path.is_outdated();
         let needs_rpc = |route: &&mut Route| !route.mending && (!ready || route.refresh_after.is_some());
         if let Some(route) = path
             .route
@@ -162,6 +164,9 @@ impl Rail {
 
     /// `None` ends the mender's task.
     pub fn next_step(&mut self, lane: LaneId) -> Option<(SocketAddr, Step)> {
+        if self.paths.get(&lane)?.is_outdated() {
+            self.close(self.nic.now(), &[lane]);
+        }
         let ready = self.endpoint(lane).is_some_and(|endpoint| endpoint.ready);
         let has_work = self.flow.has_work(lane);
         let is_stock = self.paths.get(&lane)?.key.identity.is_none();
@@ -211,9 +216,10 @@ impl Rail {
             let newer = RemoteMap::new(found, Some(&route.device.name));
             let missing = std::mem::replace(&mut route.remote, newer).missing_from(&route.remote);
             if !missing.is_empty() {
-                self.flow.visit(lane, |job| fail_in_revoked_regions(job, &missing));
+                self.revoke(lane, &missing);
             }
         }
+        let route = self.route(lane).expect("closing keeps the route");
         if route.refresh_after.take_if(|after| *after <= route.remote.asked_at || found.remembered).is_some()
         {
             route.stale = false;
@@ -332,6 +338,9 @@ impl Rail {
             self.close(self.nic.now(), &[lane]);
             self.route(lane).into_iter().for_each(|route| route.pairs = theirs);
             return Err(error!(PeerLost, "it wants {theirs} queue pairs, not {ours}"));
+        } else if reply.reply_msg == PAIRS_SPENT {
+            self.close(self.nic.now(), &[lane]);
+            return Err(error!(PeerLost, "it wants new queue pairs"));
         } else if !reply.reply_msg.is_empty() {
             return Err(error!(Device, "it refused the RDMA handshake: {}", reply.reply_msg));
         } else if reply.identity() != identity {
@@ -399,8 +408,9 @@ impl Rail {
                 .ok_or_else(|| error!(Invalid, "those queue pairs have been replaced"))?
                 .ready = true;
             return Ok(Handshake::default());
-        } else if far.attempt < path.peer_attempt {
-            return Err(error!(Invalid, "a later attempt has already connected"));
+        } else if request.weir.is_some() && far.attempt <= path.peer_attempt && !is_repeat {
+            // They may still be sending to pairs that were closed here, whose numbers new ones can get.
+            return Err(error!(Invalid, "{PAIRS_SPENT}"));
         } else if !is_repeat {
             // If this side is dialling too, both roles use the same pairs.
             let offered =
@@ -438,17 +448,4 @@ fn key_of(request: &Handshake) -> PathKey {
 fn far_of(message: &Handshake) -> Far {
     let (attempt, epoch) = message.weir.map_or((0, 0), |weir| (weir.attempt, weir.epoch));
     Far { pairs: message.qp_num.clone(), attempt, epoch }
-}
-
-/// A job that has moved bytes in a region meant that region. If the peer has since registered the
-/// address again, the rest of the job must not follow it there.
-fn fail_in_revoked_regions(job: &mut Tracked<Transfer>, missing: &RemoteMap) {
-    let regions_of = |job: &Transfer, index| {
-        missing.overlapping(job.descriptor(index).remote, job.descriptor(index).length)
-    };
-    let moved = (0..job.job.descriptors() as u32).filter(|&index| job.descriptor_has_moved(index));
-    let meant: std::collections::BTreeSet<u64> =
-        moved.flat_map(|index| regions_of(&job.job, index)).map(|region| region.start).collect();
-    let was_meant = |region: &RemoteRegion| meant.contains(&region.start);
-    job.fail(&refusal(Verdict::Unregistered), |job, index| regions_of(job, index).any(was_meant));
 }

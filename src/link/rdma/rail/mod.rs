@@ -8,6 +8,7 @@ mod connect;
 mod posting;
 mod rebuild;
 mod recovery;
+mod revoked;
 mod shares;
 
 use std::collections::BTreeMap;

@@ -8,7 +8,7 @@ use crate::base::error::{Error, error};
 use crate::flow::{LaneId, Outcome};
 use crate::link::rdma::nic::{Event, Status};
 use crate::link::rdma::path::{Endpoint, Failure, Path};
-use crate::link::transfer::{LinkKind, no_progress};
+use crate::link::transfer::{LinkKind, Transfer, no_progress};
 
 /// A flush takes microseconds. Past this the pair is destroyed without it, to keep unregistering under 1 s.
 const FLUSH_LIMIT: Duration = Duration::from_millis(100);
@@ -96,6 +96,9 @@ impl Rail {
     /// Closes the endpoints that have failed, so that their work is replayed on new ones.
     pub(super) fn mend_broken(&mut self, now: Instant) {
         let mut lanes = std::mem::take(&mut self.broken);
+        // A lane is listed twice if its endpoint was replaced, and broke again, between two turns.
+        lanes.sort_unstable();
+        lanes.dedup();
         lanes.retain(|&lane| self.diagnose(now, lane));
         self.close(now, &lanes);
         lanes.into_iter().for_each(|lane| self.tend(lane));
@@ -139,8 +142,9 @@ impl Rail {
         if let Some((burst, request)) = suspect {
             let keys = (request.local_key, request.remote_key);
             route.rejected = (keys, if route.rejected.0 == keys { route.rejected.1 + 1 } else { 1 });
-            if route.rejected.1 >= REJECTIONS_MAX {
-                let batch = self.flow.job(burst).job.batch;
+            let Transfer { batch, submitted, .. } = self.flow.job(burst).job;
+            // With keys from before its submit, this job has not had its chance yet.
+            if route.rejected.1 >= REJECTIONS_MAX && route.remote.asked_at >= submitted {
                 route.remote.fail_region_at(request.remote_address, &mut self.flow, lane, batch, &why);
             }
         }
@@ -189,14 +193,18 @@ impl Rail {
     }
 
     pub(super) fn expire(&mut self, now: Instant) {
-        for lane in self.flow.overdue(now) {
+        let lanes = self.flow.overdue(now);
+        // Together, so that a NIC that does not flush is waited for only once.
+        if !lanes.is_empty() {
+            self.close(now, &lanes);
+        }
+        for lane in lanes {
             let mut why = no_progress(Some(LinkKind::Rdma), self.flow.patience());
             if let Some(last) =
                 self.paths.get(&lane).and_then(|path| path.route.as_ref()?.last_failure.as_ref())
             {
                 why = error!(Timeout, "{why} Last failure: {last}");
             }
-            self.close(now, &[lane]);
             self.flow.expire(now, lane, &why);
             self.tend(lane);
         }
