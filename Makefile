@@ -6,10 +6,10 @@ unexport MAKEFLAGS MFLAGS
 .DEFAULT_GOAL := help
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
-.PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package headers
+.PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation headers
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
 
 test: lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package ## Install what is missing and run every step below
 	@echo "Every step passed."
@@ -44,6 +44,13 @@ test-bridge: setup ## Run the C++ bridge, alone and under Mooncake's Store
 
 test-package: setup ## Install Weir, and build and run the examples against it
 	tests/package/run
+
+soak: soak-simulation ## Run the long tests
+
+soak-simulation: SEEDS ?= 0..100000
+soak-simulation: ## Simulate the RDMA rails on SEEDS: a range, or one seed to print its run
+	SEEDS=$(SEEDS) cargo test --locked --lib --config profile.dev.package.weir.opt-level=1 \
+		simulation::soak -- --ignored --nocapture
 
 headers: ## Write include/*.h again from src/ffi
 	WEIR_WRITE_HEADERS=1 cargo test --test headers

@@ -5,6 +5,8 @@ pub mod error;
 pub mod key;
 pub mod library;
 pub mod logging;
+#[cfg(test)]
+pub mod model;
 pub mod name;
 pub mod promise;
 pub mod ranges;

@@ -1,7 +1,16 @@
 //! Locks that outlive a panic: shutting down and fencing memory must still work after one.
+//!
+//! A file that loom models takes its primitives from `super::sync`: this module, or else `model`.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+pub use std::sync::atomic::AtomicU64;
+pub use std::sync::{Condvar, Mutex};
+use std::sync::{MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+pub use std::thread::sleep;
 use std::time::Instant;
+
+pub fn now() -> Instant {
+    Instant::now()
+}
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

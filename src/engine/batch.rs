@@ -1,16 +1,16 @@
 //! A batch's tasks and their final states.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, LazyLock, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::notices::Announcement;
+use super::sync::{self, Condvar, Mutex, lock, wait_while};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::promise::Promise;
 use crate::base::runtime::{destroyed, unless};
-use crate::base::sync::{lock, wait_while};
 use crate::base::sys;
 use crate::link::transfer::Outcomes;
 use crate::link::worker::Link;
@@ -227,13 +227,13 @@ impl Batch {
 
     /// The first failure, if any, once every task has ended. `None` if `deadline` comes first.
     pub fn wait(&self, deadline: Option<Instant>) -> Option<Result<()>> {
-        let mut moved_at = Instant::now();
+        let mut moved_at = sync::now();
         let mut tasks = lock(&self.tasks);
         while tasks.waiting > 0 {
             let link = tasks.link_to_drive();
             drop(tasks);
             let moved = link.is_some_and(|link| link.assist());
-            let now = Instant::now();
+            let now = sync::now();
             if moved {
                 moved_at = now;
             } else {

@@ -9,6 +9,8 @@ mod descriptions;
 mod fence;
 mod inbox;
 mod links;
+#[cfg(test)]
+mod models;
 mod notices;
 mod overview;
 mod peer;
@@ -33,7 +35,7 @@ use crate::base::error::{Error, Result, error};
 use crate::base::name::Name;
 use crate::base::runtime::{Runtime, destroyed};
 use crate::base::settings::Settings;
-use crate::base::sync::write;
+use crate::base::sync::{self, write};
 use crate::base::{logging, sys};
 use crate::directory::Directory;
 use crate::directory::owner::{Claim, Owner};

@@ -8,6 +8,8 @@
 
 mod chunk;
 mod device;
+#[cfg(test)]
+mod models;
 mod region;
 mod staging;
 mod table;
@@ -17,3 +19,5 @@ pub use device::{AscendContext, Device, DeviceCopy, Direction, DmaBuf, Exposure,
 pub use region::{Keys, Lease, Region, RegionSpec};
 pub use staging::{BLOCK_BYTES, Dock, Stage, Staging};
 pub use table::{Binder, Binding, Bindings, Miss, RUN_REGIONS_MAX, RegionTable};
+
+use crate::base::sync;

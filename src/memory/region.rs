@@ -1,10 +1,11 @@
 //! One registered range and its leases.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::Device;
+use super::sync::{AtomicU64, sleep};
 use crate::base::error::{Result, error};
 
 #[derive(Clone)]
@@ -101,7 +102,7 @@ impl Region {
     pub fn wait_for_leases(&self) {
         // Acquire pairs with the release in `Lease::drop`: every access happens before this returns.
         while self.state.load(Ordering::Acquire) != CLOSED {
-            std::thread::sleep(Duration::from_micros(50));
+            sleep(Duration::from_micros(50));
         }
     }
 }
@@ -115,30 +116,5 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.0.state.fetch_sub(1, Ordering::Release);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::AtomicBool;
-
-    use super::*;
-
-    #[test]
-    fn a_closed_region_gives_no_lease_and_waits_for_the_old_ones() {
-        let region = Arc::new(Region::new(RegionSpec::host(1, 1, "*", true), 1));
-        let lease = region.lease().unwrap();
-        region.close();
-        assert!(region.lease().is_none());
-        let touched = AtomicBool::new(false);
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                std::thread::sleep(Duration::from_millis(20));
-                touched.store(true, Ordering::Relaxed);
-                drop(lease);
-            });
-            region.wait_for_leases();
-            assert!(touched.load(Ordering::Relaxed));
-        });
     }
 }

@@ -4,6 +4,8 @@ pub mod descriptor;
 pub mod handshake;
 pub mod mooncake_tcp;
 pub mod proof;
+#[cfg(test)]
+mod properties;
 pub mod record;
 pub mod rpc;
 pub mod stream;

@@ -11,6 +11,8 @@ pub mod nic;
 mod path;
 pub mod pipe;
 mod rail;
+#[cfg(test)]
+mod simulation;
 pub mod survey;
 pub mod verbs;
 

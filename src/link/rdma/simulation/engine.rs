@@ -1,0 +1,211 @@
+//! One start of an engine: real rails and a real region table, used as `engine` and `worker` use them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::mpsc::{Receiver, channel};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use super::control::{self, Session};
+use super::ledger::{Order, REGIONS, ZONE_BYTES};
+use super::nic::SimulatedNic;
+use super::world::World;
+use crate::base::counters::{Counter, Counters};
+use crate::base::error::{Error, error};
+use crate::base::runtime::Runtime;
+use crate::directory::{Directory, Found};
+use crate::flow::LaneId;
+use crate::link::own::Own;
+use crate::link::rdma::Surroundings;
+use crate::link::rdma::nic::{Nic, Pin};
+use crate::link::rdma::rail::Rail;
+use crate::link::transfer::Selection;
+use crate::link::worker::{Machine, Pace};
+use crate::memory::{Keys, RegionSpec, RegionTable, Staging};
+use crate::wire::Identity;
+use crate::wire::descriptor::{Buffer, Descriptor, Device, Extension, encode_gid};
+
+pub struct Engine {
+    pub host: usize,
+    pub own: Arc<Own>,
+    pub counters: Counters,
+    pub regions: RegionTable,
+    /// By zone, from registering until unregistering has returned.
+    pub pins: RefCell<BTreeMap<usize, Vec<Box<dyn Pin>>>>,
+    /// By host.
+    pub sessions: RefCell<BTreeMap<usize, Session>>,
+    pub threads: Vec<RailThread>,
+}
+
+pub struct RailThread {
+    /// `None` once the engine has stopped.
+    rail: RefCell<Option<Rail>>,
+    nic: Arc<dyn Nic>,
+    /// While it sleeps: until when, if it has a timer.
+    asleep: Cell<Option<Option<Instant>>>,
+    pub stalled_until: Cell<Instant>,
+    mender_calls: Receiver<LaneId>,
+}
+
+pub fn name_of(host: usize) -> String {
+    format!("host{host}")
+}
+
+impl Engine {
+    pub fn start(world: &Rc<World>, host: usize) -> Rc<Self> {
+        // `Surroundings` wants one. No rail gives it a task.
+        static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+        let (settings, counters) = (world.settings.clone(), Counters::default());
+        let around = Surroundings {
+            own: Arc::new(Own::new(name_of(host), Identity(world.serial().into()))),
+            staging: Staging::new(settings.staging_bytes, &counters),
+            directory: Arc::new(Directory::new("", &settings).unwrap()),
+            runtime: RUNTIME.get_or_init(|| Runtime::start().unwrap()).clone(),
+            settings,
+            counters,
+        };
+        world.fabric().counters[host] = around.counters.clone();
+        let odds = std::mem::take(&mut world.fabric().odds);
+        let start_rail = |index| {
+            let nic =
+                SimulatedNic::open(&world.fabric, host * world.rails_per_host + index, format!("nic{index}"));
+            let (mut rail, (call, mender_calls)) =
+                (Rail::new(index, nic.clone(), &around).unwrap(), channel());
+            rail.call_mender = Box::new(move |lane| call.send(lane).unwrap());
+            let (rail, stalled_until) = (Some(rail).into(), world.now().into());
+            RailThread { rail, nic, asleep: None.into(), stalled_until, mender_calls }
+        };
+        let threads = (0..world.rails_per_host).map(start_rail).collect();
+        world.fabric().odds = odds;
+        let (Surroundings { own, counters, .. }, (regions, pins, sessions)) = (around, Default::default());
+        let engine = Rc::new(Self { host, own, counters, regions, pins, sessions, threads });
+        (0..REGIONS).for_each(|zone| engine.register(world, zone));
+        for peer in (0..world.hosts).filter(|&peer| peer != host) {
+            world.spawn(control::connect(world.clone(), engine.clone(), peer));
+        }
+        engine
+    }
+
+    pub fn stop(self: &Rc<Self>, world: &Rc<World>) {
+        let why = error!(Cancelled, "the engine was destroyed");
+        self.withdraw(world, Selection::All, &why, |_| true);
+        self.threads.iter().for_each(|thread| drop(thread.rail.take()));
+        self.pins.take();
+        assert_eq!(self.counters.get(Counter::RdmaEndpoints), 0, "an endpoint outlived its rail");
+        for device in world.fabric().devices.iter().filter(|device| device.host == self.host) {
+            assert!(device.numbers.is_empty() && device.pins.is_empty(), "a pair or a pin outlived its rail");
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.threads[0].rail.borrow().is_some()
+    }
+
+    /// As `Worker::with`, and then starts the tasks that the rail has asked for.
+    pub fn with<T>(
+        self: &Rc<Self>,
+        world: &Rc<World>,
+        index: usize,
+        change: impl FnOnce(&mut Rail) -> T,
+    ) -> Option<T> {
+        let (thread, now) = (&self.threads[index], world.now());
+        world.fabric().call_began = now;
+        let result = change(thread.rail.borrow_mut().as_mut()?);
+        thread.asleep.set(None);
+        world.fabric().assert_within_credits(self.host);
+        for lane in thread.mender_calls.try_iter() {
+            world.spawn(control::mend(world.clone(), self.clone(), index, lane));
+        }
+        control::heed_alarms(world, self);
+        Some(result)
+    }
+
+    pub fn with_each(self: &Rc<Self>, world: &Rc<World>, change: impl Fn(&mut Rail)) {
+        (0..self.threads.len()).for_each(|index| _ = self.with(world, index, &change));
+    }
+
+    /// Takes a turn if the rail's thread would now.
+    pub fn turn_if_due(self: &Rc<Self>, world: &Rc<World>, index: usize, now: Instant) -> bool {
+        let (thread, device) = (&self.threads[index], self.host * world.rails_per_host + index);
+        let sleeps_on = |timer: Option<Instant>| {
+            timer.is_none_or(|timer| now < timer) && !world.fabric().devices[device].is_calling()
+        };
+        if now < thread.stalled_until.get() || thread.asleep.get().is_some_and(sleeps_on) {
+            return false;
+        }
+        match self.with(world, index, |rail| rail.turn(now)).expect("a host's present engine runs") {
+            Pace::Moved | Pace::Watching => {}
+            Pace::Off => panic!("a rail gave up for good on a NIC that works"),
+            Pace::Asleep(limit) => {
+                let fabric = world.fabric();
+                thread.asleep.set(Some(limit.map(|limit| fabric.now + limit)));
+                let queue = fabric.devices[device].queue.as_ref().filter(|queue| !queue.broken);
+                let will_wake =
+                    queue.is_none_or(|queue| queue.woken || queue.armed && queue.entries.is_empty());
+                assert!(will_wake, "a rail sleeps through a completion");
+            }
+        }
+        true
+    }
+
+    pub fn next_timer(&self, now: Instant) -> Option<Instant> {
+        let timers = |thread: &RailThread| [Some(thread.stalled_until.get()), thread.asleep.get().flatten()];
+        self.threads.iter().flat_map(timers).flatten().filter(|&timer| timer > now).min()
+    }
+
+    /// `chosen` says in the ledger's terms what `selection` takes.
+    pub fn withdraw(
+        self: &Rc<Self>,
+        world: &Rc<World>,
+        selection: Selection,
+        why: &Error,
+        chosen: impl Fn(&Order) -> bool,
+    ) {
+        let chosen = |order: &Order| order.from == self.host && chosen(order);
+        world.fabric().trace(format_args!("host {} withdraws {selection:?}: {why}", self.host));
+        world.fabric().ledger.mark(chosen, |fate| fate.excused = true);
+        self.with_each(world, |rail| rail.withdraw(world.now(), selection, why));
+        world.fabric().ledger.assert_ended("a withdrawal", chosen);
+    }
+
+    pub fn register(&self, world: &World, zone: usize) {
+        let range = world.fabric().ledger.zone(self.host, zone);
+        world.fabric().ledger.assert_blank(range.clone());
+        let new =
+            self.regions.prepare(vec![RegionSpec::host(range.start, ZONE_BYTES, "cpu:0", true)]).unwrap();
+        // SAFETY: each pin holds the fabric, whose ledger owns the range.
+        let pin = |thread: &RailThread| unsafe { thread.nic.pin(range.start, ZONE_BYTES, true) }.unwrap();
+        let pins: Vec<_> = self.threads.iter().map(pin).collect();
+        let keys = pins.iter().map(|pin| Keys { local: pin.local_key(), remote: pin.remote_key() });
+        new[0].keys.set(keys.collect()).unwrap();
+        self.pins.borrow_mut().insert(zone, pins);
+        self.regions.insert(&new).unwrap();
+    }
+
+    /// The port is the host's number.
+    pub fn describe(&self, asked_at: Instant) -> Found {
+        let device = |thread: &RailThread| {
+            let info = thread.nic.info();
+            Device { name: info.name.clone(), lid: info.lid, gid: encode_gid(&info.gid) }
+        };
+        let buffers = self.regions.snapshot().into_iter().map(|region| Buffer {
+            addr: region.start(),
+            length: region.spec.length,
+            rkey: region.keys.get().into_iter().flatten().map(|keys| keys.remote).collect(),
+            weir_generation: Some(region.generation),
+            ..Buffer::default()
+        });
+        let descriptor = Descriptor {
+            name: self.own.name.clone(),
+            protocol: "rdma".into(),
+            buffers: buffers.collect(),
+            devices: self.threads.iter().map(device).collect(),
+            weir: Some(Extension { identity: self.own.identity, host: None }),
+            ..Descriptor::default()
+        };
+        let address = SocketAddr::from(([127, 0, 0, 1], self.host as u16));
+        Found { name: descriptor.name.clone(), address, descriptor, asked_at, remembered: false }
+    }
+}

@@ -1,0 +1,169 @@
+//! One run's hosts, and the scheduler that stands in for their threads and for time.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::future::{Future, poll_fn};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::dice::Dice;
+use super::engine::Engine;
+use super::fabric::{Device, Fabric, Odds, Provider};
+use super::ledger::Ledger;
+use crate::base::counters::Counters;
+use crate::base::settings::Settings;
+use crate::base::sync::lock;
+
+type Task = Pin<Box<dyn Future<Output = ()>>>;
+
+/// Far more than any run takes, so that one that spins fails soon.
+const STEPS_MAX: usize = 2_000_000;
+
+pub struct World {
+    pub dice: Dice,
+    pub fabric: Arc<Mutex<Fabric>>,
+    pub settings: Settings,
+    pub hosts: usize,
+    pub rails_per_host: usize,
+    /// The longest pause between two things that users or faults do.
+    pub tempo: Duration,
+    /// By host.
+    pub engines: RefCell<Vec<Rc<Engine>>>,
+    /// By when each is to go on.
+    tasks: RefCell<BTreeMap<(Instant, u64), Task>>,
+    /// What the task that has just stopped asked for.
+    sleep: Cell<Duration>,
+    serial: Cell<u64>,
+}
+
+impl World {
+    /// Draws the cluster, its queue sizes and its limits. No fault strikes yet.
+    pub fn new(seed: u64, traced: bool) -> Rc<Self> {
+        let (dice, now, millis) = (Dice::new(Dice::new(seed).roll()), Instant::now(), Duration::from_millis);
+        let (hosts, rails_per_host) = (dice.pick(&[2, 2, 3, 4, 5]), dice.pick(&[1, 1, 2]));
+        let mut settings = Settings::from_source(&|_| None).expect("the defaults are valid");
+        settings.patience = dice.pick(&[millis(150), millis(30_000)]);
+        settings.rdma.cq_depth = dice.pick(&[1, 2, 5, 7, 15, 16, 31, 100]);
+        settings.rdma.send_queue_depth = dice.pick(&[1, 3, 4, 8, 20, 256]);
+        settings.rdma.slice_bytes = dice.pick(&[16, 50, 65_536]);
+        let device = |index| Device {
+            host: index / rails_per_host,
+            provider: dice.pick(&[Provider::Mlx5, Provider::Rxe]),
+            queue_depth_max: dice.pick(&[3, 15, 4095, 4095]),
+            pair_depth_max: dice.pick(&[2, 7, 4096, 4096]),
+            queue: None,
+            events: Vec::new(),
+            numbers: BTreeMap::new(),
+            first_number: 0,
+            pins: BTreeMap::new(),
+            down_until: now,
+            hung_until: now,
+        };
+        let fabric = Fabric {
+            now,
+            call_began: now,
+            dice: Dice::new(dice.roll()),
+            odds: Odds::default(),
+            retry_limit: dice.pick(&[millis(1), millis(20), millis(400)]),
+            ledger: Ledger::new(hosts),
+            devices: (0..hosts * rails_per_host).map(device).collect(),
+            pairs: Vec::new(),
+            busy: Vec::new(),
+            counters: vec![Counters::default(); hosts],
+            last_key: 0,
+            tally: BTreeMap::new(),
+            traced_from: traced.then_some(now),
+        };
+        let (tempo, fabric) =
+            (dice.pick(&[millis(1), millis(10), millis(300)]), Arc::new(Mutex::new(fabric)));
+        let (engines, tasks, sleep, serial) = Default::default();
+        Rc::new(Self { dice, fabric, settings, hosts, rails_per_host, tempo, engines, tasks, sleep, serial })
+    }
+
+    /// Never held over a call into a rail.
+    pub fn fabric(&self) -> MutexGuard<'_, Fabric> {
+        lock(&self.fabric)
+    }
+
+    pub fn now(&self) -> Instant {
+        self.fabric().now
+    }
+
+    pub fn engine(&self, host: usize) -> Rc<Engine> {
+        self.engines.borrow()[host].clone()
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.serial.replace(self.serial.get() + 1) + 1
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.tasks.borrow_mut().insert((self.now(), self.serial()), Box::pin(task));
+    }
+
+    /// The only thing that a task waits for.
+    pub async fn sleep(&self, time: Duration) {
+        let mut time = Some(time);
+        poll_fn(|_| time.take().map(|time| self.sleep.set(time)).map_or(Poll::Ready(()), |()| Poll::Pending))
+            .await;
+    }
+
+    pub async fn sleep_up_to(&self, most: Duration) {
+        self.sleep(self.dice.delay(most)).await;
+    }
+
+    fn resume_a_task(&self, now: Instant) -> bool {
+        let due = self
+            .tasks
+            .borrow_mut()
+            .first_entry()
+            .filter(|first| first.key().0 <= now)
+            .map(|first| first.remove());
+        let Some(mut task) = due else { return false };
+        if task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+            self.tasks.borrow_mut().insert((self.now() + self.sleep.get(), self.serial()), task);
+        }
+        true
+    }
+
+    /// Lets one of a task, the fabric and the rails' threads act. False if none can yet.
+    fn step(self: &Rc<Self>) -> bool {
+        let (now, rails) = (self.now(), self.hosts * self.rails_per_host);
+        let turn_a_rail = || {
+            let first = self.dice.below(rails);
+            (first..first + rails).map(|index| index % rails).any(|index| {
+                self.engine(index / self.rails_per_host).turn_if_due(self, index % self.rails_per_host, now)
+            })
+        };
+        let actors: [&dyn Fn() -> bool; 4] =
+            [&|| self.resume_a_task(now), &|| self.fabric().step(), &|| self.fabric().step(), &turn_a_rail];
+        let first = self.dice.below(actors.len());
+        (0..actors.len()).any(|turn| actors[(first + turn) % actors.len()]())
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let now = self.now();
+        let rails = self.engines.borrow().iter().filter_map(|engine| engine.next_timer(now)).min();
+        let task = self.tasks.borrow().first_key_value().map(|(key, _)| key.0);
+        [rails, task, self.fabric().next_timer()].into_iter().flatten().min()
+    }
+
+    /// Runs until `is_over`, which is asked before each step, or until nothing will ever happen again.
+    pub fn run_until(self: &Rc<Self>, is_over: impl Fn() -> bool) {
+        for _ in 0..STEPS_MAX {
+            if is_over() {
+                return;
+            } else if self.step() {
+                self.fabric().now += Duration::from_micros(1 + self.dice.below(20) as u64);
+            } else if let Some(timer) = self.next_timer() {
+                self.fabric().now = timer;
+            } else {
+                return;
+            }
+        }
+        panic!("the run spins without end");
+    }
+}

@@ -1,0 +1,316 @@
+//! Every codec gives back what it was given, and every decoder survives a damaged message.
+
+use std::fmt::Debug;
+
+use proptest::collection::{btree_map, vec};
+use proptest::option::of as maybe;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::{RngSeed, TestCaseResult};
+use serde::de::DeserializeOwned;
+
+use super::descriptor::{Buffer, Descriptor, Device, decode_gid, encode_gid};
+use super::handshake::{Handshake, nic_path, split_nic_path};
+use super::proof::{Bytes, Refusal, Step, Transcript};
+use super::record::{Keys, RpcMeta};
+use super::stream::{Answer, Entry, Header, Hello, Marks, RingOffer, Verdict};
+use super::topology::{Choice, Topology};
+use super::*;
+
+/// Bytes to overwrite, and where to cut the message off.
+type Damage = (Vec<(Index, u8)>, Option<Index>);
+
+fn damage() -> impl Strategy<Value = Damage> {
+    (vec(any::<(Index, u8)>(), 0..4), maybe(any::<Index>()))
+}
+
+fn damaged(bytes: &[u8], (changes, cut): &Damage) -> Vec<u8> {
+    let mut bytes = bytes.to_vec();
+    changes.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
+    bytes.truncate(cut.map_or(bytes.len(), |cut| cut.index(bytes.len())));
+    bytes
+}
+
+/// Rich in what JSON, its comments, NIC paths and keys give a meaning to.
+fn text() -> BoxedStrategy<String> {
+    let letter = prop_oneof![any::<char>(), select(&['"', '\\', '/', '*', ',', ']', '}', '@', '\0', '\n'])];
+    vec(letter, 0..6).prop_map(String::from_iter).boxed()
+}
+
+fn number() -> BoxedStrategy<u64> {
+    prop_oneof![any::<u64>(), 0..3u64, u64::MAX - 2..].boxed()
+}
+
+fn identity() -> impl Strategy<Value = Identity> {
+    (any::<u128>(), 0..128).prop_map(|(bits, shift)| Identity(bits >> shift))
+}
+
+fn topology() -> BoxedStrategy<Topology> {
+    let names = || vec(text().prop_map(|name| format!("<{name}>")), 0..3);
+    let choice = (names(), names()).prop_map(|(preferred, others)| Choice(preferred, others));
+    btree_map(text(), choice, 0..3).prop_map(Topology).boxed()
+}
+
+prop_compose! {
+    fn buffer()(name in text(), addr in number(), length in number(), keys in vec(any::<u32>(), 0..3),
+                weir_generation in maybe(number()), weir_staged: bool) -> Buffer {
+        Buffer { name, addr, length, lkey: keys.iter().map(|key| !key).collect(), rkey: keys, weir_generation, weir_staged }
+    }
+}
+
+prop_compose! {
+    fn ring()(nic in text(), far_nic in text(), gid in text(), lid: u16, mtu: u32, pair: u32,
+              address in number(), key: u32) -> RingOffer {
+        RingOffer { nic, far_nic, gid, lid, mtu, pair, address, key }
+    }
+}
+
+prop_compose! {
+    fn entry()(address in number(), offset in number(), bytes in 1..=4096u32, rest in number()) -> Entry {
+        let offset = offset.min(u64::MAX - u64::from(bytes));
+        Entry { address, length: (offset + u64::from(bytes)).saturating_add(rest), offset, bytes }
+    }
+}
+
+/// If damage leaves a message readable, what is read is a message like any other.
+fn check_json<T>(json: &[u8], message: &T, damage: &Damage) -> TestCaseResult
+where
+    T: Serialize + DeserializeOwned + PartialEq + Debug,
+{
+    prop_assert_eq!(&rpc::decode_json::<T>(json).unwrap(), message);
+    if let Ok(other) = rpc::decode_json::<T>(&damaged(json, damage)) {
+        prop_assert_eq!(rpc::decode_json(&encode_json(&other)), Ok(other));
+    }
+    Ok(())
+}
+
+/// The JSON of an RPC frame.
+fn body_of(frame: &[u8], kind: rpc::Kind) -> &[u8] {
+    let (prefix, rest) = frame.split_at(rpc::LENGTH_BYTES);
+    assert_eq!(rpc::decode_length(prefix, rest.len()), Ok(rest.len()));
+    assert!(rpc::decode_length(prefix, rest.len() - 1).is_err());
+    let (found, json) = rpc::decode_kind(rest).unwrap();
+    assert_eq!(found, kind);
+    json
+}
+
+/// The JSON of a greeting, which the RPC port must never take for an RPC.
+fn greeting_in(frame: &[u8], magic: [u8; 8]) -> &[u8] {
+    assert!(rpc::decode_length(&frame[..8], u32::MAX as usize).is_err());
+    assert_eq!(frame[..12], [&magic[..], &(frame.len() as u32 - 12).to_le_bytes()].concat());
+    &frame[12..]
+}
+
+/// The body of a stream frame.
+fn frame_body(frame: &[u8], kind: stream::Kind, horizon: u64) -> &[u8] {
+    let (header, body) = frame.split_first_chunk().unwrap();
+    assert_eq!(Header::decode(header), Ok(Header { kind, body_bytes: body.len(), horizon }));
+    body
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn descriptors(
+        (name, protocol, tcp_data_host, rdma_server_name) in (text(), text(), text(), text()),
+        (tcp_data_port, tcp_proto_version) in any::<(u16, u32)>(),
+        buffers in vec(buffer(), 0..3),
+        devices in vec((text(), any::<u16>(), text()), 0..3),
+        priority_matrix in topology(),
+        weir in maybe((identity(), maybe(text()))),
+        damage in damage(),
+    ) {
+        let message = Descriptor {
+            name, protocol, buffers, tcp_data_port, tcp_data_host, tcp_proto_version, priority_matrix, rdma_server_name,
+            devices: devices.into_iter().map(|(name, lid, gid)| Device { name, lid, gid }).collect(),
+            weir: weir.map(|(identity, host)| descriptor::Extension { identity, host }),
+        };
+        let frame = rpc::encode(rpc::Kind::Descriptor, &message);
+        let json = body_of(&frame, rpc::Kind::Descriptor);
+        prop_assert_eq!(rpc::decode_refusal(json), None);
+        check_json(json, &message, &damage)?;
+    }
+
+    #[test]
+    fn handshakes(
+        (local_nic_path, peer_nic_path, local_gid, reply_msg) in (text(), text(), text(), text()),
+        qp_num in vec(any::<u32>(), 0..4),
+        (local_lid, ready_ack) in any::<(u16, Option<bool>)>(),
+        weir in maybe((identity(), number(), any::<u32>(), number())),
+        damage in damage(),
+    ) {
+        let weir = weir.map(|(identity, attempt, mtu, epoch)| handshake::Extension { identity, attempt, mtu, epoch });
+        let message = Handshake { local_nic_path, peer_nic_path, qp_num, local_gid, local_lid, ready_ack, reply_msg, weir };
+        check_json(body_of(&rpc::encode(rpc::Kind::Handshake, &message), rpc::Kind::Handshake), &message, &damage)?;
+    }
+
+    #[test]
+    fn notifies(name in text(), notify_msg in text()) {
+        let frame = rpc::encode(rpc::Kind::Notify, &rpc::Notify { name: name.clone(), notify_msg: notify_msg.clone() });
+        let found: rpc::Notify = rpc::decode_json(body_of(&frame, rpc::Kind::Notify)).unwrap();
+        prop_assert_eq!((found.name, found.notify_msg), (name, notify_msg));
+    }
+
+    #[test]
+    fn a_refusal_reads_as_a_failure_in_every_kind_of_reply(reason in text(), passing: bool, damage in damage()) {
+        let refusal = Refusal { reason: format!("no: {reason}"), passing };
+        let frame = rpc::encode_refusal(rpc::Kind::Probe, &refusal);
+        let json = body_of(&frame, rpc::Kind::Probe);
+        prop_assert_eq!(&rpc::decode_json::<Handshake>(json).unwrap().reply_msg, &refusal.reason);
+        prop_assert_eq!(&rpc::decode_json::<Descriptor>(json).unwrap().protocol, &refusal.reason);
+        prop_assert_eq!(rpc::decode_json::<rpc::Notify>(json).unwrap().notify_msg, "");
+        prop_assert_eq!(rpc::decode_refusal(json), Some(refusal));
+        rpc::decode_refusal(&damaged(json, &damage));
+    }
+
+    #[test]
+    fn records(ip_or_host_name in text(), rpc_port: u16, weir in maybe((identity(), any::<u16>())), damage in damage()) {
+        let weir = weir.map(|(identity, tcp_data_port)| record::Extension { identity, tcp_data_port });
+        let message = RpcMeta { ip_or_host_name, rpc_port, weir };
+        check_json(&encode_json(&message), &message, &damage)?;
+    }
+
+    #[test]
+    fn two_names_share_no_key(cluster in maybe(text()), one in text(), other in text()) {
+        let keys = Keys::new(cluster.as_deref());
+        prop_assert_eq!(keys.descriptor(&one) == keys.descriptor(&other), one == other);
+        prop_assert_eq!(keys.rpc_meta(&one) == keys.rpc_meta(&other), one == other);
+        prop_assert_ne!(keys.rpc_meta(&one), keys.descriptor(&other));
+    }
+
+    #[test]
+    fn gids_and_nic_paths(gid: [u8; 16], engine in text(), device in text(), damage in damage()) {
+        let (text, device) = (encode_gid(&gid), device.replace('@', ""));
+        prop_assert_eq!(decode_gid(&text), Some(gid));
+        let text = String::from_utf8_lossy(&damaged(text.as_bytes(), &damage)).into_owned();
+        prop_assert!(decode_gid(&text).is_none() || text.split(':').count() == 16);
+        let path = nic_path(&engine, &device);
+        prop_assert_eq!(split_nic_path(&path), Some((&*engine, &*device)));
+    }
+
+    #[test]
+    fn topologies(topology in topology(), comment in text(), damage in damage()) {
+        // The pretty form has a line break wherever JSON allows a comment, and none inside a string.
+        let pretty = serde_json::to_string_pretty(&topology).unwrap();
+        let mut lines: Vec<String> = pretty.lines().map(String::from).collect();
+        let last = lines.len() - 1;
+        lines[..last].iter_mut().filter(|line| line.ends_with(['"', ']'])).for_each(|line| line.push(','));
+        let lenient = lines.join(&format!(" /*{}*/ //{}\n", comment.replace('*', ""), comment.replace('\n', "")));
+        let wide: Vec<u8> = format!("\u{feff}{lenient}").encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for file in [pretty.as_bytes(), lenient.as_bytes(), &wide] {
+            prop_assert_eq!(&Topology::parse_file(file).unwrap(), &topology);
+            if let Err(why) = Topology::parse_file(&damaged(file, &damage)) {
+                prop_assert!(why.message().contains("write it like"));
+            }
+        }
+    }
+
+    #[test]
+    fn proof_steps(methods in vec(text(), 0..3), words in text(), bytes: [u8; 32], passing: bool, damage in damage()) {
+        for step in [
+            Step::Offer { methods, nonce: Bytes(bytes), to: words.clone() },
+            Step::Challenge { method: words.clone(), nonce: Bytes(bytes) },
+            Step::Proof { proof: Bytes(bytes) },
+            Step::Refusal(Refusal { reason: words, passing }),
+        ] {
+            check_json(greeting_in(&step.encode(), proof::MAGIC), &step, &damage)?;
+        }
+    }
+
+    #[test]
+    fn a_proof_is_over_its_role_both_nonces_and_the_name(callers: [u8; 32], called: [u8; 32], to in text()) {
+        let (callers, called, longer) = (Bytes(callers), Bytes(called), format!("{to}x"));
+        let variants = [(callers, called, &to), (called, called, &to), (callers, callers, &to), (callers, called, &longer)];
+        let transcripts = variants.map(|(callers, called, to)| Transcript { callers, called, to });
+        let texts = transcripts.iter().flat_map(|transcript| [transcript.of_caller(), transcript.of_called()]);
+        prop_assert_eq!(texts.collect::<std::collections::BTreeSet<_>>().len(), 8);
+    }
+
+    #[test]
+    fn greetings(
+        (versions, auth) in (vec(any::<u32>(), 0..3), vec(text(), 0..2)),
+        (name, identity, ring) in (text(), identity(), maybe(ring())),
+        (version, channel, attempt, epoch_age_us) in (any::<u32>(), number(), number(), maybe(number())),
+        damage in damage(),
+    ) {
+        let welcome = Answer::Welcome { version, identity, epoch: channel, epoch_age_us, horizon: attempt, ring: ring.clone() };
+        for answer in [welcome, Answer::Refusal { reason: name.clone() }] {
+            check_json(greeting_in(&stream::encode_greeting(&answer), stream::MAGIC), &answer, &damage)?;
+        }
+        let hello = Hello { versions, name, identity, channel, attempt, auth, ring };
+        check_json(greeting_in(&stream::encode_greeting(&hello), stream::MAGIC), &hello, &damage)?;
+    }
+
+    #[test]
+    fn stream_requests(
+        kind in select(&[stream::Kind::Read, stream::Kind::Write]),
+        horizon in number(),
+        entries in vec(entry(), 1..8),
+        changes in vec(any::<(Index, u8)>(), 0..8),
+    ) {
+        let mut frame = Vec::new();
+        stream::encode_request(&mut frame, kind, horizon, entries.iter().copied());
+        let body = frame_body(&frame, kind, horizon);
+        prop_assert_eq!(stream::decode_entries(body), Ok(entries));
+        let taken = stream::decode_entries(&damaged(body, &(changes, None))).unwrap_or_default();
+        for Entry { length, offset, bytes, .. } in &taken {
+            prop_assert!(*bytes > 0 && u128::from(*offset) + u128::from(*bytes) <= u128::from(*length));
+        }
+        prop_assert!(taken.iter().map(|entry| u64::from(entry.bytes)).sum::<u64>() <= stream::PAYLOAD_MAX_BYTES);
+    }
+
+    #[test]
+    fn stream_headers(kind in 0..6u32, bits in any::<u32>(), shift in 0..32u32, horizon in number()) {
+        let bytes = [&kind.to_le_bytes()[..], &(bits >> shift).to_le_bytes(), &horizon.to_le_bytes()].concat();
+        let limit = [0, 7168, 7168, (1 << 20) + 4, 256, 0][kind as usize];
+        let header = Header::decode(bytes.first_chunk().unwrap());
+        prop_assert_eq!(header.is_ok(), (1..=limit).contains(&(bits >> shift)));
+        if let Ok(header) = header {
+            let mut again = Vec::new();
+            header.encode(&mut again);
+            prop_assert_eq!(again, bytes);
+        }
+    }
+
+    #[test]
+    fn stream_replies(horizon in number(), codes in vec(prop_oneof![0..6u8, any::<u8>()], 1..=stream::ENTRIES_MAX)) {
+        let (mut frame, verdicts) = (Vec::new(), codes.iter().copied().map(Verdict::decode).collect::<Vec<_>>());
+        stream::encode_reply(&mut frame, horizon, &verdicts);
+        let known: Vec<u8> = codes.iter().map(|&code| code.min(Verdict::Failed as u8)).collect();
+        prop_assert_eq!(frame_body(&frame, stream::Kind::Reply, horizon), known);
+    }
+
+    #[test]
+    fn stream_notices(name in vec(any::<u8>(), 0..8), text in vec(any::<u8>(), 0..8), damage in damage()) {
+        let (mut frame, notice) = (Vec::new(), Notice { name, text });
+        stream::encode_notice(&mut frame, &notice);
+        let body = frame_body(&frame, stream::Kind::Notice, 0);
+        prop_assert_eq!(stream::decode_notice(body), Ok(notice));
+        let body = damaged(body, &damage);
+        if let Ok(Notice { name, text }) = stream::decode_notice(&body) {
+            prop_assert_eq!([&(name.len() as u32).to_le_bytes()[..], &name, &text].concat(), body);
+        }
+    }
+
+    #[test]
+    fn stream_marks(sent in number(), received in number(), inline: u32) {
+        let (mut bytes, marks) = (Vec::new(), Marks { sent, received, inline });
+        marks.encode(&mut bytes);
+        prop_assert_eq!(Marks::decode(&bytes.try_into().unwrap()), marks);
+    }
+
+    #[test]
+    fn mooncake_tcp_requests(
+        (length, address, op, with_status) in (number(), number(), select(&[Op::Read, Op::Write]), any::<bool>()),
+        damage in damage(),
+    ) {
+        let request = mooncake_tcp::Request { length, address, op, with_status };
+        prop_assert_eq!(mooncake_tcp::Request::decode(&request.encode()), Some(request));
+        let bytes = damaged(&request.encode(), &damage);
+        match mooncake_tcp::Request::decode(&bytes) {
+            Some(request) => prop_assert_eq!(&request.encode()[..17], &bytes[..17]),
+            None => prop_assert!(bytes.get(16).is_none_or(|opcode| opcode & 0x7f > 1)),
+        }
+    }
+}
