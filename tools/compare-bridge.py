@@ -14,7 +14,7 @@ from collections import defaultdict
 from typing import Any
 
 sys.dont_write_bytecode = True
-compare = importlib.import_module("compare")
+compare, compare_tables = map(importlib.import_module, ("compare", "compare_tables"))
 sys.path += [str(compare.ROOT / "tests/bridge"), str(compare.ROOT / "tests/stock")]
 clients, harness = map(importlib.import_module, ("clients", "harness"))
 
@@ -79,7 +79,7 @@ def store_table(rounds: int) -> None:
     print_head(["Value × batch", "", *STORES, *(f"Weir {link} ÷ better stock" for link in LINKS)])
     with world.cleanup:
         clusters = {name: Cluster(world, settings) for name, settings in STORES.items()}
-        for kib, count in compare.SHAPES:
+        for kib, count in compare_tables.SHAPES:
             rates = defaultdict(list)
             for turn in range(1 + 5 * rounds):
                 for name, cluster in clusters.items():

@@ -1,109 +1,119 @@
 #!/usr/bin/env python3
-"""Runs kvbench on Weir, on stock Mooncake and on this machine's limits, and prints Markdown tables.
+"""Runs kvbench on Weir, on stock Mooncake, on NIXL and on this machine's limits, and prints Markdown tables.
 
 The contestants take turns within each round, so that a noisy minute hits them all alike.
-Each figure is a median over the rounds. All traffic stays on loopback.
+Each figure is a median over the rounds. Traffic stays on loopback, in namespaces of its own, or in a QEMU guest.
 """
 
 import argparse
+import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+
+sys.dont_write_bytecode = True
+from compare_chart import draw  # noqa: E402
+from compare_tables import Contestant, Figures, Row, Table, all_tables  # noqa: E402
 
 ROOT = Path(__file__).resolve().parent.parent
-KVBENCH = ROOT / "target/kvbench"
-WEIR = str(ROOT / "target/release/libweir.so")
-SHAPES = [(4, 1024), (16, 1024), (128, 256), (1024, 32)]  # KiB a block, blocks a batch
+PAGE = ROOT / "docs/performance.md"
+CHART = ROOT / "docs/speed.svg"
+NIXL = ROOT / "target/nixl"
+NIXL_RELEASE = "1.5.2"
 QUIET_LOOPBACK = {"MC_TCP_BIND_ADDRESS": "127.0.0.1", "MC_LOG_LEVEL": "ERROR", "GLOG_minloglevel": "2"}
-
-
-class Contestant(NamedTuple):
-    library: str
-    variables: dict[str, str]
-
-
-class Table(NamedTuple):
-    shapes: list[tuple[int, int]]
-    contestants: dict[str, Contestant]
-    ratios: list[tuple[str, str]]
 
 
 def output_of(*command: str | Path) -> str:
     return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
-def limits_table() -> Table:
-    contestants = {
-        "Weir TCP": Contestant(WEIR, {"WEIR_SAME_HOST": "off"}),
-        "socket loop": Contestant("socket", {}),
-        "Weir same host": Contestant(WEIR, {"WEIR_SAME_HOST": "on"}),
-        "memcpy": Contestant("memcpy", {}),
-    }
-    return Table(SHAPES, contestants, [("Weir TCP", "socket loop"), ("Weir same host", "memcpy")])
+def prepare() -> None:
+    output_of("cargo", "build", "--quiet", "--release", "--lib", "--target-dir", "target")
+    for tool in ("kvbench", "delay-line"):
+        output_of(*f"cc -O2 -Wall -Wextra -Werror -pthread tools/{tool}.c -o target/{tool} -ldl".split())
+    if not (NIXL / f"nixl_cu12-{NIXL_RELEASE}.dist-info").exists():
+        # Its dependencies are PyTorch and CUDA, which host memory does not need.
+        packages = [f"nixl-cu12=={NIXL_RELEASE}", "numpy"]
+        output_of(sys.executable, *"-m pip install --quiet --upgrade --no-deps --target".split(), NIXL, *packages)
 
 
-def stock_table() -> Table:
-    stock = output_of("tools/stock-mooncake", "--c-api") + "/c-api.so"
-    contestants = {
-        "stock": Contestant(stock, {}),
-        "stock tuned": Contestant(stock, {"MC_TCP_LANES_PER_PEER": "16", "MC_TCP_SLICE_SIZE": "262144"}),
-        "Weir": Contestant(WEIR, {"WEIR_SAME_HOST": "off"}),
-        "Weir to stock": Contestant(WEIR, {"KVBENCH_TARGET_LIB": stock}),
-        "stock to Weir": Contestant(stock, {"KVBENCH_TARGET_LIB": WEIR}),
-    }
-    ratios = [("Weir", "stock"), ("Weir", "stock tuned"), ("Weir to stock", "stock"), ("stock to Weir", "stock")]
-    return Table(SHAPES[:1], contestants, ratios)
-
-
-def measure(contestant: Contestant, op: str, shape: tuple[int, int], seconds: float) -> dict[str, float]:
-    command = [KVBENCH, contestant.library, "tcp", op, str(shape[0] << 10), str(shape[1]), str(seconds)]
-    environment = os.environ | QUIET_LOOPBACK | contestant.variables
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
+def measure(contestant: Contestant, row: Row, seconds: float) -> dict[str, float]:
+    command = [*contestant.command, row.op, str(row.kib << 10), str(row.blocks), str(seconds), *contestant.after]
+    environment = os.environ | QUIET_LOOPBACK | {"PYTHONPATH": str(NIXL)} | contestant.variables
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300, check=False)
     if run.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{run.stderr}")
-    return {name: float(value) for name, value in (field.split("=") for field in run.stdout.split())}
+        sys.exit(f"{' '.join(command)} failed:\n{run.stderr}")
+    return {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)", run.stdout.splitlines()[-1])}
+
+
+def measure_table(table: Table, rounds: int, seconds: float) -> list[Figures]:
+    runs: list[dict[str, list[float]]] = [{name: [] for name in table.contestants} for _ in table.rows]
+    for _ in range(rounds):
+        for row, values in zip(table.rows, runs, strict=True):
+            for name, contestant in table.contestants.items():
+                values[name].append(measure(contestant, row, seconds)[table.field] * table.scale)
+    return [{name: statistics.median(values) for name, values in row.items()} for row in runs]
+
+
+def markdown_row(cells: list[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
 
 
 def print_row(cells: list[str]) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
+    print(markdown_row(cells), flush=True)
 
 
-def print_table(table: Table, rounds: int, seconds: float) -> None:
-    heads = ["Block × batch", "", *table.contestants, *(f"{one} ÷ {other}" for one, other in table.ratios)]
-    print_row(heads)
-    print("|---" * len(heads) + "|")
-    memory = dict.fromkeys(table.contestants, 0.0)
-    for shape in table.shapes:
-        for op in ("read", "write"):
-            rates: dict[str, list[float]] = {name: [] for name in table.contestants}
-            for _ in range(rounds):
-                for name, contestant in table.contestants.items():
-                    result = measure(contestant, op, shape, seconds)
-                    rates[name].append(result["gb_per_s"])
-                    memory[name] = max(memory[name], result["extra_rss_mib"])
-            median = {name: statistics.median(values) for name, values in rates.items()}
-            figures = [*median.values(), *(median[one] / median[other] for one, other in table.ratios)]
-            print_row([f"{shape[0]} KiB × {shape[1]}", op, *(f"{figure:.2f}" for figure in figures)])
-    most = ", ".join(f"{name} {mib:.1f}" for name, mib in memory.items())
-    print(f"\nGB/s. Most memory beyond the pools, both processes, in MiB: {most}.\n")
+def markdown(table: Table, figures: list[Figures]) -> str:
+    heads = [table.unit, "", *table.contestants, *(ratio.head for ratio in table.ratios)]
+    lines = [markdown_row(heads), "|---" * len(heads) + "|"]
+    for row, medians in zip(table.rows, figures, strict=True):
+        cells = [f"{figure:.{table.decimals}f}" for figure in medians.values()]
+        lines.append(markdown_row([row.shape, row.op, *cells, *(ratio.cell(row, medians) for ratio in table.ratios)]))
+    return "\n".join(lines)
+
+
+def put_in_page(name: str, text: str) -> None:
+    """Replaces the table that follows the comment with its name."""
+    page, count = re.subn(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda old: f"{old[1]}{text}\n", PAGE.read_text())
+    if count != 1:
+        sys.exit(f"{PAGE} must have the line <!-- {name} --> once, and then an empty one")
+    PAGE.write_text(page)
 
 
 def main() -> None:
-    tables = {"limits": limits_table, "stock": stock_table}
+    names = list(all_tables(""))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=tables, help="print just this table")
+    parser.add_argument("--only", choices=names, nargs="+", default=names, help="measure just these tables")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.0, help="of each timed run")
+    parser.add_argument("--write", action="store_true", help="put the tables and the chart into docs/")
+    parser.add_argument("--guest-with-stock", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rounds < 1 or options.seconds <= 0:
         parser.error("--rounds and --seconds must be above zero")
-    output_of("cargo", "build", "--quiet", "--release", "--lib", "--target-dir", "target")
-    output_of("cc", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "tools/kvbench.c", "-o", KVBENCH, "-ldl")
-    for name in [options.only] if options.only else tables:
-        print_table(tables[name](), options.rounds, options.seconds)
+    if options.guest_with_stock:
+        table = all_tables(options.guest_with_stock)[options.only[0]]
+        print(json.dumps(measure_table(table, options.rounds, options.seconds)))
+        return
+    prepare()
+    stock = output_of("tools/stock-mooncake", "--c-api") + "/c-api.so"
+    tables, measured = all_tables(stock), {}
+    for name in options.only:
+        if tables[name].in_guest:
+            arguments = f"--only {name} --rounds {options.rounds} --seconds {options.seconds}".split()
+            guest = ["env", "GUEST_SECONDS=3600", "tools/rdma-guest", sys.executable, "tools/compare.py"]
+            measured[name] = json.loads(output_of(*guest, *arguments, "--guest-with-stock", stock).splitlines()[-1])
+        else:
+            measured[name] = measure_table(tables[name], options.rounds, options.seconds)
+        text = markdown(tables[name], measured[name])
+        print(f"{name}\n\n{text}\n", flush=True)
+        if options.write:
+            put_in_page(name, text)
+    if options.write and {"tcp", "same-host"} <= measured.keys():
+        CHART.write_text(draw(tables["tcp"].rows, measured["tcp"], measured["same-host"]))
 
 
 if __name__ == "__main__":

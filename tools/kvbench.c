@@ -8,14 +8,19 @@
  * Blocks lie at random places, never next to each other, in a pool on each side. Each thread keeps
  * one batch in flight. KVBENCH_POOL_MIB sets the size of a pool (1024). GB means 10^9 bytes.
  * KVBENCH_TARGET_LIB is the library of the target process, if that is not LIB.
+ * KVBENCH_BESIDE_MIB keeps one more batch of that size going to the same peer, which is not measured.
+ * Under tools/delay-line.c, the target runs at the line's far end.
  * The exit status is 0 only if every request completed and the pool holds the right bytes. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -33,7 +38,7 @@
 
 enum { READ, WRITE };
 enum { WAITING, PENDING, COMPLETED = 4 };
-enum { MAX_THREADS = 256, SAMPLES = 1 << 16, BATCH_LIMIT_SECONDS = 60 };
+enum { MAX_THREADS = 256, SAMPLES = 1 << 16, BATCH_LIMIT_SECONDS = 60, BESIDE_BLOCK = 128 << 10 };
 typedef struct { int opcode; void *local; int32_t segment; uint64_t remote, length; } request;
 typedef struct { int state; uint64_t bytes; } status;
 
@@ -52,13 +57,13 @@ API(DECLARE)
 
 static enum { LIBRARY, MEMCPY, PROCESS_VM, SOCKET } mode;
 static int opcode, sockets[MAX_THREADS][2];
-static size_t block, depth, threads, pool_bytes, pairs;
+static size_t block, depth, threads, pool_bytes, pairs, beside_bytes;
 static pid_t target;
 static void *engine;
 static int32_t segment;
 
 /* Pair i is the block at offsets[0][i] of pools[0] (the initiator's) and its twin in pools[1]. */
-static char *pools[2];
+static char *pools[2], *beside[2];
 static size_t *offsets[2];
 static struct { char name[96]; size_t moved[MAX_THREADS]; double cpu, rss; } *shared;
 
@@ -83,6 +88,18 @@ static void *map(size_t length, int flags) {
   void *p = mmap(NULL, length, PROT_READ | PROT_WRITE, flags | MAP_ANONYMOUS, -1, 0);
   REQUIRE(p != MAP_FAILED, "out of memory");
   return p;
+}
+
+static const char *host_of(int side) {
+  const char *host = getenv(side ? "DELAY_LINE_FAR_HOST" : "DELAY_LINE_NEAR_HOST");
+  return host ? host : "127.0.0.1";
+}
+
+static void enter_network_of(int side) {
+  const char *path = getenv(side ? "DELAY_LINE_FAR_NETWORK" : "DELAY_LINE_NEAR_NETWORK");
+  if (!path) return;
+  int network = open(path, O_RDONLY);
+  REQUIRE(!setns(network, CLONE_NEWNET) && !close(network), "cannot enter the network namespace");
 }
 
 /* ---- The pools ---- */
@@ -128,32 +145,52 @@ static void start_engine(const char *path, const char *protocol, int side) {
   REQUIRE(library, dlerror());
 #define BIND(result, name, ...) REQUIRE(name = (result(*)(__VA_ARGS__))dlsym(library, #name), "no " #name);
   API(BIND)
-  char transport[32] = "", device[64], topology[128];
+  char transport[32] = "", device[64], topology[128], name[64];
+  snprintf(name, sizeof name, "%s:0", host_of(side));
   if (sscanf(protocol, "%31[^:]:%63s", transport, device) == 2) {
     snprintf(topology, sizeof topology, "{\"cpu:0\": [[\"%s\"], []]}", device);
     arguments[0] = topology;
   }
   bool automatic = !strcmp(protocol, "auto"), discover = automatic || !strcmp(protocol, "rdma");
-  engine = createTransferEngine("P2PHANDSHAKE", "127.0.0.1:0", "127.0.0.1", 0, discover);
+  engine = createTransferEngine("P2PHANDSHAKE", name, host_of(side), 0, discover);
   REQUIRE(engine && (automatic || installTransport(engine, transport, arguments)), "cannot start the engine");
   REQUIRE(!registerLocalMemory(engine, pools[side], pool_bytes, "cpu:0", 1), "cannot register the pool");
+  if (!beside_bytes) return;
+  memset(beside[side], 1, beside_bytes);
+  REQUIRE(!registerLocalMemory(engine, beside[side], beside_bytes, "cpu:0", 1), "cannot register the pool");
+}
+
+static void move_batch(request *requests, size_t count) {
+  double limit = now() + BATCH_LIMIT_SECONDS;
+  uint64_t batch = allocateBatchID(engine, count);
+  REQUIRE(batch != UINT64_MAX && !submitTransfer(engine, batch, requests, count), "a batch was refused");
+  EACH(i, count) /* last task first: Mooncake rescans an unfinished batch on each COMPLETED */
+    for (status s;; sched_yield()) {
+      REQUIRE(!getTransferStatus(engine, batch, count - 1 - i, &s), "getTransferStatus failed");
+      if (s.state == COMPLETED) break;
+      REQUIRE(s.state == WAITING || s.state == PENDING, "a request failed");
+      REQUIRE(now() < limit, "a batch never ended");
+    }
+  REQUIRE(!freeBatchID(engine, batch), "freeBatchID failed");
 }
 
 static void move_by_library(size_t first, request *requests) {
   EACH(i, depth)
     requests[i] = (request){opcode, pools[0] + offsets[0][first + i], segment,
                             (uint64_t)pools[1] + offsets[1][first + i], block};
-  double limit = now() + BATCH_LIMIT_SECONDS;
-  uint64_t batch = allocateBatchID(engine, depth);
-  REQUIRE(batch != UINT64_MAX && !submitTransfer(engine, batch, requests, depth), "a batch was refused");
-  EACH(i, depth) /* last task first: Mooncake rescans an unfinished batch on each COMPLETED */
-    for (status s;; sched_yield()) {
-      REQUIRE(!getTransferStatus(engine, batch, depth - 1 - i, &s), "getTransferStatus failed");
-      if (s.state == COMPLETED) break;
-      REQUIRE(s.state == WAITING || s.state == PENDING, "a request failed");
-      REQUIRE(now() < limit, "a batch never ended");
-    }
-  REQUIRE(!freeBatchID(engine, batch), "freeBatchID failed");
+  move_batch(requests, depth);
+}
+
+static atomic_size_t beside_batches;
+
+static void *move_beside(void *unused) {
+  size_t count = beside_bytes / BESIDE_BLOCK;
+  request *requests = map(count * sizeof *requests, MAP_PRIVATE);
+  EACH(i, count)
+    requests[i] = (request){opcode, beside[0] + i * BESIDE_BLOCK, segment,
+                            (uint64_t)beside[1] + (count - 1 - i) * BESIDE_BLOCK, BESIDE_BLOCK};
+  for (;; beside_batches++) move_batch(requests, count);
+  return unused;
 }
 
 static void move_by_memcpy(size_t first) {
@@ -208,8 +245,10 @@ static void *serve_socket(void *argument) {
 }
 
 static void connect_pair(int ends[2]) {
-  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr(host_of(1))};
+  enter_network_of(1);
   int listener = socket(AF_INET, SOCK_STREAM, 0);
+  enter_network_of(0);
   ends[0] = socket(AF_INET, SOCK_STREAM, 0);
   REQUIRE(!bind(listener, (void *)&address, sizeof address) && !listen(listener, 1) &&
               !getsockname(listener, (void *)&address, &(socklen_t){sizeof address}) &&
@@ -289,12 +328,14 @@ int main(int argc, char **argv) {
   REQUIRE((argc == 7 || argc == 8) && (!strcmp(argv[3], "read") || !strcmp(argv[3], "write")),
           "usage: kvbench LIB PROTOCOL read|write BLOCK_BYTES BLOCKS_PER_BATCH SECONDS [THREADS]");
   const char *library = argv[1], *pool_mib = getenv("KVBENCH_POOL_MIB");
-  const char *target_library = getenv("KVBENCH_TARGET_LIB");
+  const char *target_library = getenv("KVBENCH_TARGET_LIB"), *beside_mib = getenv("KVBENCH_BESIDE_MIB");
   mode = !strcmp(library, "memcpy") ? MEMCPY : !strcmp(library, "process_vm") ? PROCESS_VM
        : !strcmp(library, "socket") ? SOCKET : LIBRARY;
   opcode = !strcmp(argv[3], "write") ? WRITE : READ;
   block = atol(argv[4]), depth = atol(argv[5]), threads = argc == 8 ? atol(argv[7]) : 1;
   pool_bytes = (size_t)(pool_mib ? atol(pool_mib) : 1024) << 20;
+  beside_bytes = (size_t)(beside_mib ? atol(beside_mib) : 0) << 20;
+  REQUIRE(!beside_bytes || mode == LIBRARY, "KVBENCH_BESIDE_MIB needs a library");
   double seconds = atof(argv[6]);
   REQUIRE(block && block % 8 == 0 && block < 1 << 30, "BLOCK_BYTES must be a multiple of 8, below 1 GiB");
   REQUIRE(depth && seconds > 0 && threads && threads <= MAX_THREADS, "a count is out of range");
@@ -302,6 +343,7 @@ int main(int argc, char **argv) {
   REQUIRE(pairs, "the batches in flight need more than half of the pool; raise KVBENCH_POOL_MIB");
 
   EACH(side, 2) pools[side] = map(pool_bytes, MAP_PRIVATE), offsets[side] = shuffled_offsets();
+  if (beside_bytes) EACH(side, 2) beside[side] = map(beside_bytes, MAP_PRIVATE);
   shared = map(sizeof *shared, MAP_SHARED);
   float *samples = map(threads * SAMPLES * sizeof *samples, MAP_PRIVATE | MAP_POPULATE);
   request *requests = map(threads * depth * sizeof *requests, MAP_PRIVATE | MAP_POPULATE);
@@ -314,7 +356,7 @@ int main(int argc, char **argv) {
   REQUIRE(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) && (target = fork()) >= 0, "cannot start the target");
   int side = !target, control = ends[side];
   close(ends[!side]);
-  if (side) prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (side) prctl(PR_SET_PDEATHSIG, SIGKILL), enter_network_of(1);
   if (mode != MEMCPY) prepare_pool(side);
   else if (!side) prepare_pool(0), prepare_pool(1);
   own_mib = status_mib("VmRSS:");
@@ -322,10 +364,13 @@ int main(int argc, char **argv) {
   if (side) be_target(control);
   REQUIRE(recv(control, &(char){0}, 1, 0) > 0, "the target ended");
   if (mode == LIBRARY) REQUIRE((segment = openSegment(engine, shared->name)) >= 0, "cannot open the target");
+  if (beside_bytes) REQUIRE(!pthread_create(&(pthread_t){0}, NULL, move_beside, NULL), "cannot start a thread");
 
   run(workers, seconds < 2.5 ? seconds / 5 : 0.5);
   both(control, RESET);
+  size_t beside_before = beside_batches;
   double cpu = -cpu_seconds(control), elapsed = run(workers, seconds);
+  size_t beside_ended = beside_batches - beside_before;
   cpu += cpu_seconds(control);
   both(control, FINISH);
 
@@ -338,10 +383,11 @@ int main(int argc, char **argv) {
   qsort(samples, n, sizeof *samples, ascending);
   double descriptors = (double)batches * depth, gigabytes = descriptors * block / 1e9;
   printf("gb_per_s=%.4f descriptors_per_s=%.0f p50_us=%.1f p99_us=%.1f "
-         "cpu_s_per_gb=%.3f extra_rss_mib=%.1f batches=%zu\n",
+         "cpu_s_per_gb=%.3f extra_rss_mib=%.1f batches=%zu beside_batches=%zu\n",
          gigabytes / elapsed, descriptors / elapsed, samples[n / 2], samples[n * 99 / 100], cpu / gigabytes,
-         shared->rss, batches);
+         shared->rss, batches, beside_ended);
   fflush(stdout);
-  kill(target, SIGKILL), waitpid(target, NULL, 0);
+  /* The batch beside would fail without its target, which ends with this process anyway. */
+  if (!beside_bytes) kill(target, SIGKILL), waitpid(target, NULL, 0);
   _exit(0);
 }
