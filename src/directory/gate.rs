@@ -31,7 +31,7 @@ pub struct Gate {
     /// The name of the socket for shared memory.
     same_host: String,
     counters: Counters,
-    shares: Shares,
+    pub shares: Shares,
     reported: Mutex<HashMap<(Origin, Box<str>), Instant>>,
 }
 
@@ -79,7 +79,7 @@ impl Gate {
     }
 
     /// Gives a share to hold until the request is finished, too. `None` if it is to be dropped without a word.
-    pub(super) fn admit(&self, socket: &Socket) -> Option<(Visitor, Option<Share>)> {
+    pub fn admit(&self, socket: &Socket) -> Option<(Visitor, Option<Share>)> {
         let origin = match socket.peer_address().ok()? {
             Some(address) => Origin::Address(address.ip().to_canonical()),
             None => Origin::ThisHost,
@@ -141,10 +141,13 @@ impl Gate {
         match socket.own_address() {
             Ok(None) => to == self.same_host,
             Ok(Some(address)) if to == proof::spell(address) => true,
-            // Behind address translation.
+            // Behind address translation. On the caller's host, a loopback address is somebody else.
             _ => {
                 let advertised = self.directory.resolve(&self.address).await.unwrap_or_default();
-                advertised.into_iter().any(|address| to == proof::spell(address))
+                advertised.into_iter().any(|address| {
+                    let host = address.ip().to_canonical();
+                    !host.is_loopback() && !host.is_unspecified() && to == proof::spell(address)
+                })
             }
         }
     }

@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use crate::base::error::{Result, error};
+use crate::base::runtime::{back_off, sleep};
 use crate::base::sync::lock;
 use crate::base::sys;
 use crate::wire::Identity;
@@ -62,6 +63,7 @@ pub enum Resource {
     Connections,
     Requests,
     RequestBytes,
+    LookUps,
     Streams,
     Rings,
     Refusals,
@@ -78,6 +80,8 @@ impl Resource {
             ),
             Self::Requests => ("unfinished requests", [NONE, 2048, 8192]),
             Self::RequestBytes => ("bytes of unfinished requests", [NONE, 256 << 20, 1 << 30]),
+            // Each may hold a descriptor of 128 MiB.
+            Self::LookUps => ("look-ups on its behalf", [NONE, 2, 8]),
             Self::Streams => ("streams", [64, 4096, NONE]),
             Self::Rings => ("RDMA rings", [8, 128, NONE]),
             Self::Refusals => ("connections that are being told of a refusal", [NONE, 16, 64]),
@@ -119,6 +123,18 @@ impl Shares {
             .for_each(|holder| *held.entry((resource, holder)).or_default() += amount);
         Ok(Share { shares: self.clone(), resource, sender, amount })
     }
+
+    /// As `take`, for callers that cannot be asked to try again. The caller bounds the wait.
+    pub async fn wait_for(&self, resource: Resource, sender: Sender) -> Share {
+        let mut failures = 0;
+        loop {
+            match self.take(resource, sender, 1) {
+                Ok(share) => return share,
+                Err(_) => sleep(back_off(failures)).await,
+            }
+            failures += 1;
+        }
+    }
 }
 
 impl Drop for Share {
@@ -133,7 +149,26 @@ impl Drop for Share {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
+    use crate::base::runtime::{Runtime, within};
+
+    #[test]
+    fn a_third_look_up_for_one_address_waits_for_an_earlier_one() {
+        let runtime = Runtime::start().unwrap();
+        let waits = runtime.block_on(async {
+            let shares = Shares::default();
+            let wait = |host| shares.wait_for(Resource::LookUps, Origin::Address([10, 0, 0, host].into()).into());
+            let (first, _second, _of_another) = (wait(1).await, wait(1).await, wait(2).await);
+            let mut third = Box::pin(wait(1));
+            let waits = within(Duration::from_millis(30), &mut third).await.is_none();
+            drop(first);
+            Ok(waits && within(Duration::from_secs(60), third).await.is_some())
+        });
+        runtime.stop();
+        assert_eq!(waits, Ok(true));
+    }
 
     #[test]
     fn each_holder_has_its_own_limit_and_all_comes_back() {

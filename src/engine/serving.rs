@@ -11,7 +11,7 @@ use crate::base::sync::lock;
 use crate::base::sys::Socket;
 use crate::directory::gate::{Gate, Visitor};
 use crate::directory::server::{self, Handlers};
-use crate::directory::shares::Origin;
+use crate::directory::shares::{Origin, Resource};
 use crate::link::shm;
 use crate::link::stream::greeting::{self, Caller};
 use crate::link::stream::target::Inbox;
@@ -109,9 +109,10 @@ impl Server {
     }
 
     /// Before 0.3.11, stock gives its NIC's address only in its descriptor.
-    async fn fill_in_address(&self, request: &mut Handshake) -> Result<()> {
+    async fn fill_in_address(&self, origin: Origin, request: &mut Handshake) -> Result<()> {
         let (name, device) = split_nic_path(&request.local_nic_path).unwrap_or_default();
         self.engine.directory.check_name(name)?;
+        let _turn = self.gate.shares.wait_for(Resource::LookUps, origin.into()).await;
         let found = self.engine.directory.find(name, &self.engine.introduction()).await?;
         let listed = found.descriptor.devices.into_iter().find(|listed| listed.name == device);
         let listed =
@@ -149,7 +150,7 @@ impl Handlers for Server {
         // If this side is dialling too, stock 0.3.9 answers no RPC until it has this reply.
         if request.local_gid.is_empty()
             && !rdma.has_route_to(&request)
-            && let Err(why) = self.fill_in_address(&mut request).await
+            && let Err(why) = self.fill_in_address(origin, &mut request).await
         {
             return Handshake::refusal(why);
         }

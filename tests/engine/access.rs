@@ -153,6 +153,16 @@ fn a_proof_cannot_be_passed_on_to_another_engine() {
 }
 
 #[test]
+fn a_proof_for_a_loopback_address_holds_only_at_that_address() {
+    let node = Node::new(&[("WEIR_KEY_FILE", key_file()), ("WEIR_BIND", "::1")], vec![0]);
+    let (advertised, nonce) = (node.engine.name(), BASE64_STANDARD.encode([1; 32]));
+    let offer = json!({"step": "offer", "methods": ["hmac-sha256"], "nonce": nonce, "to": advertised});
+    let mut socket = TcpStream::connect(advertised.replace("127.0.0.1", "[::1]")).unwrap();
+    let challenge = step(&mut socket, &offer);
+    assert_eq!(step(&mut socket, &proof("weir caller 1", &offer, &challenge))["step"], "refusal");
+}
+
+#[test]
 fn a_peer_with_all_its_streams_leaves_room_for_its_neighbours() {
     let (mut node, neighbour) = (tcp(vec![0; 4096]), tcp(pattern(1, 4096)));
     let open = |channel| {
