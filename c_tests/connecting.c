@@ -49,7 +49,7 @@ TEST(regions_from_after_open_segment) {
 
 TEST(weirs_own_calls_need_no_transport) {
   // With nothing installed the stream carries the bytes, in the guest too.
-  if (on_rdma()) link_name = "shm";
+  if (on_rdma()) link_name = setting_name = "shm";
   node_t *peer = spawn_process();
   create_engine(self, "127.0.0.1");
   create_engine(peer, "127.0.0.1");

@@ -56,7 +56,7 @@ TEST(auto_discover_installs_the_best_link) {
 TEST(mc_force_tcp_installs_tcp_and_keeps_shared_memory) {
   setenv("MC_FORCE_TCP", "1", 1);
   // The guest's devices must go unused.
-  if (on_rdma()) link_name = "shm";
+  if (on_rdma()) link_name = setting_name = "shm";
   check_submit_arrives(start_with_auto_discover());
 }
 
