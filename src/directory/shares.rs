@@ -159,7 +159,8 @@ mod tests {
         let runtime = Runtime::start().unwrap();
         let waits = runtime.block_on(async {
             let shares = Shares::default();
-            let wait = |host| shares.wait_for(Resource::LookUps, Origin::Address([10, 0, 0, host].into()).into());
+            let wait =
+                |host| shares.wait_for(Resource::LookUps, Origin::Address([10, 0, 0, host].into()).into());
             let (first, _second, _of_another) = (wait(1).await, wait(1).await, wait(2).await);
             let mut third = Box::pin(wait(1));
             let waits = within(Duration::from_millis(30), &mut third).await.is_none();

@@ -7,7 +7,7 @@ mod address;
 mod etcd;
 mod http;
 mod redis;
-mod resp;
+pub mod resp;
 mod socket;
 #[cfg(feature = "https")]
 mod tls;

@@ -1,0 +1,2 @@
+#![no_main]
+weir_fuzz::target!();

@@ -1,0 +1,107 @@
+//! What a target answers to a read and a write: on the Weir stream, or in Mooncake's TCP protocol.
+//!
+//! The first byte chooses the protocol, and into how many pieces the rest is cut.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use weir::base::counters::Counters;
+use weir::base::error::Error;
+use weir::base::promise::Promise;
+use weir::link::mooncake_tcp::{self, Dialect};
+use weir::link::stream::greeting::Welcomed;
+use weir::link::stream::initiator::Initiator;
+use weir::link::tcp::TcpPipe;
+use weir::link::transfer::{Descriptor, Outcomes, Transfer};
+use weir::link::worker::Carrier;
+use weir::memory::{Bindings, Staging};
+use weir::wire::mooncake_tcp::ACCEPTED;
+use weir::wire::stream::{NO_HORIZON, Verdict, encode_reply};
+use weir::wire::{Identity, Op, descriptor};
+
+use super::arena::{Arena, OPEN, OPEN_BYTES};
+use super::messages::found;
+use super::wire::{self, Peer, SETTINGS, settle};
+
+const LANE: u64 = 1;
+const BYTES: u64 = 8;
+/// Each job has a descriptor at both edges of the open memory.
+const LOCAL: [u64; 2] = [OPEN, OPEN + OPEN_BYTES - BYTES];
+
+/// Each task that has ended, and whether it completed.
+#[derive(Default)]
+struct Ended(Mutex<Vec<(u32, bool)>>);
+
+impl Outcomes for Ended {
+    fn end(&self, tasks: &mut dyn ExactSizeIterator<Item = u32>, failure: Option<Error>) {
+        self.0.lock().unwrap().extend(tasks.map(|task| (task, failure.is_none())));
+    }
+}
+
+fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
+    for (first, op) in [(0, Op::Read), (2, Op::Write)] {
+        let mut bindings = Bindings::default();
+        let describe = |(task, local)| {
+            let binding = arena.regions.binder().bind(&mut bindings, local, BYTES).unwrap();
+            Descriptor { local, remote: local, length: BYTES, binding, task }
+        };
+        let transfer = Transfer {
+            op,
+            peer: LANE,
+            peer_name: "target".into(),
+            batch: 1,
+            submitted: Instant::now(),
+            expires: true,
+            descriptors: (first..).zip(LOCAL).map(describe).collect(),
+            bindings,
+            horizon: NO_HORIZON,
+            outcomes: ended.clone(),
+        };
+        initiator.enqueue(LANE, transfer.into());
+    }
+    settle(initiator);
+}
+
+pub fn run(input: &[u8]) -> bool {
+    let Some((&choice, bytes)) = input.split_first() else { return false };
+    let (arena, counters, pieces) = (Arena::new(), Counters::default(), 1 + usize::from(choice >> 2 & 7));
+    let (staging, ended) = (Staging::new(SETTINGS.staging_bytes, &counters), Arc::default());
+    if choice & 1 == 0 {
+        let (mut peer, socket) = Peer::connect();
+        let mut initiator = Initiator::new(SETTINGS.patience, staging, counters).unwrap();
+        let pipe = Box::new(TcpPipe::new(socket).unwrap());
+        let welcomed = Welcomed { pipe, identity: Identity(2), epoch: 0, fenced_by: None, horizon: 0 };
+        initiator.connect(LANE, welcomed, Promise::default());
+        submit(&mut initiator, &arena, &ended);
+        peer.say(bytes, pieces, || settle(&mut initiator));
+    } else {
+        let mut initiator = mooncake_tcp::initiator::Initiator::new(&SETTINGS, staging, counters).unwrap();
+        let buffers = vec![descriptor::Buffer { addr: OPEN, length: OPEN_BYTES, ..Default::default() }];
+        let found = found(descriptor::Descriptor { buffers, ..Default::default() });
+        let dialect = if choice & 2 == 0 { Dialect::V2 } else { Dialect::V1 };
+        initiator.attach(LANE, wire::address(), dialect, &found, &Promise::default());
+        submit(&mut initiator, &arena, &ended);
+        let mut peer = Peer::accept();
+        peer.say(bytes, pieces, || settle(&mut initiator));
+        // Before the initiator closes, so that its port is not left waiting.
+        drop(peer);
+    }
+    arena.check();
+    let mut ended = ended.0.lock().unwrap();
+    ended.sort_unstable();
+    assert!(ended.iter().map(|task| task.0).eq(0..4), "each task ends once, but {ended:?} did");
+    let reads_completed = ended[..2].iter().filter(|task| task.1).count();
+    assert!(reads_completed * BYTES as usize <= bytes.len(), "a read completed without its bytes");
+    ended.iter().any(|task| task.1)
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let payload = [7; BYTES as usize];
+    let mut stream = vec![8];
+    encode_reply(&mut stream, 3, &[Verdict::Done, Verdict::NotRegistered]);
+    stream.extend(payload);
+    encode_reply(&mut stream, 3, &[Verdict::Done; 2]);
+    let with_statuses =
+        [&[9][..], &[ACCEPTED, payload, ACCEPTED, payload, ACCEPTED, ACCEPTED].concat()].concat();
+    vec![stream, with_statuses, [&[11][..], &payload, &payload, &[7]].concat()]
+}
