@@ -60,7 +60,7 @@ TEST(all_returns_to_baseline_when_peers_go) {
 
 TEST(destroying_an_engine_gives_all_back) {
   node_t *peer = start_peer();
-  int bare_descriptors = descriptors();
+  int bare_descriptors = descriptors(), bare_threads = threads();
   for (int round = 0; round < 3; round++) {
     start_engine(self, "127.0.0.1");
     CHECK_WORKS(peer, self);
@@ -69,7 +69,7 @@ TEST(destroying_an_engine_gives_all_back) {
     CHECK_EQ(descriptors(), bare_descriptors);
     CHECK_EQ(shared_rings(), 0);
     // A thread that has been joined stays listed for a moment.
-    EVENTUALLY(threads() == 1);
+    EVENTUALLY(threads() == bare_threads);
     EVENTUALLY(counter(peer, "stream.connections") + counter(peer, "rdma.endpoints") == 0);
   }
 }

@@ -74,6 +74,8 @@ node_t *spawn_process(void) {
   if (peer->pid == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(sockets[1], STDIN_FILENO);
+    const char *emulator = getenv("EMULATOR");
+    if (emulator) execlp(emulator, emulator, program_invocation_name, setting_name, "--peer", (char *)NULL);
     execl("/proc/self/exe", program_invocation_name, setting_name, "--peer", (char *)NULL);
     _exit(127);
   }
