@@ -7,22 +7,28 @@ unexport MAKEFLAGS MFLAGS
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation headers
+.PHONY: build-tests test-aarch64 bench soak-fuzz soak-sanitizer
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
 
-test: lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package ## Install what is missing and run every step below
-	@echo "Every step passed."
+test: setup ## Install what is missing, and run lint and each test-* step but test-aarch64
+	tools/run-tests
 
 setup: ## Install the Debian packages and Rust components that the tests need
 	tools/install-test-tools
 
 lint: setup ## Check the Rust, shell and Python sources
 	cargo fmt --check
+	rustfmt --check --edition 2024 fuzz/src/lib.rs fuzz/targets/*.rs
 	cargo clippy --locked --all-targets --test soft_roce -- -D warnings
 	cargo check --locked
 	cargo check --locked --no-default-features
 	tools/lint-scripts
+
+build-tests:
+	cargo test --locked --no-run
+	cargo test --locked --no-run --test soft_roce
 
 test-rust: setup ## Run the Rust tests
 	cargo test --locked
@@ -45,12 +51,25 @@ test-bridge: setup ## Run the C++ bridge, alone and under Mooncake's Store
 test-package: setup ## Install Weir, and build and run the examples against it
 	tests/package/run
 
+test-aarch64: ## Cross-build for aarch64, and run the C suite over TCP and shared memory under qemu-user
+	c_tests/run-aarch64
+
+bench: setup ## Compare with Mooncake, NIXL and the machine's limits, and write docs/performance.md and its chart
+	tools/compare.py --write
+
+soak: soak-fuzz soak-sanitizer
 soak: soak-simulation ## Run the long tests
 
 soak-simulation: SEEDS ?= 0..100000
 soak-simulation: ## Simulate the RDMA rails on SEEDS: a range, or one seed to print its run
 	SEEDS=$(SEEDS) cargo test --locked --lib --config profile.dev.package.weir.opt-level=1 \
 		simulation::soak -- --ignored --nocapture
+
+soak-fuzz: ## Fuzz each parser of a peer's bytes for 10 minutes
+	fuzz/run
+
+soak-sanitizer: ## Run the C suite under AddressSanitizer
+	c_tests/run-sanitized
 
 headers: ## Write include/*.h again from src/ffi
 	WEIR_WRITE_HEADERS=1 cargo test --test headers
