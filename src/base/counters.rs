@@ -4,6 +4,8 @@ use std::ffi::CStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::metrics::Metrics;
+
 macro_rules! counters {
     ($($counter:ident = $name:literal,)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,35 +61,48 @@ counters! {
 #[repr(align(64))]
 struct Cell(AtomicU64);
 
+struct Shared {
+    cells: [Cell; NAMES.len()],
+    metrics: Metrics,
+}
+
 #[derive(Clone)]
-pub struct Counters(Arc<[Cell]>);
+pub struct Counters(Arc<Shared>);
 
 impl Default for Counters {
     fn default() -> Self {
-        Self(NAMES.iter().map(|_| Cell::default()).collect())
+        Self(Arc::new(Shared {
+            cells: std::array::from_fn(|_| Cell::default()),
+            metrics: Metrics::default(),
+        }))
     }
 }
 
 impl Counters {
+    /// The figures for each link, NIC and peer.
+    pub fn metrics(&self) -> &Metrics {
+        &self.0.metrics
+    }
+
     pub fn add(&self, counter: Counter, amount: u64) {
-        self.0[counter as usize].0.fetch_add(amount, Relaxed);
+        self.0.cells[counter as usize].0.fetch_add(amount, Relaxed);
     }
 
     pub fn subtract(&self, counter: Counter, amount: u64) {
-        self.0[counter as usize].0.fetch_sub(amount, Relaxed);
+        self.0.cells[counter as usize].0.fetch_sub(amount, Relaxed);
     }
 
     pub fn raise_to(&self, counter: Counter, value: u64) {
-        self.0[counter as usize].0.fetch_max(value, Relaxed);
+        self.0.cells[counter as usize].0.fetch_max(value, Relaxed);
     }
 
     pub fn get(&self, counter: Counter) -> u64 {
-        self.0[counter as usize].0.load(Relaxed)
+        self.0.cells[counter as usize].0.load(Relaxed)
     }
 
     pub fn by_name(&self, name: &str) -> Option<u64> {
         let index = NAMES.iter().position(|known| known.to_bytes() == name.as_bytes())?;
-        Some(self.0[index].0.load(Relaxed))
+        Some(self.0.cells[index].0.load(Relaxed))
     }
 
     /// Raises a gauge by one for as long as the result lives.

@@ -5,6 +5,7 @@ pub mod error;
 pub mod key;
 pub mod library;
 pub mod logging;
+pub mod metrics;
 #[cfg(test)]
 pub mod model;
 pub mod name;

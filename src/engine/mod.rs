@@ -4,6 +4,7 @@
 
 mod batch;
 mod batch_table;
+mod choice;
 mod describing;
 mod descriptions;
 mod fence;

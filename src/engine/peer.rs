@@ -8,7 +8,9 @@ use super::Engine;
 use super::descriptions::Described;
 use super::serving::Presence;
 use super::session::{self, Connected, Way};
+use crate::base::counters::Counters;
 use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::metrics::PeerMeters;
 use crate::base::promise::Promise;
 use crate::base::sync::{lock, write};
 use crate::directory::Found;
@@ -25,6 +27,7 @@ pub struct Peer {
     pub name: Arc<str>,
     state: Mutex<State>,
     pub(super) described: Mutex<Described>,
+    meters: OnceLock<Arc<PeerMeters>>,
 }
 
 /// How a peer that has answered takes notices.
@@ -116,7 +119,13 @@ struct Session {
 
 impl Peer {
     pub fn new(key: u64, name: &str) -> Self {
-        Self { key, name: name.into(), state: Mutex::default(), described: Mutex::default() }
+        Self {
+            key,
+            name: name.into(),
+            state: Mutex::default(),
+            described: Mutex::default(),
+            meters: OnceLock::new(),
+        }
     }
 
     /// The engine itself, which needs no connection.
@@ -126,6 +135,10 @@ impl Peer {
             state: Mutex::new(State { route: Some((local, 0)), session, ..State::default() }),
             ..Self::new(key, name)
         }
+    }
+
+    pub fn meters(&self, counters: &Counters) -> &Arc<PeerMeters> {
+        self.meters.get_or_init(|| counters.metrics().peer(&self.name))
     }
 
     pub fn era(&self) -> Era {

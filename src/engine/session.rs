@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::Engine;
+use super::choice::note_choice;
 use super::peer::Peer;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::name::Name;
@@ -116,9 +117,15 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     let over_rdma = engine.links.rdma.get().is_some() && found.descriptor.offers_rdma();
     let Some(weir) = found.descriptor.weir.clone() else {
         let way = if over_rdma { Way::Rdma } else { way_to_stock(engine, &found).await? };
+        match way {
+            Way::Rdma => note_choice(engine, peer, &found, LinkKind::Rdma, None),
+            Way::MooncakeTcp(..) => note_choice(engine, peer, &found, LinkKind::MooncakeTcp, None),
+            _ => {}
+        }
         return Ok(Connected { found, stream: None, way });
     };
     if weir.identity == engine.own.identity {
+        note_choice(engine, peer, &found, LinkKind::Local, None);
         return Ok(Connected { found, stream: None, way: Way::Local });
     }
     // By name, so that a peer that was forgotten and opened again still closes its old connection.
@@ -140,10 +147,13 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
         ring,
     };
 
-    let mut stream = None;
+    let (mut stream, mut shm_failure) = (None, None);
     if !over_rdma && engine.host.is_some() && engine.host == weir.host {
         let unusable = |why: &Error| log::info!("cannot share memory with {}: {why}", peer.name);
-        stream = dial_shm(&engine.directory, weir.identity, &hello).await.inspect_err(unusable).ok();
+        match dial_shm(&engine.directory, weir.identity, &hello).await.inspect_err(unusable) {
+            Ok(shared) => stream = Some(shared),
+            Err(why) => shm_failure = Some(why),
+        }
     }
     let stream = match stream {
         Some(stream) => stream,
@@ -158,7 +168,8 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
             peer.name
         );
     }
-    log_choice(engine, &found, if over_rdma { LinkKind::Rdma } else { stream.pipe.kind() });
+    let link = if over_rdma { LinkKind::Rdma } else { stream.pipe.kind() };
+    note_choice(engine, peer, &found, link, shm_failure);
     Ok(Connected { found, stream: Some(stream), way: if over_rdma { Way::Rdma } else { Way::Stream } })
 }
 
@@ -188,14 +199,5 @@ async fn way_to_stock(engine: &Engine, found: &Found) -> Result<Way> {
             _ => Dialect::V1Once,
         },
     };
-    log_choice(engine, found, LinkKind::MooncakeTcp);
     Ok(Way::MooncakeTcp(address, dialect))
-}
-
-fn log_choice(engine: &Engine, found: &Found, link: LinkKind) {
-    if link != LinkKind::Rdma && engine.links.rdma.get().is_some() {
-        log::warn!("using {} to {}, because it has not installed \"rdma\"", link.name(), found.name);
-    } else {
-        log::info!("using {} to {}", link.name(), found.name);
-    }
 }

@@ -9,7 +9,7 @@ use super::Engine;
 use super::batch::{Batch, TaskState};
 use super::notices::{Announcement, check_size};
 use super::peer::Peer;
-use crate::base::error::{Error, Result, error};
+use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::link::transfer::{Descriptor, Outcomes, Selection, Transfer, refusal};
 use crate::memory::{Binding, Bindings, Miss, RUN_REGIONS_MAX};
 use crate::wire::stream::{NO_HORIZON, Verdict};
@@ -44,6 +44,7 @@ impl Plan {
             op,
             peer: peer.key,
             peer_name: peer.name.clone(),
+            peer_meters: peer.meters(&batch.counters).clone(),
             batch: batch.id,
             submitted: Instant::now(),
             expires,
@@ -107,6 +108,10 @@ impl Plan {
     }
 
     fn launch(self, engine: &Arc<Engine>, batch: &Batch, first: u32) {
+        if !self.impossible.is_empty() {
+            let unrouted = engine.counters.metrics().conduit(None, None);
+            unrouted.meter.count_failures(ErrorKind::Refused, self.impossible.len() as u64);
+        }
         for (tasks, failure) in [(self.impossible, Some(Verdict::NotRegistered)), (self.empty, None)] {
             if !tasks.is_empty() {
                 batch.end(&mut tasks.into_iter().map(|task| first + task), failure.map(refusal));
@@ -222,10 +227,14 @@ impl Engine {
         let batch = Batch::new(self, spans.len());
         self.start(&batch, peer, op, spans, false)?;
         batch.wait(Some(deadline)).unwrap_or_else(|| {
-            let (waiting, all) = batch.progress();
-            let why = error!(Timeout, "{waiting} of {all} descriptors were unfinished after {timeout:?}; is {peer} frozen, or the timeout too short?");
+            let why =
+                error!(Timeout, "not done after {timeout:?}; is {peer} frozen, or the timeout too short?");
             self.end_batch(&batch, &why);
-            Err(why)
+            // To a timeout, the link has added how far it got and what it was waiting for.
+            batch.wait(Some(deadline)).unwrap_or(Err(why.clone())).map_err(|first| match first.kind() {
+                ErrorKind::Timeout => first,
+                _ => error!(Timeout, "{why} Before that, {first}"),
+            })
         })
     }
 

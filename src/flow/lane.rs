@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::credits::Share;
+use super::credits::{Credits, Share};
+use super::metering::Obstacle;
 use super::progress::{Standing, Tracked};
 use super::{Job, JobId};
 use crate::base::error::Error;
@@ -21,6 +22,8 @@ pub(super) struct Lane<J: Job> {
     pub progress_at: Option<Instant>,
     /// When `share` was last empty.
     pub holding_since: Option<Instant>,
+    /// From when it has had slices to cut and no credit for them, as far as that is not yet counted.
+    pub starved_since: Option<Instant>,
 }
 
 impl<J: Job> Default for Lane<J> {
@@ -36,6 +39,7 @@ impl<J: Job> Default for Lane<J> {
             share,
             progress_at: None,
             holding_since: None,
+            starved_since: None,
         }
     }
 }
@@ -48,6 +52,36 @@ impl<J: Job> Lane<J> {
 
     pub fn wants_turn(&self) -> bool {
         self.open && !self.turns.is_empty()
+    }
+
+    /// Starts a wait for credit, which lasts until the next cut or until there is nothing to cut.
+    pub fn watch_credit(&mut self, credits: &Credits, clock: Option<Instant>) {
+        if self.turns.is_empty() {
+            self.starved_since = None;
+        } else if self.starved_since.is_none() && self.obstacle(credits) == Obstacle::Credit {
+            self.starved_since = clock;
+        }
+    }
+
+    /// Gives whether there was one.
+    pub fn end_credit_wait(&mut self, now: Instant) -> bool {
+        let Some(since) = self.starved_since.take() else { return false };
+        let time = now.saturating_duration_since(since);
+        self.jobs[&self.next_job()].meters().for_each(|meter| meter.count_credit_wait(time));
+        true
+    }
+
+    /// What a job that stands in line is waiting for.
+    pub fn obstacle(&self, credits: &Credits) -> Obstacle {
+        if !self.open && self.share.is_empty() {
+            Obstacle::Connection
+        } else if credits.room(&self.share) == 0 {
+            Obstacle::Credit
+        } else if self.open {
+            Obstacle::Turn
+        } else {
+            Obstacle::EarlierWork
+        }
     }
 
     pub fn next_job(&self) -> JobId {

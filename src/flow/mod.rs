@@ -12,21 +12,25 @@
 
 mod credits;
 mod lane;
+mod metering;
 mod progress;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use credits::Credits;
 pub use credits::{Gauges, Limits, fair_share};
 use lane::Lane;
+use metering::Rate;
 use progress::Standing;
 pub use progress::Tracked;
 
 use crate::base::counters::Counters;
 use crate::base::error::Error;
+use crate::base::metrics::{Conduit, LinkKind, PeerMeters};
 
 /// How often a link with work asks what is overdue.
 pub const DEADLINE_TICK: Duration = Duration::from_millis(50);
@@ -46,6 +50,19 @@ pub trait Job {
     /// False if the submitter keeps its own time.
     fn expires(&self) -> bool;
     fn report(&self, descriptors: &[u32], failure: Option<&Error>);
+
+    fn peer_meters(&self) -> Option<&PeerMeters> {
+        None
+    }
+
+    fn is_write(&self) -> bool {
+        false
+    }
+
+    /// The time since `submitted`. Asked once, when the whole job has completed.
+    fn age(&self) -> Duration {
+        Duration::ZERO
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +117,12 @@ pub struct Flow<J: Job> {
     jobs: usize,
     last_job: u64,
     next_tick: Option<Instant>,
+    /// What carries the lanes that are not in `conduits`.
+    conduit: Arc<Conduit>,
+    conduits: BTreeMap<LaneId, Arc<Conduit>>,
+    rate: Rate,
+    /// The latest time that the link has told.
+    clock: Option<Instant>,
 }
 
 impl Burst {
@@ -114,9 +137,41 @@ impl Burst {
 
 impl<J: Job> Flow<J> {
     pub fn new(limits: Limits, patience: Duration, counters: Counters, gauges: Gauges) -> Self {
+        let conduit = counters.metrics().conduit(None, None);
         let credits = Credits::new(limits, counters, gauges);
-        let (lanes, ready) = Default::default();
-        Self { credits, patience, lanes, ready, jobs: 0, last_job: 0, next_tick: None }
+        let (lanes, ready, conduits, rate, clock) = Default::default();
+        Self {
+            credits,
+            patience,
+            lanes,
+            ready,
+            jobs: 0,
+            last_job: 0,
+            next_tick: None,
+            conduit,
+            conduits,
+            rate,
+            clock,
+        }
+    }
+
+    /// Names the link, and the NIC, under which the metrics count this flow's work.
+    #[must_use]
+    pub fn over(mut self, link: LinkKind, nic: Option<&str>) -> Self {
+        self.conduit = self.credits.counters.metrics().conduit(Some(link), nic);
+        self
+    }
+
+    /// As `over`, for one lane. `None` forgets it, but the jobs that are there still count under it.
+    pub fn set_link(&mut self, lane: LaneId, link: Option<LinkKind>) {
+        if link.is_none() {
+            return drop(self.conduits.remove(&lane));
+        }
+        let conduit = self.credits.counters.metrics().conduit(link, None);
+        let jobs = self.lanes.get_mut(&lane).into_iter().flat_map(|lane| lane.jobs.values_mut());
+        // Credits go back to the meter that they came from.
+        jobs.filter(|job| !job.has_bursts_out()).for_each(|job| job.conduit = Some(conduit.clone()));
+        self.conduits.insert(lane, conduit);
     }
 
     /// Changes a lane, and then sees to it that the lane gets a turn if it can use one.
@@ -125,6 +180,7 @@ impl<J: Job> Flow<J> {
         self.jobs -= lane.jobs.len();
         let result = change(lane, &mut self.credits);
         self.jobs += lane.jobs.len();
+        lane.watch_credit(&self.credits, self.clock);
         if !lane.in_ready && lane.wants_turn() {
             lane.in_ready = true;
             self.ready.push_back(id);
@@ -137,7 +193,9 @@ impl<J: Job> Flow<J> {
     /// The job waits until its lane is open. It may be new, or come from another flow's `take_jobs`.
     pub fn enqueue(&mut self, lane: LaneId, job: impl Into<Tracked<J>>) {
         self.last_job += 1;
-        let job = job.into();
+        let mut job = job.into();
+        job.conduit = Some(self.conduits.get(&lane).unwrap_or(&self.conduit).clone());
+        self.clock = self.clock.max(Some(job.job.submitted()));
         let id = (job.job.group(), self.last_job);
         self.change(lane, |lane, _| lane.add(id, job));
     }
@@ -168,7 +226,16 @@ impl<J: Job> Flow<J> {
                 return Some(Turn { lane: id, job: lane.next_job() });
             } else if !lane.open && lane.jobs.is_empty() {
                 self.lanes.remove(&id);
+            } else {
+                lane.watch_credit(&self.credits, self.clock);
             }
+        }
+        // Those behind a lane that is known to wait came into line after the pool ran dry.
+        for id in &self.ready {
+            let Some(lane) = self.lanes.get_mut(id).filter(|lane| lane.starved_since.is_none()) else {
+                break;
+            };
+            lane.watch_credit(&self.credits, self.clock);
         }
         None
     }
@@ -180,7 +247,12 @@ impl<J: Job> Flow<J> {
 
     /// Offers `link` the job's next slices, as far as the credits reach. `None` if it took none.
     pub fn cut(&mut self, now: Instant, turn: Turn, link: impl FnMut(&J, Slice) -> Cut) -> Option<Burst> {
+        self.clock = Some(now);
+        if self.credits.is_unused() {
+            self.rate.resume(now);
+        }
         self.change(turn.lane, |lane, credits| {
+            lane.end_credit_wait(now);
             let mut burst = Burst { lane: turn.lane, job: turn.job, slices: Vec::new(), bytes: 0 };
             let job = lane.jobs.get_mut(&turn.job).expect("the turn names a job");
             let held = job.cut(&mut burst, credits.room(&lane.share), credits.burst_bytes(), link);
@@ -196,10 +268,11 @@ impl<J: Job> Flow<J> {
     /// Returns the burst's credits, and reports the descriptors that end with it.
     /// `outcome` is asked about each slice by its place in the burst.
     pub fn retire(&mut self, now: Instant, burst: Burst, outcome: impl Fn(usize) -> Outcome) {
-        self.change(burst.lane, |lane, credits| {
+        self.clock = Some(now);
+        let moved_bytes = self.change(burst.lane, |lane, credits| {
             credits.give_back(&mut lane.share, &burst);
             let job = lane.jobs.get_mut(&burst.job).expect("a job stays while it has a burst out");
-            let again = job.retire(&burst, outcome, &credits.counters);
+            let (again, moved_bytes) = job.retire(&burst, outcome, &credits.counters);
             let left_in_line = job.has_ended() && job.standing != Standing::Aside;
             if again < burst.slices.len() {
                 lane.progress_at = Some(now);
@@ -209,7 +282,11 @@ impl<J: Job> Flow<J> {
             if left_in_line {
                 lane.visit(Some(burst.job.0), |_| ());
             }
+            moved_bytes
         });
+        if self.conduit.nic.is_some() {
+            self.rate.count(now, moved_bytes, &self.conduit.meter);
+        }
     }
 
     pub fn job_of(&self, turn: &Turn) -> &Tracked<J> {
@@ -231,8 +308,14 @@ impl<J: Job> Flow<J> {
     }
 
     /// As `visit`. With a `group`, only its jobs are visited, and the others cost next to nothing.
-    pub fn visit_group(&mut self, lane: LaneId, group: Option<u64>, visit: impl FnMut(&mut Tracked<J>)) {
-        self.change(lane, |lane, _| lane.visit(group, visit));
+    pub fn visit_group(&mut self, lane: LaneId, group: Option<u64>, mut visit: impl FnMut(&mut Tracked<J>)) {
+        self.change(lane, |lane, credits| {
+            let obstacle = lane.obstacle(credits);
+            lane.visit(group, |job| {
+                job.note_obstacle(obstacle);
+                visit(job);
+            });
+        });
     }
 
     pub fn busy_lanes(&self) -> Vec<LaneId> {
@@ -261,7 +344,19 @@ impl<J: Job> Flow<J> {
             return Vec::new();
         }
         self.next_tick = Some(now + DEADLINE_TICK);
-        self.lanes.iter().filter(|(_, lane)| lane.is_overdue(now, self.patience)).map(|(&id, _)| id).collect()
+        self.clock = Some(now);
+        let mut overdue = Vec::new();
+        for (&id, lane) in &mut self.lanes {
+            // So that a stall shows while it lasts.
+            lane.starved_since = lane.end_credit_wait(now).then_some(now);
+            if lane.is_overdue(now, self.patience) {
+                // Closing the path is about to hide it.
+                let obstacle = lane.obstacle(&self.credits);
+                lane.jobs.values_mut().for_each(|job| job.note_obstacle(obstacle));
+                overdue.push(id);
+            }
+        }
+        overdue
     }
 
     /// Fails the lane's jobs that have seen no progress for too long.

@@ -1,11 +1,14 @@
 //! How far each descriptor of one job has come: slicing, replay, and ending exactly once.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Instant;
 
+use super::metering::Obstacle;
 use super::{Burst, Cut, Job, Outcome, Slice};
 use crate::base::counters::{Counter, Counters};
-use crate::base::error::{Error, error};
+use crate::base::error::{Error, ErrorKind, error};
+use crate::base::metrics::{Conduit, Meter};
 
 /// Dropping it fails whatever has not ended, so that no submitter waits for ever.
 pub struct Tracked<J: Job> {
@@ -22,6 +25,11 @@ pub struct Tracked<J: Job> {
     pub(super) standing: Standing,
     /// The last progress on a lane that it has left.
     pub(super) progress_at: Option<Instant>,
+    pub(super) conduit: Option<Arc<Conduit>>,
+    slices_out: u64,
+    /// As of the last `note_obstacle`.
+    obstacle: Obstacle,
+    has_failures: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,6 +69,10 @@ impl<J: Job> From<J> for Tracked<J> {
             bursts: 0,
             standing: Standing::Aside,
             progress_at: None,
+            conduit: None,
+            slices_out: 0,
+            obstacle: Obstacle::Connection,
+            has_failures: false,
         }
     }
 }
@@ -106,6 +118,46 @@ impl<J: Job> Tracked<J> {
                 .all(|slice| self.descriptors[slice.descriptor as usize].state != State::Live)
     }
 
+    /// The link's or the NIC's, and the peer's.
+    pub(super) fn meters(&self) -> impl Iterator<Item = &Meter> {
+        let conduit = self.conduit.as_deref();
+        let peer = self.job.peer_meters().map(|meters| meters.on(conduit.and_then(|conduit| conduit.link)));
+        conduit.map(|conduit| &conduit.meter).into_iter().chain(peer)
+    }
+
+    /// Keeps what the job is waiting for, in case it times out. `in_line` is what holds its lane up.
+    pub(super) fn note_obstacle(&mut self, in_line: Obstacle) {
+        self.obstacle = match self.standing {
+            _ if self.slices_out > 0 => Obstacle::Answers { slices: self.slices_out },
+            Standing::Held if in_line != Obstacle::Connection => Obstacle::Held,
+            _ => in_line,
+        };
+    }
+
+    /// Adds to a timeout how far the job got, by which way, and what it was waiting for.
+    fn explain(&self, why: &Error) -> Error {
+        if why.kind() != ErrorKind::Timeout {
+            return why.clone();
+        }
+        let lengths = (0..self.descriptors.len() as u32).map(|index| u128::from(self.job.bytes(index)));
+        let left: u128 = self.descriptors.iter().map(|progress| u128::from(progress.bytes_left)).sum();
+        let all: u128 = lengths.sum();
+        let way = match self.conduit.as_deref() {
+            Some(Conduit { link: Some(link), nic: Some(nic), .. }) => {
+                format!(" over {} on {nic}", link.name())
+            }
+            Some(Conduit { link: Some(link), .. }) => format!(" over {}", link.name()),
+            _ => ", had no link yet".into(),
+        };
+        let stop = if why.message().ends_with(['?', '.']) { "" } else { "." };
+        error!(
+            Timeout,
+            "{why}{stop} It had moved {} of {all} bytes{way}, and was waiting for {}",
+            all - left,
+            self.obstacle
+        )
+    }
+
     /// Fails the chosen descriptors, each as soon as none of its slices is out.
     pub fn fail(&mut self, why: &Error, chosen: impl Fn(&J, u32) -> bool) {
         self.end_chosen(why, chosen, |progress| progress.slices_out == 0);
@@ -123,7 +175,7 @@ impl<J: Job> Tracked<J> {
         chosen: impl Fn(&J, u32) -> bool,
         at_once: impl Fn(&Progress) -> bool,
     ) {
-        let mut ended = Vec::new();
+        let (mut ended, why) = (Vec::new(), &self.explain(why));
         for (index, progress) in (0..).zip(&mut self.descriptors) {
             if progress.state == State::Ended || !chosen(&self.job, index) {
                 continue;
@@ -142,6 +194,14 @@ impl<J: Job> Tracked<J> {
     fn report(&mut self, ended: &[u32], failure: Option<&Error>) {
         if !ended.is_empty() {
             self.unended -= ended.len();
+            // Before the report, so that a caller who sees the end sees it counted.
+            if let Some(why) = failure {
+                self.has_failures = true;
+                self.meters().for_each(|meter| meter.count_failures(why.kind(), ended.len() as u64));
+            } else if self.has_ended() && !self.has_failures {
+                let latency = self.job.age();
+                self.meters().for_each(|meter| meter.count_transfer(latency));
+            }
             self.job.report(ended, failure);
         }
     }
@@ -233,25 +293,32 @@ impl<J: Job> Tracked<J> {
             }
         }
         self.bursts += usize::from(!burst.slices.is_empty());
+        self.slices_out += burst.slices.len() as u64;
+        self.meters().for_each(|meter| meter.take_credits(burst.slices.len() as u64, burst.bytes));
         held
     }
 
-    /// Gives how many slices came back without an answer.
+    /// Gives how many slices came back without an answer, and how many bytes moved.
     pub(super) fn retire(
         &mut self,
         burst: &Burst,
         outcome: impl Fn(usize) -> Outcome,
         counters: &Counters,
-    ) -> usize {
+    ) -> (usize, u64) {
         let mut completed = Vec::with_capacity(burst.slices.len());
-        let mut unanswered = 0;
+        let (mut unanswered, mut moved_bytes) = (0, 0);
         self.bursts -= 1;
+        self.slices_out -= burst.slices.len() as u64;
+        self.meters().for_each(|meter| meter.give_back_credits(burst.slices.len() as u64, burst.bytes));
         for (place, &slice) in burst.slices.iter().enumerate() {
             let progress = &mut self.descriptors[slice.descriptor as usize];
             progress.slices_out -= 1;
             let mut failure = None;
             match outcome(place) {
-                Outcome::Done => progress.bytes_left -= u64::from(slice.bytes),
+                Outcome::Done => {
+                    progress.bytes_left -= u64::from(slice.bytes);
+                    moved_bytes += u64::from(slice.bytes);
+                }
                 Outcome::Failed(why) => failure = Some(why),
                 Outcome::Again => {
                     unanswered += 1;
@@ -270,7 +337,9 @@ impl<J: Job> Tracked<J> {
                 self.settle_failure(slice.descriptor, failure);
             }
         }
+        self.meters()
+            .for_each(|meter| meter.count_moved(self.job.is_write(), moved_bytes, completed.len() as u64));
         self.report(&completed, None);
-        unanswered
+        (unanswered, moved_bytes)
     }
 }

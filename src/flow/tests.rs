@@ -197,6 +197,53 @@ fn a_held_job_stops_no_other_and_returns_when_released() {
     assert_eq!(bench.post().unwrap().bytes(), 5);
 }
 
+impl Bench {
+    fn over_a_nic() -> Self {
+        let bench = Self::new();
+        Self { flow: bench.flow.over(LinkKind::Rdma, Some("nic0")), ..bench }
+    }
+
+    fn nic(&self) -> Arc<Conduit> {
+        self.counters.metrics().conduit(Some(LinkKind::Rdma), Some("nic0"))
+    }
+}
+
+#[test]
+fn the_meter_follows_bytes_credits_waits_and_failures() {
+    let mut bench = Bench::over_a_nic();
+    bench.submit(1, 1, &[10; 9]);
+    let bursts = bench.post_all();
+    bench.now += Duration::from_secs(2);
+    assert!(bench.flow.overdue(bench.now).is_empty());
+    let stalled = bench.nic().meter.read();
+    assert_eq!((stalled.credits_in_use, stalled.bytes_in_flight, stalled.credit_wait_seconds), (6, 60, 2.0));
+
+    bench.now += Duration::from_secs(1);
+    bursts.into_iter().for_each(|burst| bench.complete(burst));
+    assert_eq!(bench.nic().meter.bytes_per_second(), Some(20));
+    let last = bench.post().unwrap();
+    bench.flow.retire(bench.now, last, |place| match place {
+        0 => Outcome::Done,
+        _ => Outcome::Failed(error!(Refused, "test")),
+    });
+    let ended = bench.nic().meter.read();
+    assert_eq!((ended.read_bytes, ended.descriptors, ended.credit_wait_seconds), (70, 7, 3.0));
+    assert_eq!((ended.credits_in_use, ended.credits_high_water, ended.bytes_in_flight), (0, 6, 0));
+    assert_eq!(ended.failures, [("refused".into(), 2)].into());
+    assert_eq!(ended.latency.counts.iter().sum::<u64>(), 0, "a transfer that failed has no latency");
+}
+
+#[test]
+fn a_lane_that_holds_nothing_waits_for_credit_while_the_pool_is_dry() {
+    let mut bench = Bench::over_a_nic();
+    (0..17).for_each(|lane| drop(bench.submit(lane, lane, &[1])));
+    let bursts = bench.post_all();
+    assert_eq!(bursts.len(), 16);
+    bench.now += Duration::from_secs(1);
+    bursts.into_iter().for_each(|burst| bench.complete(burst));
+    assert_eq!((bench.post_all().len(), bench.nic().meter.read().credit_wait_seconds), (1, 1.0));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

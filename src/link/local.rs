@@ -92,7 +92,8 @@ impl Ends {
 
 impl Local {
     pub fn new(regions: Arc<RegionTable>, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
-        let flow = Flow::new(LIMITS, Duration::MAX, counters.clone(), Gauges::default());
+        let flow =
+            Flow::new(LIMITS, Duration::MAX, counters.clone(), Gauges::default()).over(LinkKind::Local, None);
         let wake_ups = WakeUps::new(staging)?;
         Ok(Self { staged: None, flow, regions, counters, dock: wake_ups.dock(0), wake_ups })
     }

@@ -1,23 +1,16 @@
 //! The work that links carry, and the ways to pick some of it out.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, error};
+pub use crate::base::metrics::LinkKind;
+use crate::base::metrics::PeerMeters;
 use crate::flow::{Burst, Flow, Job, LaneId, Outcome, Slice};
 use crate::memory::{Binding, Bindings, Chunk};
 use crate::wire::Op;
 use crate::wire::stream::{Entry, Verdict};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LinkKind {
-    Rdma,
-    Tcp,
-    Shm,
-    Local,
-    MooncakeTcp,
-}
 
 /// Takes the final states of a batch's tasks. Called under a link's lock, so it calls no link.
 pub trait Outcomes: Send + Sync {
@@ -37,6 +30,7 @@ pub struct Transfer {
     pub op: Op,
     pub peer: u64,
     pub peer_name: Arc<str>,
+    pub peer_meters: Arc<PeerMeters>,
     pub batch: u64,
     pub submitted: Instant,
     pub expires: bool,
@@ -60,10 +54,6 @@ pub enum Selection {
 }
 
 impl LinkKind {
-    pub fn name(self) -> &'static str {
-        ["rdma", "tcp", "shm", "local", "mooncake_tcp"][self as usize]
-    }
-
     /// Counts the bytes that moved, and then retires the burst.
     pub fn retire(
         self,
@@ -132,6 +122,18 @@ impl Job for Transfer {
         let failure = failure.map(|why| why.context(format_args!("{verb} {}", self.peer_name)));
         self.outcomes.end(&mut descriptors.iter().map(|&index| self.descriptor(index).task), failure);
     }
+
+    fn peer_meters(&self) -> Option<&PeerMeters> {
+        Some(&self.peer_meters)
+    }
+
+    fn is_write(&self) -> bool {
+        self.op == Op::Write
+    }
+
+    fn age(&self) -> Duration {
+        self.submitted.elapsed()
+    }
 }
 
 impl Selection {
@@ -179,7 +181,7 @@ pub fn unmapped() -> Error {
     )
 }
 
-pub fn no_progress(link: Option<LinkKind>, patience: std::time::Duration) -> Error {
+pub fn no_progress(link: Option<LinkKind>, patience: Duration) -> Error {
     let link = link.map_or("while connecting".into(), |link| format!("over {}", link.name()));
     error!(
         Timeout,

@@ -65,7 +65,8 @@ impl Initiator {
         let gauges = Gauges { in_use: Some(Counter::StreamCreditsInUse), high_water: None };
         Ok(Self {
             board: Switchboard::new(staging, counters.clone())?,
-            flow: Flow::new(LIMITS, settings.patience, counters.clone(), gauges),
+            flow: Flow::new(LIMITS, settings.patience, counters.clone(), gauges)
+                .over(LinkKind::MooncakeTcp, None),
             targets: BTreeMap::new(),
             counters,
             connections_max: settings.stock_connections,

@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::metrics::{LinkKind, PeerMeters};
 use crate::base::sys::Socket;
 use crate::directory::gate::Visitor;
 use crate::directory::socket_error;
@@ -40,6 +41,7 @@ struct Connection {
     refused: Option<Error>,
     /// Nothing is read while an answer waits for room.
     blocked: bool,
+    meters: Arc<PeerMeters>,
     _visitor: Option<Visitor>,
 }
 
@@ -64,7 +66,9 @@ impl Target {
             return Err(error!(Limit, "the engine already serves {CONNECTIONS_MAX} connections"));
         }
         self.last_id += 1;
-        let connection = Connection { _visitor: Some(visitor), ..Connection::default() };
+        // Stock gives no name.
+        let meters = self.counters.metrics().peer(&visitor.origin.to_string());
+        let connection = Connection { meters, _visitor: Some(visitor), ..Connection::default() };
         let add = |pipe| self.board.add(Instant::now(), self.last_id, Box::new(pipe), connection);
         TcpPipe::new(socket).and_then(add).map_err(socket_error)
     }
@@ -101,6 +105,7 @@ impl Line<Connection> {
             }
             (request.address, request.length) = (request.address + bytes, request.length - bytes);
             counters.add(Counter::MooncakeTcpServedBytes, bytes);
+            self.state.meters.on(Some(LinkKind::MooncakeTcp)).count_served(bytes);
         }
         if request.op == Op::Read {
             let Poll::Ready(()) = self.state.loading.load(&self.channel.dock)? else { return Ok(false) };

@@ -84,8 +84,12 @@ impl Initiator {
             requests: 0,
             horizon,
         };
+        let link = pipe.kind();
         match self.board.add(Instant::now(), lane, pipe, connection) {
-            Ok(()) => self.flow.set_open(lane, true),
+            Ok(()) => {
+                self.flow.set_link(lane, Some(link));
+                self.flow.set_open(lane, true);
+            }
             Err(why) => alarm.set(error!(Internal, "cannot watch the connection: {why}")),
         }
     }
@@ -96,6 +100,7 @@ impl Initiator {
         let culprit = channel.faulty_burst(connection.awaited.len());
         drop(channel);
         self.flow.set_open(lane, false);
+        self.flow.set_link(lane, None);
         connection.loading.take_back(now, &mut self.flow, Selection::All);
         // Every copy stops before any descriptor ends.
         let unstored: Vec<Burst> = connection.storing.into_iter().rev().map(|(burst, ..)| burst).collect();

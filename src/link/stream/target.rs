@@ -12,6 +12,7 @@ use super::next_frame;
 use super::replies::{Replies, Reply};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::metrics::PeerMeters;
 use crate::base::sync::lock;
 use crate::directory::shares::Sender;
 use crate::link::own::Own;
@@ -48,6 +49,7 @@ pub struct Target {
 struct Connection {
     hello: Hello,
     sender: Sender,
+    meters: Arc<PeerMeters>,
     /// The reply to the write whose payload is coming in.
     receiving: Option<Reply>,
     replies: Replies,
@@ -93,6 +95,7 @@ impl Target {
         })?;
         let Caller { pipe, hello, sender, visitor, shares, .. } = caller;
         let connection = Connection {
+            meters: self.served.counters.metrics().peer(&hello.name),
             hello,
             sender,
             receiving: None,
@@ -167,7 +170,9 @@ impl Line<Connection> {
         };
         loop {
             while let Some(reply) = self.state.replies.pop(&served.regions, &mut self.channel) {
-                served.counters.add(counter, reply.served_bytes());
+                let bytes = reply.served_bytes();
+                served.counters.add(counter, bytes);
+                self.state.meters.on(Some(self.channel.pipe.kind())).count_served(bytes);
                 wire::encode_reply(&mut self.channel.heads, reply.horizon, &reply.verdicts);
             }
             let was_full = !self.channel.takes_frames();

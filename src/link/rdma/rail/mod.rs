@@ -27,7 +27,7 @@ use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::flow::{Burst, Flow, Gauges, LaneId, Limits, Tracked};
 use crate::link::own::Own;
-use crate::link::transfer::{Selection, Transfer};
+use crate::link::transfer::{LinkKind, Selection, Transfer};
 use crate::link::wake_ups::WakeUps;
 use crate::link::worker::{Carrier, LINGER, Machine, Pace};
 
@@ -107,7 +107,8 @@ impl Rail {
             paths: BTreeMap::new(),
             lanes: BTreeMap::new(),
             attempts: BTreeMap::new(),
-            flow: Flow::new(limits, settings.patience, counters.clone(), gauges),
+            flow: Flow::new(limits, settings.patience, counters.clone(), gauges)
+                .over(LinkKind::Rdma, Some(&nic.info().name)),
             slice_max_bytes: settings.rdma.slice_bytes.min(nic.info().message_max_bytes),
             pool: BouncePool::new(nic.clone(), index, wake_ups.dock(0)),
             wake_ups,

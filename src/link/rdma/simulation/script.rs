@@ -197,6 +197,7 @@ fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, expires: bool) {
         .fabric()
         .trace(format_args!("host {} submits {ids:?}: {op:?}, host {peer}, batch {batch}", engine.host));
     let transfer = Transfer {
+        peer_meters: Default::default(),
         op,
         peer: peer as u64,
         peer_name: name_of(peer).into(),

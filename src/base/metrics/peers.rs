@@ -1,0 +1,105 @@
+//! The bounded table of peers' meters.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::{LinkKind, Meter};
+use crate::base::error::printable;
+use crate::base::sync::lock;
+
+pub const PEERS_MAX: usize = 1024;
+const NAME_MAX_BYTES: usize = 256;
+/// The one entry of all the peers that found the table full.
+pub const OTHER_PEERS: &str = "(others)";
+
+/// The link that was last chosen for a peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Choice {
+    pub link: LinkKind,
+    pub is_stock: bool,
+    pub why: String,
+}
+
+#[derive(Default)]
+pub struct PeerMeters {
+    /// The last one is for work that found no link.
+    by_link: [OnceLock<Box<Meter>>; LinkKind::ALL.len() + 1],
+    choice: Mutex<Option<Choice>>,
+    is_shared: bool,
+}
+
+impl PeerMeters {
+    pub fn on(&self, link: Option<LinkKind>) -> &Meter {
+        self.by_link[link.map_or(LinkKind::ALL.len(), |link| link as usize)].get_or_init(Box::default)
+    }
+
+    pub fn used(&self) -> impl Iterator<Item = (Option<LinkKind>, &Meter)> {
+        let links = LinkKind::ALL.into_iter().map(Some).chain([None]);
+        links.zip(&self.by_link).filter_map(|(link, meter)| Some((link, &**meter.get()?)))
+    }
+
+    pub fn note_choice(&self, choice: Choice) {
+        self.on(Some(choice.link));
+        *lock(&self.choice) = Some(choice).filter(|_| !self.is_shared);
+    }
+
+    pub fn choice(&self) -> Option<Choice> {
+        lock(&self.choice).clone()
+    }
+}
+
+#[derive(Default)]
+pub struct PeerTable {
+    /// With when each was last asked for.
+    by_name: BTreeMap<Arc<str>, (u64, Arc<PeerMeters>)>,
+    last_use: u64,
+}
+
+impl PeerTable {
+    /// An entry stays while anyone holds it. The others make room, the oldest first.
+    pub fn get_or_add(&mut self, name: &str) -> Arc<PeerMeters> {
+        let name = printable(name);
+        let mut name = &name[..name.floor_char_boundary(NAME_MAX_BYTES)];
+        if !self.by_name.contains_key(name) && self.by_name.len() >= PEERS_MAX {
+            let unheld = self.by_name.iter().filter(|(_, (_, meters))| Arc::strong_count(meters) == 1);
+            match unheld.min_by_key(|(_, (used, _))| used).map(|(name, _)| name.clone()) {
+                Some(oldest) => drop(self.by_name.remove(&oldest)),
+                None => name = OTHER_PEERS,
+            }
+        }
+        self.last_use += 1;
+        let fresh = || (0, Arc::new(PeerMeters { is_shared: name == OTHER_PEERS, ..PeerMeters::default() }));
+        let (used, meters) = self.by_name.entry(name.into()).or_insert_with(fresh);
+        *used = self.last_use;
+        meters.clone()
+    }
+
+    pub fn all(&self) -> Vec<(Arc<str>, Arc<PeerMeters>)> {
+        self.by_name.iter().map(|(name, (_, meters))| (name.clone(), meters.clone())).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_table_drops_the_oldest_that_nobody_holds_and_then_shares_one_entry() {
+        let mut table = PeerTable::default();
+        let mut held: Vec<_> = (0..PEERS_MAX).map(|peer| Some(table.get_or_add(&peer.to_string()))).collect();
+        (held[7], held[9]) = (None, None);
+        held.push(Some(table.get_or_add("new")));
+        assert!(!table.by_name.contains_key("7") && table.by_name.contains_key("9"));
+        held.extend((0..50).map(|peer| Some(table.get_or_add(&format!("late {peer}")))));
+        assert_eq!(table.by_name.len(), PEERS_MAX + 1);
+        assert!(Arc::ptr_eq(&table.get_or_add("later"), &table.by_name[OTHER_PEERS].1));
+    }
+
+    #[test]
+    fn a_name_is_one_short_line() {
+        let mut table = PeerTable::default();
+        table.get_or_add(&format!("a\nb{}", "é".repeat(9000)));
+        let name = &table.all()[0].0;
+        assert!(name.starts_with("a\\nb") && name.len() <= NAME_MAX_BYTES, "{name}");
+    }
+}
