@@ -56,6 +56,19 @@ counters! {
     AccessRefusals = c"access.refusals",
 }
 
+/// Whether the counter of this name gives the number now, or a mark, and not a sum since the start.
+pub fn is_gauge(name: &str) -> bool {
+    const LEVELS: [&str; 6] = [
+        "descriptors.waiting",
+        "rdma.endpoints",
+        "stream.connections",
+        "staging.bytes",
+        "regions",
+        "batches",
+    ];
+    LEVELS.contains(&name) || name.ends_with("_in_use") || name.ends_with("_high_water")
+}
+
 /// A cache line each, because different threads raise them.
 #[derive(Default)]
 #[repr(align(64))]

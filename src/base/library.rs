@@ -58,6 +58,18 @@ impl<T> HostLibrary<T> {
         Self { file, find, table: OnceLock::new(), absent_at: AtomicU64::new(0) }
     }
 
+    /// Loads the library, as only `weir doctor` may. The error says what is wrong with it.
+    pub fn load(&self) -> Result<T, String> {
+        // SAFETY: the contract of `new`, and the library is never unloaded.
+        unsafe {
+            let library =
+                ManuallyDrop::new(Library::new(self.file).map_err(|failure| {
+                    std::error::Error::source(&failure).unwrap_or(&failure).to_string()
+                })?);
+            (self.find)(&library).map_err(|function| format!("{} has no {function}", self.file))
+        }
+    }
+
     pub fn get(&self) -> Option<&T> {
         if let Some(table) = self.table.get() {
             return table.as_ref();

@@ -74,12 +74,16 @@ impl Wake for TaskWaker {
 
 impl Runtime {
     pub fn start() -> io::Result<Self> {
+        Self::start_as("weir-control")
+    }
+
+    pub fn start_as(thread_name: &str) -> io::Result<Self> {
         let poll = mio::Poll::new()?;
         let current = Current { task: 0, registry: poll.registry().try_clone()?, timers: BTreeSet::new() };
         let doorbell = mio::Waker::new(poll.registry(), DOORBELL)?;
         let shared = Arc::new(Shared { mail: Mutex::default(), doorbell, thread: Mutex::default() });
         let for_thread = shared.clone();
-        *lock(&shared.thread) = Some(sys::spawn_thread("weir-control", move || {
+        *lock(&shared.thread) = Some(sys::spawn_thread(thread_name, move || {
             CURRENT.set(Some(current));
             run(&for_thread, poll);
         })?);

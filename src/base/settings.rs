@@ -40,6 +40,10 @@ pub struct Settings {
     pub guard_credits: u32,
     /// The most pinned memory that device bytes pass through.
     pub staging_bytes: usize,
+    /// The first of these that is free serves metrics.
+    pub metrics_ports: Option<RangeInclusive<u16>>,
+    /// How often figures go to the log.
+    pub metrics_log_interval: Option<Duration>,
     pub store: StoreSettings,
     pub rdma: RdmaSettings,
 }
@@ -106,7 +110,7 @@ fn environment(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
 }
 
-/// `WEIR_LOG`, else Mooncake's variable, else warnings.
+/// `WEIR_LOG`, else Mooncake's variable, else warnings, with information too for `MC_TE_METRIC`.
 pub fn log_level() -> Result<LevelFilter> {
     Source(&environment).log_level()
 }
@@ -168,6 +172,18 @@ impl Settings {
                 .unwrap_or(16),
             guard_credits: source.number("WEIR_ADXL_CREDITS", 1..=1 << 20)?.unwrap_or(1024),
             staging_bytes: source.number("WEIR_STAGING_MIB", 2..=1 << 14)?.unwrap_or(64) << 20,
+            metrics_ports: source.parsed(
+                "WEIR_METRICS_PORT",
+                "a port, or a range such as 9400-9407",
+                |text| {
+                    let (first, last) = text.split_once('-').unwrap_or((text, text));
+                    let ports = first.trim().parse().ok()?..=last.trim().parse().ok()?;
+                    Some(ports).filter(|ports| !ports.is_empty() && !ports.contains(&0))
+                },
+            )?,
+            metrics_log_interval: Some(seconds("MC_TE_METRIC_INTERVAL_SECONDS", 5))
+                .filter(|_| source.logs_metrics())
+                .transpose()?,
             store: StoreSettings::from_source(&source)?,
             rdma: RdmaSettings::from_source(&source)?,
         })
@@ -278,7 +294,13 @@ impl Source<'_> {
             let parse = |text: &str| text.to_ascii_lowercase().replace("warning", "warn").parse().ok();
             self.parsed(name, "off, error, warning, info, debug or trace", parse)
         };
-        Ok(level("WEIR_LOG")?.or(level("MC_LOG_LEVEL")?).unwrap_or(LevelFilter::Warn))
+        let default = if self.logs_metrics() { LevelFilter::Info } else { LevelFilter::Warn };
+        Ok(level("WEIR_LOG")?.or(level("MC_LOG_LEVEL")?).unwrap_or(default))
+    }
+
+    /// As in Mooncake, any value that does not mean on means off.
+    fn logs_metrics(&self) -> bool {
+        self.switch("MC_TE_METRIC") == Ok(Some(true))
     }
 
     fn switch(&self, name: &str) -> Result<Option<bool>> {
@@ -341,6 +363,8 @@ mod tests {
             ("WEIR_BIND", "eth0"),
             ("MC_TRANSFER_TIMEOUT", "1.5"),
             ("MC_MTU", "1500"),
+            ("WEIR_METRICS_PORT", "9407-9400"),
+            ("WEIR_METRICS_PORT", "0"),
             ("MC_LOG_LEVEL", "loud"),
             ("MC_TCP_BIND_ADDRESS", "a:80"),
             ("MC_REDIS_DB_INDEX", "one"),

@@ -10,6 +10,8 @@ mod descriptions;
 mod fence;
 mod inbox;
 mod links;
+mod metrics;
+mod metrics_port;
 #[cfg(test)]
 mod models;
 mod notices;
@@ -25,6 +27,7 @@ mod transfers;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
+use std::time::Instant;
 
 pub use batch::TaskState;
 pub use notices::check_notice_size;
@@ -47,6 +50,7 @@ use crate::memory::{Locator, RegionTable, Staging};
 use batch_table::BatchTable;
 use inbox::Inbox;
 use links::Links;
+use metrics_port::MetricsPort;
 use ports::Ports;
 use segments::PeerTable;
 use serving::Presences;
@@ -76,6 +80,8 @@ pub struct Engine {
     batches: BatchTable,
     inbox: Arc<Inbox>,
     last_attempt: AtomicU64,
+    started: Instant,
+    metrics_port: OnceLock<MetricsPort>,
 }
 
 fn cannot_start(why: std::io::Error) -> Error {
@@ -154,10 +160,14 @@ impl Engine {
             batches: BatchTable::default(),
             inbox,
             last_attempt: AtomicU64::new(0),
+            started: Instant::now(),
+            metrics_port: OnceLock::new(),
             settings,
             counters,
         });
         engine.serve(rpc, data, same_host);
+        engine.start_metrics_log();
+        engine.open_metrics_port().inspect_err(|_| engine.destroy())?;
         claim.map(|claim| engine.publish(claim)).transpose().inspect_err(|_| engine.destroy())?;
         Ok(engine)
     }
@@ -167,6 +177,7 @@ impl Engine {
         let mut is_destroyed = write(&self.registration);
         *is_destroyed = true;
         self.runtime.stop();
+        self.metrics_port.get().into_iter().for_each(MetricsPort::stop);
         self.links.stop(&destroyed());
         let regions: Vec<_> =
             self.regions.snapshot().iter().filter_map(|region| self.regions.remove(region.start())).collect();

@@ -15,7 +15,9 @@ mod staging;
 mod table;
 
 pub use chunk::Chunk;
-pub use device::{AscendContext, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory};
+pub use device::{
+    ACL, AscendContext, CUDA, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory,
+};
 pub use region::{Keys, Lease, Region, RegionSpec};
 pub use staging::{BLOCK_BYTES, Dock, Stage, Staging};
 pub use table::{Binder, Binding, Bindings, Miss, RUN_REGIONS_MAX, RegionTable};

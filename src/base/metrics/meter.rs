@@ -10,7 +10,7 @@ use crate::base::error::ErrorKind;
 /// Each bound is twice the one before: 2 µs to 34 s. One more bucket takes the rest.
 pub const LATENCY_BOUNDS: usize = 25;
 
-const CAUSES: [&str; 14] = [
+pub const CAUSES: [&str; 14] = [
     "invalid",
     "limit",
     "unregistered",
@@ -120,6 +120,10 @@ impl Meter {
     /// The recent rate while there was work in flight. Only a NIC has one, and only once it has moved something.
     pub fn bytes_per_second(&self) -> Option<u64> {
         Some(self.bytes_per_second.load(Relaxed)).filter(|&rate| rate > 0)
+    }
+
+    pub fn bytes_in_flight(&self) -> u64 {
+        self.bytes_in_flight.load(Relaxed)
     }
 
     pub fn read(&self) -> Figures {

@@ -5,6 +5,8 @@
 mod figures;
 mod meter;
 mod peers;
+mod prometheus;
+mod report;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -13,6 +15,7 @@ pub use figures::{Figures, Latency};
 pub use meter::{LATENCY_BOUNDS, Meter, latency_bound};
 use peers::PeerTable;
 pub use peers::{Choice, PeerMeters};
+pub use report::{Chosen, NicReport, PeerReport, Report};
 
 use super::sync::lock;
 

@@ -72,7 +72,8 @@ pub extern "C" fn uninstallTransport(engine: transfer_engine_t, proto: FfiStr<'_
     weir_uninstall_transport(engine, proto)
 }
 
-/// Sets `*count` to 0, as Mooncake does on TCP and RDMA. See weir_counter.
+/// `*count` is the room in `stats` going in, and the number of NICs in use coming out. The bandwidth is in
+/// bytes a second while the NIC had work, and is the port's speed until it has had some.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn getNicLoadStats(
     engine: transfer_engine_t,
@@ -83,7 +84,8 @@ pub unsafe extern "C" fn getNicLoadStats(
     unsafe { weir_get_nic_load_stats(engine, stats, count) }
 }
 
-/// Writes the NICs in use and the topology, as text or JSON, cut to fit.
+/// Writes the NICs in use, their load and the topology, as text or JSON, cut to fit. The text also has each
+/// peer's link.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn showLinks(
     engine: transfer_engine_t,

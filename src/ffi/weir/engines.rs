@@ -118,10 +118,19 @@ pub unsafe extern "C" fn weir_get_nic_load_stats(
     stats: *mut nic_load_stat_t,
     count: *mut usize,
 ) -> c_int {
-    // SAFETY: the contract in `ffi`.
-    status("getNicLoadStats", engine, negative, |_| unsafe {
-        output(stats, "stats")?;
-        output(count, "count")?.write(0);
+    status("getNicLoadStats", engine, negative, |engine| {
+        let loads = engine.nic_loads();
+        // SAFETY: the contract in `ffi`. Going in, `*count` is the room in `stats`.
+        unsafe {
+            output(stats, "stats")?;
+            let room = std::mem::replace(output(count, "count")?.assume_init_mut(), loads.len());
+            for (place, load) in loads.iter().take(room).enumerate() {
+                let mut device_name = [0; 64];
+                copy_text(&load.name, device_name.as_mut_ptr(), device_name.len())?;
+                let (inflight_bytes, ewma_bandwidth_bps) = (load.bytes_in_flight, load.bytes_per_second);
+                stats.add(place).write(nic_load_stat_t { device_name, inflight_bytes, ewma_bandwidth_bps });
+            }
+        }
         Ok(())
     })
 }

@@ -7,7 +7,8 @@ mod locator;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-pub use ascend::AscendContext;
+pub use ascend::{ACL, AscendContext};
+pub use cuda::DRIVER as CUDA;
 pub use locator::Locator;
 
 use crate::base::error::Result;

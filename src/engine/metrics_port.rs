@@ -1,0 +1,145 @@
+//! `WEIR_METRICS_PORT`: just enough HTTP for Prometheus and `weir stats`.
+//!
+//! It has a thread of its own, so that no client and no long report holds up a handshake.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Engine;
+use crate::base::counters::Counter;
+use crate::base::error::Result;
+use crate::base::promise::Promise;
+use crate::base::runtime::{Runtime, send_all, sleep, unless, when_ready, within};
+use crate::base::settings::Settings;
+use crate::base::sys::{self, Socket};
+use crate::directory::server::listen;
+
+/// One more takes the place of the oldest, so that clients that linger cannot keep a scraper out.
+const CLIENTS_MAX: usize = 16;
+const REQUEST_MAX_BYTES: usize = 8 << 10;
+/// Prometheus' own default for a scrape.
+const CLIENT_LIMIT: Duration = Duration::from_secs(10);
+
+pub struct MetricsPort {
+    pub number: u16,
+    runtime: Runtime,
+}
+
+impl MetricsPort {
+    pub fn stop(&self) {
+        self.runtime.stop();
+    }
+}
+
+impl Engine {
+    /// A port that is taken is no reason to move no KV cache, so it is only logged.
+    pub(super) fn open_metrics_port(self: &Arc<Self>) -> Result<()> {
+        let Some(ports) = self.settings.metrics_ports.clone() else { return Ok(()) };
+        let (lowest, highest) = ports.clone().into_inner();
+        let Ok((listener, number)) =
+            listen(&self.address, &[], 0, &Settings { rpc_ports: ports, ..self.settings.clone() })
+        else {
+            log::warn!(
+                "serving no metrics: cannot listen on any port from {lowest} to {highest}; \
+                 give WEIR_METRICS_PORT a range with a free port for each engine on this host"
+            );
+            return Ok(());
+        };
+        let runtime = Runtime::start_as("weir-metrics").map_err(super::cannot_start)?;
+        let _ = self.metrics_port.set(MetricsPort { number, runtime: runtime.clone() });
+        runtime.spawn(self.clone().accept_clients(listener, runtime.clone()));
+        log::info!("{} serves metrics on port {number}", self.name());
+        Ok(())
+    }
+
+    async fn accept_clients(self: Arc<Self>, listener: Socket, runtime: Runtime) {
+        let (mut clients, mut has_refused) = (VecDeque::<Promise<()>>::new(), false);
+        loop {
+            let Ok(socket) = when_ready(&listener, || listener.accept()).await else {
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            match socket.peer_address().ok().flatten().map(|address| address.ip().to_canonical()) {
+                Some(address) if self.directory.allows(address) => {
+                    clients.retain(|dismissal| !dismissal.is_abandoned());
+                    if clients.len() == CLIENTS_MAX {
+                        clients.pop_front().inspect(|oldest| oldest.set(()));
+                    }
+                    let (engine, dismissal) = (self.clone(), Promise::default());
+                    clients.push_back(dismissal.clone());
+                    runtime.spawn(unless(dismissal, async move {
+                        within(CLIENT_LIMIT, engine.answer_client(socket)).await;
+                    }));
+                }
+                Some(address) => {
+                    self.counters.add(Counter::AccessRefusals, 1);
+                    if !std::mem::replace(&mut has_refused, true) {
+                        log::warn!(
+                            "refused metrics to {address}: it is not in WEIR_ALLOW (logged once; see access.refusals)"
+                        );
+                    }
+                }
+                None => {}
+            }
+            // Each client gets its turn before the next is let in.
+            sleep(Duration::from_micros(100)).await;
+        }
+    }
+
+    async fn answer_client(&self, socket: Socket) -> io::Result<()> {
+        const PLAIN: &str = "text/plain; charset=utf-8";
+        let request = read_head(&socket).await?;
+        let line = request.as_deref().and_then(|request| request.lines().next()).unwrap_or_default();
+        let mut words = line.split(' ');
+        let (method, path) = (words.next(), words.next().and_then(|target| target.split('?').next()));
+        let (status, kind, body) = match (method, path) {
+            _ if request.is_none() => (
+                "431 Request Header Fields Too Large",
+                PLAIN,
+                format!("Send at most {REQUEST_MAX_BYTES} bytes.\n"),
+            ),
+            (Some("GET" | "HEAD"), Some("/metrics")) => {
+                ("200 OK", "text/plain; version=0.0.4; charset=utf-8", self.metrics().to_prometheus())
+            }
+            (Some("GET" | "HEAD"), Some("/metrics.json")) => {
+                ("200 OK", "application/json", self.metrics().to_json())
+            }
+            (Some("GET" | "HEAD"), _) => {
+                ("404 Not Found", PLAIN, "Ask for /metrics or /metrics.json.\n".into())
+            }
+            _ => ("405 Method Not Allowed", PLAIN, "Use GET.\n".into()),
+        };
+        let head = format!(
+            "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n\
+             X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n",
+            body.len()
+        );
+        send_all(&socket, (head + if method == Some("HEAD") { "" } else { &body }).as_bytes()).await?;
+        sys::finish_sending(socket.as_raw_fd());
+        // Closing with bytes unread would reset the connection, and the answer could be lost.
+        for _ in 0..16 {
+            receive_some(&socket, &mut [0; 4096]).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn receive_some(socket: &Socket, bytes: &mut [u8]) -> io::Result<usize> {
+    when_ready(socket, || sys::receive(socket.as_raw_fd(), bytes)).await
+}
+
+/// The request line and the headers. `None` if they are too long.
+async fn read_head(socket: &Socket) -> io::Result<Option<String>> {
+    let (mut bytes, mut filled) = (vec![0; REQUEST_MAX_BYTES], 0);
+    while filled < bytes.len() {
+        filled += receive_some(socket, &mut bytes[filled..]).await?;
+        let text = String::from_utf8_lossy(&bytes[..filled]);
+        if text.contains("\n\r\n") || text.contains("\n\n") {
+            return Ok(Some(text.into_owned()));
+        }
+    }
+    Ok(None)
+}
