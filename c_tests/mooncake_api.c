@@ -107,7 +107,7 @@ TEST(nic_load_stats_and_show_links) {
   nic_load_stat_t stats[4];
   size_t count = COUNT(stats);
   CHECK_EQ(getNicLoadStats(engine, stats, &count), 0);
-  CHECK_EQ(count, 0);
+  CHECK_EQ(count, on_rdma() ? 1 : 0);
 
   char text[4096];
   CHECK_EQ(showLinks(engine, text, sizeof text, 0), 0);
