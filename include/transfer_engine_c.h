@@ -148,10 +148,12 @@ transport_t installTransport(transfer_engine_t engine, const char *proto, void *
 // Does nothing, as in Mooncake.
 int uninstallTransport(transfer_engine_t engine, const char *proto);
 
-// Sets `*count` to 0, as Mooncake does on TCP and RDMA. See weir_counter.
+// `*count` is the room in `stats` going in, and the number of NICs in use coming out. The bandwidth is in
+// bytes a second while the NIC had work, and is the port's speed until it has had some.
 int getNicLoadStats(transfer_engine_t engine, nic_load_stat_t *stats, size_t *count);
 
-// Writes the NICs in use and the topology, as text or JSON, cut to fit.
+// Writes the NICs in use, their load and the topology, as text or JSON, cut to fit. The text also has each
+// peer's link.
 int showLinks(transfer_engine_t engine, char *buf_out, size_t buf_len, int json);
 
 // Makes SIGTERM and SIGINT destroy every engine and then exit with 128 plus the signal.

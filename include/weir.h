@@ -29,6 +29,11 @@
 
 #define WEIR_ADXL_FAILED 3
 
+// The formats of weir_metrics_text.
+#define WEIR_METRICS_JSON 0
+
+#define WEIR_METRICS_PROMETHEUS 1
+
 // A bad argument, setting or handle. The codes down to -303 are Mooncake's.
 #define WEIR_ERR_INVALID -1
 
@@ -155,6 +160,54 @@ typedef struct {
   const weir_buffer_t *buffers;
   size_t buffer_count;
 } weir_segment_t;
+
+typedef struct {
+  // Such as "timeout" or "refused".
+  const char *cause;
+  uint64_t descriptors;
+} weir_failures_t;
+
+// The figures of a link, of one of its NICs or of one peer on it. Later releases may add fields at the end.
+typedef struct {
+  // "none" for work that failed before it had a link.
+  const char *link;
+  // At most one of these two is not NULL.
+  const char *nic;
+  const char *peer;
+  uint64_t read_bytes;
+  uint64_t write_bytes;
+  uint64_t served_bytes;
+  // Those that completed.
+  uint64_t descriptors;
+  uint64_t bytes_in_flight;
+  uint64_t credits_in_use;
+  uint64_t credits_high_water;
+  double credit_wait_seconds;
+  // Completed transfers in each bucket, not cumulative: one more than `latency_bound_count`.
+  const uint64_t *latency_counts;
+  double latency_sum_seconds;
+  // Only the causes that have occurred.
+  const weir_failures_t *failures;
+  size_t failure_count;
+} weir_figures_t;
+
+// Later releases may add fields at the end.
+typedef struct {
+  // Links, then NICs, then peers.
+  const weir_figures_t *const *rows;
+  size_t row_count;
+  // The upper bound of each bucket but the last.
+  const double *latency_bounds_seconds;
+  size_t latency_bound_count;
+  // The port that WEIR_METRICS_PORT gave this engine, or 0.
+  uint16_t metrics_port;
+} weir_metrics_t;
+
+typedef struct {
+  // UTF-8, with a NUL after its length.
+  const char *text;
+  size_t length;
+} weir_text_t;
 
 // Either part may have any bytes. A stock peer gets what is not UTF-8 as U+FFFD.
 typedef struct {
@@ -367,6 +420,13 @@ int weir_republish(transfer_engine_t engine);
 // For a peer's name, as removeLocalSegment: its records in the store are its own, and stay. For this
 // engine's name, takes its descriptor out of the store until it changes or weir_republish is called.
 int weir_remove_descriptor(transfer_engine_t engine, const char *segment_name);
+
+// Gives the figures since the engine was created, for weir_free. It waits for no peer and no transfer.
+int weir_metrics(transfer_engine_t engine, weir_metrics_t **metrics);
+
+// As weir_metrics, with every counter too, in one of the WEIR_METRICS_* formats. The JSON also says why each
+// peer has its link.
+int weir_metrics_text(transfer_engine_t engine, int format, weir_text_t **text);
 
 // The twin of genNotifyInEngine.
 int weir_gen_notify_in_engine(transfer_engine_t engine, uint64_t target_id, notify_msg_t notify_msg);
