@@ -49,6 +49,7 @@ fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
             op,
             peer: LANE,
             peer_name: "target".into(),
+            peer_meters: Arc::default(),
             batch: 1,
             submitted: Instant::now(),
             expires: true,
