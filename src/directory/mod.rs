@@ -15,6 +15,7 @@ pub mod store;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,7 +26,7 @@ use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::name::{NAME_MAX_BYTES, Name};
 use crate::base::runtime::{receive, send_all, sleep, when_ready, within};
 use crate::base::settings::Settings;
-use crate::base::sys::Socket;
+use crate::base::sys::{self, Socket};
 use crate::wire::descriptor::Descriptor;
 use crate::wire::proof::Refusal;
 use crate::wire::rpc::{self, Kind};
@@ -263,6 +264,7 @@ impl Directory {
             || error!(Timeout, "{address} did not answer within {limit:?}; check the network and firewall");
         within(limit, established).await.ok_or_else(silent)?.map_err(socket_error)?;
         stream.set_nodelay(true).map_err(socket_error)?;
+        sys::end_when_silent(stream.as_raw_fd(), self.settings.patience).map_err(socket_error)?;
         Ok(Socket::new(stream))
     }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::base::error::{Result, error};
 use crate::base::name::Name;
 use crate::base::runtime::{Runtime, receive, send_all, sleep, when_ready, within};
 use crate::base::settings::Settings;
-use crate::base::sys::Socket;
+use crate::base::sys::{self, Socket};
 use crate::wire::descriptor::Descriptor;
 use crate::wire::handshake::Handshake;
 use crate::wire::rpc::{self, Kind, Notify};
@@ -46,10 +47,14 @@ pub fn listen(name: &Name, wanted: &[u16], place: u64, settings: &Settings) -> R
     'hosts: for mut host in hosts {
         for port in ports.clone() {
             host.set_port(port);
-            match Socket::listen(host) {
+            let watched = |listener: Socket| {
+                sys::end_when_silent(listener.as_raw_fd(), settings.patience).map(|()| listener)
+            };
+            match Socket::listen(host).and_then(watched) {
                 Ok(listener) => return Ok((listener, port)),
                 Err(why)
                     if matches!(why.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied) => {}
+                Err(why) if why.raw_os_error() == Some(libc::EMFILE) => return Err(socket_error(why)),
                 Err(why) => {
                     failure = error!(Invalid, "cannot listen on {host}: {why}; check the name and WEIR_BIND");
                     // Only an address that this host lacks is a reason to listen more widely.

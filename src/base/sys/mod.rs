@@ -1,5 +1,6 @@
 //! System calls that the standard library lacks, or makes in a way that can raise SIGPIPE.
 
+mod fork;
 mod socket;
 
 use std::fs::File;

@@ -4,8 +4,9 @@ use std::io;
 use std::mem::zeroed;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
 
-use super::{check, uninterrupted};
+use super::{check, fork, uninterrupted};
 
 /// The most buffers that one `sendmsg` or `recvmsg` takes.
 pub const VECTORS_MAX: usize = 1024;
@@ -118,6 +119,18 @@ pub fn set_socket_option(
     check(unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), length) }).map(drop)
 }
 
+/// Ends a TCP connection whose other host has taken nothing for three times `patience`: one that
+/// vanishes sends no FIN. On a listener, it holds for the connections that are accepted.
+pub fn end_when_silent(socket: RawFd, patience: Duration) -> io::Result<()> {
+    let idle_seconds = patience.as_secs().clamp(1, 30) as libc::c_int;
+    let limit_ms = libc::c_int::try_from(3 * patience.as_millis()).unwrap_or(libc::c_int::MAX);
+    set_socket_option(socket, libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1)?;
+    set_socket_option(socket, libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, idle_seconds)?;
+    set_socket_option(socket, libc::IPPROTO_TCP, libc::TCP_KEEPINTVL, (idle_seconds / 3).max(1))?;
+    // Probes go only while nothing is being sent. This limit covers retransmissions too.
+    set_socket_option(socket, libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, limit_ms)
+}
+
 /// Closing then leaves no local port waiting. Only for a connection with nothing left to deliver.
 pub fn reset_on_close(socket: RawFd) {
     let linger = libc::linger { l_onoff: 1, l_linger: 0 };
@@ -195,12 +208,14 @@ unsafe fn internet_address(address: *const libc::sockaddr) -> Option<SocketAddr>
 
 type GetName = unsafe extern "C" fn(libc::c_int, *mut libc::sockaddr, *mut libc::socklen_t) -> libc::c_int;
 
-/// A socket that ends when it is dropped, even if a forked child holds a copy of the descriptor.
+/// A socket that ends when it is dropped or its process dies, even if that process has forked.
 pub struct Socket(OwnedFd);
 
 impl Socket {
     pub fn new(socket: impl Into<OwnedFd>) -> Self {
-        Self(socket.into())
+        let socket = socket.into();
+        fork::close_in_children(socket.as_raw_fd());
+        Self(socket)
     }
 
     /// Can be bound again at once after a restart. On `::` it takes IPv4 too, whatever the system's default.
@@ -209,7 +224,7 @@ impl Socket {
         let kind = libc::SOCK_STREAM | libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
         // SAFETY: the new descriptor is ours alone, and each address is passed with its own size.
         unsafe {
-            let socket = Self(OwnedFd::from_raw_fd(check(libc::socket(family, kind, 0))?));
+            let socket = Self::new(OwnedFd::from_raw_fd(check(libc::socket(family, kind, 0))?));
             let fd = socket.as_raw_fd();
             set_socket_option(fd, libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
             let (mut v4, mut v6): (libc::sockaddr_in, libc::sockaddr_in6) = zeroed();
@@ -257,7 +272,7 @@ impl Socket {
         unsafe {
             let fd =
                 check(libc::accept4(self.as_raw_fd(), std::ptr::null_mut(), std::ptr::null_mut(), flags))?;
-            Ok(Self(OwnedFd::from_raw_fd(fd)))
+            Ok(Self::new(OwnedFd::from_raw_fd(fd)))
         }
     }
 }
@@ -270,6 +285,7 @@ impl AsRawFd for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        fork::forget(self.as_raw_fd());
         // SAFETY: the descriptor is ours, and the call takes no memory.
         unsafe { libc::shutdown(self.as_raw_fd(), libc::SHUT_RDWR) };
     }

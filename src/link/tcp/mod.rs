@@ -18,16 +18,7 @@ pub struct TcpPipe {
 
 impl TcpPipe {
     pub fn new(socket: Socket) -> io::Result<Self> {
-        for (level, option, value) in [
-            (libc::IPPROTO_TCP, libc::TCP_NODELAY, 1),
-            // A host that vanishes sends no FIN. Without probes, its idle connections would stay for good.
-            (libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1),
-            (libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, 30),
-            (libc::IPPROTO_TCP, libc::TCP_KEEPINTVL, 10),
-            (libc::IPPROTO_TCP, libc::TCP_KEEPCNT, 6),
-        ] {
-            sys::set_socket_option(socket.as_raw_fd(), level, option, value)?;
-        }
+        sys::set_socket_option(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_NODELAY, 1)?;
         Ok(Self { socket, readable: true, writable: true, hung_up: false })
     }
 }
