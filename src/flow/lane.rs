@@ -24,6 +24,8 @@ pub(super) struct Lane<J: Job> {
     pub holding_since: Option<Instant>,
     /// From when it has had slices to cut and no credit for them, as far as that is not yet counted.
     pub starved_since: Option<Instant>,
+    /// No job that can expire has waited since before this, so most ticks need not look at the jobs.
+    waiting_since: Option<Instant>,
 }
 
 impl<J: Job> Default for Lane<J> {
@@ -40,12 +42,14 @@ impl<J: Job> Default for Lane<J> {
             progress_at: None,
             holding_since: None,
             starved_since: None,
+            waiting_since: None,
         }
     }
 }
 
 impl<J: Job> Lane<J> {
     pub fn add(&mut self, id: JobId, job: Tracked<J>) {
+        self.waiting_since = self.waiting_since.into_iter().chain(expires_from(&job)).min();
         self.jobs.insert(id, job);
         self.settle(id);
     }
@@ -159,13 +163,13 @@ impl<J: Job> Lane<J> {
         }
     }
 
-    pub fn is_overdue(&self, now: Instant, patience: Duration) -> bool {
+    pub fn is_overdue(&mut self, now: Instant, patience: Duration) -> bool {
         let silent = |since| is_silent(self.progress_at, since, now, patience);
-        (!self.share.is_empty() && self.holding_since.is_some_and(silent))
-            || self
-                .jobs
-                .values()
-                .any(|job| job.job.expires() && !job.has_ended() && silent(job.waiting_since()))
+        if self.waiting_since.is_some_and(silent) {
+            self.waiting_since = self.jobs.values().filter_map(expires_from).min();
+        }
+        self.waiting_since.is_some_and(silent)
+            || (!self.share.is_empty() && self.holding_since.is_some_and(silent))
     }
 
     pub fn expire(&mut self, now: Instant, patience: Duration, why: &Error) {
@@ -176,6 +180,10 @@ impl<J: Job> Lane<J> {
             }
         });
     }
+}
+
+fn expires_from<J: Job>(job: &Tracked<J>) -> Option<Instant> {
+    (job.job.expires() && !job.has_ended()).then(|| job.waiting_since())
 }
 
 fn is_silent(progress_at: Option<Instant>, since: Instant, now: Instant, patience: Duration) -> bool {

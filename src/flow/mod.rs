@@ -16,6 +16,7 @@ mod metering;
 mod progress;
 #[cfg(test)]
 mod tests;
+mod ticker;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -27,6 +28,7 @@ use lane::Lane;
 use metering::Rate;
 use progress::Standing;
 pub use progress::Tracked;
+use ticker::Ticker;
 
 use crate::base::counters::Counters;
 use crate::base::error::Error;
@@ -116,7 +118,7 @@ pub struct Flow<J: Job> {
     ready: VecDeque<LaneId>,
     jobs: usize,
     last_job: u64,
-    next_tick: Option<Instant>,
+    ticker: Ticker,
     /// What carries the lanes that are not in `conduits`.
     conduit: Arc<Conduit>,
     conduits: BTreeMap<LaneId, Arc<Conduit>>,
@@ -147,7 +149,7 @@ impl<J: Job> Flow<J> {
             ready,
             jobs: 0,
             last_job: 0,
-            next_tick: None,
+            ticker: Ticker::default(),
             conduit,
             conduits,
             rate,
@@ -340,10 +342,12 @@ impl<J: Job> Flow<J> {
     /// The lanes whose peer has kept a job or a credit waiting too long. For each, the link closes
     /// the path, retires its bursts and calls `expire`. Looks only once in each `DEADLINE_TICK`.
     pub fn overdue(&mut self, now: Instant) -> Vec<LaneId> {
-        if self.is_idle() || self.next_tick.is_some_and(|tick| now < tick) {
+        if self.is_idle() {
+            self.ticker = Ticker::default();
+        }
+        if self.is_idle() || !self.ticker.is_due(now) {
             return Vec::new();
         }
-        self.next_tick = Some(now + DEADLINE_TICK);
         self.clock = Some(now);
         let mut overdue = Vec::new();
         for (&id, lane) in &mut self.lanes {

@@ -87,6 +87,12 @@ impl Bench {
         self.flow.retire(self.now, burst, |_| Outcome::Done);
     }
 
+    /// As if the ticks since the last call had come on time.
+    fn overdue(&mut self, now: Instant) -> Vec<LaneId> {
+        self.flow.ticker = Ticker::default();
+        self.flow.overdue(now)
+    }
+
     fn in_use(&self) -> u64 {
         self.counters.get(Counter::RdmaCreditsInUse)
     }
@@ -155,7 +161,7 @@ fn only_silence_expires_a_job_and_a_replay_is_no_progress() {
     for _ in 0..5 {
         let burst = bench.post().unwrap();
         bench.now += almost;
-        assert!(bench.flow.overdue(bench.now).is_empty());
+        assert!(bench.overdue(bench.now).is_empty());
         bench.complete(burst);
     }
     let burst = bench.post().unwrap();
@@ -163,7 +169,7 @@ fn only_silence_expires_a_job_and_a_replay_is_no_progress() {
     bench.flow.retire(bench.now, burst, |_| Outcome::Again);
     let late = bench.submit(1, 2, &[1]);
     bench.now += Duration::from_secs(1);
-    assert_eq!(bench.flow.overdue(bench.now), [1]);
+    assert_eq!(bench.overdue(bench.now), [1]);
     bench.flow.expire(bench.now, 1, &error!(Timeout, "test"));
     assert_eq!(*ends.borrow(), [[Some(true); 5], [Some(false); 5]].concat());
     assert_eq!(*late.borrow(), [None]);
@@ -180,8 +186,8 @@ fn a_job_that_changes_lane_keeps_its_progress_and_leaves_no_burst_behind() {
     for job in bench.flow.take_jobs(1, |_| true) {
         bench.flow.enqueue(2, job);
     }
-    assert!(bench.post().is_none() && bench.flow.overdue(bench.now).is_empty());
-    assert_eq!(bench.flow.overdue(bench.now + PATIENCE), [2]);
+    assert!(bench.post().is_none() && bench.overdue(bench.now).is_empty());
+    assert_eq!(bench.overdue(bench.now + PATIENCE), [2]);
     assert_eq!(*ends.borrow(), [Some(true), None]);
 }
 
