@@ -7,7 +7,7 @@ unexport MAKEFLAGS MFLAGS
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation headers
-.PHONY: build-tests test-aarch64 bench soak-fuzz soak-sanitizer
+.PHONY: build-tests test-cluster test-aarch64 bench soak-fuzz soak-sanitizer
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -38,6 +38,9 @@ test-rdma: setup ## Run the verbs tests on Soft-RoCE, in a QEMU guest
 
 test-c: setup ## Run the C suite over TCP, shared memory and RDMA
 	c_tests/run
+
+test-cluster: setup ## Run 64 hosts in network namespaces, under a few seconds of faults
+	c_tests/cluster/run
 
 test-stock: setup ## Run Weir against Mooncake's wheels, over TCP and RDMA
 	tests/stock/run
@@ -70,6 +73,15 @@ soak-fuzz: ## Fuzz each parser of a peer's bytes for 10 minutes
 
 soak-sanitizer: ## Run the C suite under AddressSanitizer
 	c_tests/run-sanitized
+
+.PHONY: soak-cluster soak-scale
+soak: soak-cluster soak-scale
+
+soak-cluster: setup ## Run the 64 hosts for 30 minutes, with a new seed
+	c_tests/cluster/run 1800 "$$(date +%s)"
+
+soak-scale: setup ## Measure cost by size, and the harm that a frozen or dead peer does
+	c_tests/run tcp shm rdma -- '^(scale|isolation)/soak'
 
 headers: ## Write include/*.h again from src/ffi
 	WEIR_WRITE_HEADERS=1 cargo test --test headers

@@ -2,7 +2,7 @@
 
 # Without PIE, a function has one address in a case and in its peers.
 FLAGS := -std=c11 -D_GNU_SOURCE -O2 -g -Wall -Wextra -Werror -pthread -fno-pie -I../include -Iharness
-HEADERS := $(wildcard harness/*.h ../include/*.h) Makefile
+HEADERS := $(wildcard */*.h ../include/*.h) Makefile
 HARNESS := $(patsubst %.c,$(OUT)/%.o,$(wildcard harness/*.c))
 PROGRAMS := $(patsubst %.c,$(OUT)/%,$(wildcard *.c))
 
@@ -21,6 +21,9 @@ $(OUT)/ascend/libascendcl.so: ../tests/ascend/acl_double.cpp
 
 $(PROGRAMS): %: %.o $(HARNESS)
 	$(CC) -pthread -no-pie $(LDFLAGS) -o $@ $^ -L"$(LIBRARY)" -lweir -ldl
+
+$(OUT)/cluster/cluster: $(patsubst %.c,$(OUT)/%.o,$(wildcard cluster/*.c) harness/checks.c harness/usage.c)
+	$(CC) -pthread -no-pie $(LDFLAGS) -o $@ $^ -L"$(LIBRARY)" -lweir
 
 $(OUT)/%.o: %.c $(HEADERS)
 	mkdir -p $(@D)

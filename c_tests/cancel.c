@@ -35,6 +35,26 @@ TEST(cancel_wakes_every_waiter) {
   for (size_t i = 0; i < COUNT(threads); i++) CHECK_EQ(pthread_join(threads[i], NULL), 0);
 }
 
+// The cancel comes later in each round, until it is too late.
+TEST(each_task_ends_once_when_a_cancel_races_it) {
+  move_t move = new_move(self, start_pair(), WEIR_READ, BY_LINK(1024, 128), KIB);
+  CHECK_MOVES(move);
+  size_t tasks = blocks_of(move), completed = tasks, failed = 0;
+  for (int micros = 0, too_late = 0; too_late < BY_LINK(20, 2); micros += BY_LINK(10, 2000) + micros / 16) {
+    batch_id_t batch = move_async(move);
+    usleep(micros);
+    CHECK_EQ(weir_cancel(engine, batch), 0);
+    size_t done = count_status(batch, tasks, STATUS_COMPLETED);
+    CHECK_EQ(done + count_status(batch, tasks, STATUS_FAILED), tasks);
+    CHECK_EQ(finish_move(move, batch), done == tasks ? 0 : WEIR_ERR_CANCELLED);
+    completed += done, failed += tasks - done, too_late += done == tasks;
+  }
+  EVENTUALLY(counter(self, "stream.credits_in_use") + counter(self, "rdma.credits_in_use") == 0);
+  CHECK_EQ(counter(self, "descriptors.completed"), completed);
+  CHECK_EQ(counter(self, "descriptors.failed"), failed);
+  CHECK_EQ(counter(self, "descriptors.waiting") + counter(self, "batches"), 0);
+}
+
 enum scope { BATCH, PEER };
 // A buffer that was never registered has no fence but the cancel. A registered one is in the NIC's hands.
 enum memory { UNREGISTERED_THEN_UNMAPPED, REGISTERED_WITH_CANARY };

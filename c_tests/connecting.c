@@ -1,4 +1,9 @@
 // Names, ports, and the orders in which two engines may meet.
+#include <netinet/in.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/socket.h>
+
 #include "harness.h"
 
 TEST(over_ipv6) {
@@ -57,6 +62,30 @@ TEST(weirs_own_calls_need_no_transport) {
   move_t move = new_move(self, peer, WEIR_READ, 8, 4 * KIB);
   CHECK_EQ(finish_move(move, move_async(move)), 0);
   CHECK_ARRIVED(move);
+}
+
+static atomic_int hang_ups;
+
+static void *hang_up_on_everyone(void *listener) {
+  for (int caller; (caller = accept(*(int *)listener, NULL, NULL)) >= 0; close(caller)) hang_ups++;
+  return NULL;
+}
+
+TEST_ON_STREAMS(a_port_that_hangs_up_is_not_dialled_in_a_storm) {
+  start_engine(self, "127.0.0.1");
+  static int listener;
+  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  CHECK((listener = socket(AF_INET, SOCK_STREAM, 0)) >= 0);
+  CHECK(bind(listener, &address, sizeof address) == 0 && listen(listener, 16) == 0);
+  CHECK_EQ(getsockname(listener, &address, &(socklen_t){sizeof address}), 0);
+  pthread_t thread;
+  CHECK_EQ(pthread_create(&thread, NULL, hang_up_on_everyone, &listener), 0);
+
+  buffer_t buffer = new_region(self, KIB);
+  move_t move = move_between(WEIR_READ, buffer, buffer);
+  snprintf(move.target, sizeof move.target, "127.0.0.1:%d", ntohs(address.sin_port));
+  CHECK_EQ(finish_move(move, move_async(move)), WEIR_ERR_PEER_LOST);
+  CHECK_WITHIN(hang_ups, 1, 4);
 }
 
 struct appointment {

@@ -207,3 +207,38 @@ TEST(bad_arguments_are_refused) {
   weir_set_last_error(NULL, NULL);
   CHECK_SAYS("NULL");
 }
+
+#define CHURNED_REGIONS 8
+
+// Registers the parts of the buffer in one call, and unregisters them from the last, until a notice comes.
+static void churn_here(void *argument) {
+  buffer_t *buffer = argument;
+  buffer_entry_t entries[CHURNED_REGIONS];
+  for (size_t i = 0; i < COUNT(entries); i++) entries[i] = (buffer_entry_t){buffer->start + 4 * KIB * i, KIB};
+  while (counter(self, "notices.received") == 0) {
+    CHECK_EQ(registerLocalMemoryBatch(engine, entries, COUNT(entries), "cpu:0"), 0);
+    for (size_t i = COUNT(entries); i--;) CHECK_EQ(unregisterLocalMemory(engine, entries[i].addr), 0);
+  }
+}
+
+TEST(a_description_is_whole_while_regions_come_and_go) {
+  node_t *peer = start_pair();
+  move_t steady = new_move(self, peer, WEIR_READ, 8, KIB);
+  buffer_t churned = new_buffer(peer, CHURNED_REGIONS * 4 * KIB);
+  segment_id_t id = open_peer(peer);
+  begin_in(peer, churn_here, &churned, sizeof churned);
+  for (int busy_rounds = 0; busy_rounds < BY_LINK(100, 5);) {
+    weir_segment_t *segment;
+    CHECK_EQ(weir_describe_segment(engine, id, true, 0, &segment), 0);
+    CHECK_WITHIN(segment->buffer_count, 1, 1 + CHURNED_REGIONS);
+    CHECK_EQ(segment->buffers[0].addr, (uintptr_t)steady.remote.start);
+    for (size_t i = 1; i < segment->buffer_count; i++) {
+      CHECK_EQ(segment->buffers[i].addr, (uintptr_t)churned.start + 4 * KIB * (i - 1));
+    }
+    busy_rounds += segment->buffer_count > 1;
+    weir_free(segment);
+    CHECK_MOVES(steady);
+  }
+  CHECK_EQ(genNotifyInEngine(engine, id, NOTICE("stop")), 0);
+  finish_in(peer, NULL, 0);
+}

@@ -41,6 +41,15 @@ TEST(log_callback) {
   CHECK_EQ(verbose.lines, verbose_lines);
 }
 
+TEST_ON_STREAMS(a_fault_that_repeats_does_not_flood_the_log) {
+  struct log log = {.words = "left out"};
+  CHECK_EQ(weir_set_log_callback(take_line, &log, WEIR_LOG_WARN), 0);
+  int64_t began = now_ms();
+  for (int i = 0; i < 10000; i++) CHECK_EQ(openSegment(NULL, ""), -1);
+  CHECK_WITHIN(log.lines, 1, 50 * ((now_ms() - began) / 1000 + 2));
+  CHECK(log.matches > 0);
+}
+
 TEST_BOTH_WAYS(fork_in_mid_transfer) {
   node_t *peer = start_pair();
   move_t busy = new_large_move(self, peer, op), later = new_move(self, peer, op, 8, 4 * KIB);

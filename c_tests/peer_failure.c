@@ -48,6 +48,25 @@ TEST_BOTH_WAYS(killed_in_mid_transfer_then_restarted) {
   CHECK_ARRIVED(move);
 }
 
+static void leave_a_child_here(void *unused) {
+  (void)unused;
+  pid_t child = fork();
+  CHECK(child >= 0);
+  // The harness ends it with the case.
+  while (child == 0) pause();
+}
+
+// As a server's forked workers do, when only the server is killed.
+TEST(killed_peer_that_leaves_a_forked_child) {
+  node_t *old = start_pair();
+  move_t move = new_large_move(self, old, WEIR_READ);
+  batch_id_t batch = start_endless(move);
+  run_in(old, leave_a_child_here, NULL, 0);
+  kill_peer(old);
+  CHECK_FAILS(finish_move(move, batch), WEIR_ERR_PEER_LOST, old->name);
+  CHECK_WORKS(self, restart(old));
+}
+
 // The new engine has the old one's name and the same memory at the same address.
 TEST_BOTH_WAYS(work_for_the_old_engine_never_reaches_the_new) {
   node_t *initiator = start_pair(), before = *self;
@@ -137,6 +156,28 @@ TEST(progress_keeps_a_long_batch_alive) {
   for (size_t i = 0; i < COUNT(batches); i++) batches[i] = start_endless(move);
   CHECK_EQ(weir_wait(engine, batches[0], NO_PROGRESS_MS * 3 / 2), WEIR_ERR_STILL_RUNNING);
   CHECK_EQ(counter(self, "descriptors.failed"), 0);
+}
+
+// More peers than one turn serves, so that some answers are still unread at the first look at the time.
+TEST_ON_STREAMS(own_freeze_is_not_blamed_on_peers) {
+  node_t *initiator = start_impatient_pair(), *targets[20];
+  move_t moves[COUNT(targets)];
+  batch_id_t batches[COUNT(targets)];
+  for (size_t i = 0; i < COUNT(targets); i++) {
+    moves[i] = new_move(initiator, targets[i] = start_peer(), WEIR_READ, 8, 4 * KIB);
+    CHECK_MOVES(moves[i]);
+    repaint(&moves[i].local);
+    freeze(targets[i]);
+  }
+  for (size_t i = 0; i < COUNT(targets); i++) batches[i] = move_async(moves[i]);
+  freeze(initiator);
+  for (size_t i = 0; i < COUNT(targets); i++) thaw(targets[i]);
+  sleep_ms(NO_PROGRESS_MS + 200);
+  thaw(initiator);
+  for (size_t i = 0; i < COUNT(targets); i++) {
+    CHECK_EQ(finish_move(moves[i], batches[i]), 0);
+    CHECK_ARRIVED(moves[i]);
+  }
 }
 
 TEST_BOTH_WAYS(healthy_peer_beside_a_frozen_one) {

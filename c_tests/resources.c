@@ -1,27 +1,8 @@
 // What an engine takes from its process, and that it gives it all back.
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/resource.h>
 
 #include "harness.h"
-
-// Calls `visit`, if there is one, with each number in the folder, and gives how many there are.
-static int count_entries(const char *path, void (*visit)(int)) {
-  DIR *folder = opendir(path);
-  CHECK(folder);
-  int count = 0;
-  for (struct dirent *entry; (entry = readdir(folder));) {
-    if (entry->d_name[0] == '.') continue;
-    if (visit) visit(atoi(entry->d_name));
-    count++;
-  }
-  closedir(folder);
-  return count;
-}
-
-static int threads(void) { return count_entries("/proc/self/task", NULL); }
-
-static int descriptors(void) { return count_entries("/proc/self/fd", NULL); }
 
 static int shared_rings(void) {
   FILE *maps = fopen("/proc/self/maps", "re");
@@ -127,4 +108,36 @@ TEST(waiting_for_a_frozen_peer_does_not_spin) {
   struct usage before = used_since(self, (struct usage){0});
   CHECK_EQ(move_sync(move, 1000), WEIR_SYNC_TIMEOUT);
   CHECK_WITHIN(used_since(self, before).cpu_ms, 0, 300);
+}
+
+static void allow_files(int count) {
+  struct rlimit files;
+  CHECK_EQ(getrlimit(RLIMIT_NOFILE, &files), 0);
+  files.rlim_cur = count;
+  CHECK_EQ(setrlimit(RLIMIT_NOFILE, &files), 0);
+}
+
+// Each step of starting an engine is the one that fails, once.
+TEST_ON_STREAMS(a_start_that_fails_gives_all_back) {
+  int bare_descriptors = descriptors();
+  for (int files = 0; !engine; files++) {
+    CHECK_EQ(descriptors(), bare_descriptors);
+    EVENTUALLY(threads() == 1);
+    allow_files(files);
+    engine = createTransferEngine("P2PHANDSHAKE", "127.0.0.1", "", 0, 0);
+    allow_files(1024);
+    if (!engine) CHECK_SAYS("ulimit -n");
+  }
+  CHECK_WORKS(self, start_peer());
+}
+
+TEST_ON_STREAMS(running_out_of_files_fails_only_new_peers) {
+  node_t *known = start_pair(), *stranger = start_peer();
+  move_t old = new_move(self, known, WEIR_READ, 8, KIB), new = new_move(self, stranger, WEIR_READ, 8, KIB);
+  open_peer(known);
+  allow_files(3);
+  CHECK_PROMPT(CHECK_FAILS(move_sync(new, PATIENCE_MS), WEIR_SYNC_RESOURCE_EXHAUSTED, "ulimit -n"));
+  CHECK_MOVES(old);
+  allow_files(1024);
+  CHECK_MOVES(new);
 }

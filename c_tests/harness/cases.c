@@ -11,13 +11,14 @@
 #include "harness.h"
 
 #define CASE_LIMIT_MS BY_LINK(90000, 180000)
+#define SOAK_LIMIT_MS 900000
 // A NIC or a device always has work under way in mid-transfer, so there one round is enough.
 #define CUT_ROUNDS (on_rdma() || on_device() ? 1 : 5)
 
 static struct test_case {
   const char *name;
   void (*body)(void);
-  bool is_cut, is_for_streams;
+  bool is_cut, is_for_streams, is_soak;
 } cases[64];
 static size_t case_count;
 
@@ -27,7 +28,7 @@ bool on_rdma(void) { return strcmp(link_name, "rdma") == 0; }
 
 void add_case(const char *name, void (*body)(void), bool is_cut) {
   CHECK(case_count < COUNT(cases));
-  cases[case_count++] = (struct test_case){name, body, is_cut, false};
+  cases[case_count++] = (struct test_case){name, body, is_cut, false, false};
 }
 
 void add_stream_case(const char *name, void (*body)(void)) {
@@ -35,18 +36,13 @@ void add_stream_case(const char *name, void (*body)(void)) {
   cases[case_count - 1].is_for_streams = true;
 }
 
+void add_soak_case(const char *name, void (*body)(void)) {
+  add_case(name, body, false);
+  cases[case_count - 1].is_soak = true;
+}
+
 static void set_environment(void) {
-  // The caller's settings would change what the cases mean.
-  for (char **entry = environ; *entry;) {
-    bool is_setting = !strncmp(*entry, "MC_", 3) || !strncmp(*entry, "WEIR_", 5);
-    if (is_setting && strncmp(*entry, "WEIR_LOG=", 9)) {
-      char name[256];
-      snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
-      CHECK_EQ(unsetenv(name), 0);
-    } else {
-      entry++;
-    }
-  }
+  clear_settings();
   if (!strcmp(link_name, "tcp")) setenv("WEIR_SAME_HOST", "off", 1);
   // Away from the default range and the kernel's, so that no stranger takes a dead peer's port.
   setenv("MC_MIN_RPC_PORT", "21000", 1);
@@ -82,7 +78,7 @@ static int run_once(const struct test_case *test, int output) {
 
   struct pollfd ended = {.fd = (int)syscall(SYS_pidfd_open, pid, 0), .events = POLLIN};
   CHECK(ended.fd >= 0);
-  if (poll(&ended, 1, CASE_LIMIT_MS) != 1) dprintf(output, "it ran out of time\n");
+  if (poll(&ended, 1, test->is_soak ? SOAK_LIMIT_MS : CASE_LIMIT_MS) != 1) dprintf(output, "it ran out of time\n");
   close(ended.fd);
   // The case is not yet reaped, so its group's id can be nobody else's.
   kill(-pid, SIGKILL);
@@ -102,7 +98,7 @@ static bool run_case(const struct test_case *test, const char *title) {
   while (status == 0 && rounds--) status = run_once(test, fileno(output));
 
   printf("%s %-4s %s (%.1f s)\n", status ? "FAIL" : "ok  ", setting_name, title, (now_ms() - began) / 1e3);
-  if (status) show(output);
+  if (status || test->is_soak) show(output);
   fflush(stdout);
   fclose(output);
   return status == 0;
@@ -138,6 +134,7 @@ int main(int argc, char **argv) {
     char title[160];
     snprintf(title, sizeof title, "%s/%s", program_invocation_short_name, cases[i].name);
     if (cases[i].is_for_streams && on_rdma()) continue;
+    if (cases[i].is_soak && !strstr(filter, "soak")) continue;
     if (matches(title, filter)) passed &= run_case(&cases[i], title);
   }
   return !passed;

@@ -48,3 +48,16 @@ int64_t now_ms(void) {
 }
 
 void sleep_ms(int ms) { nanosleep(&(struct timespec){ms / 1000, ms % 1000 * 1000000L}, NULL); }
+
+void clear_settings(void) {
+  for (char **entry = environ; *entry;) {
+    bool is_setting = !strncmp(*entry, "MC_", 3) || !strncmp(*entry, "WEIR_", 5);
+    if (is_setting && strncmp(*entry, "WEIR_LOG=", 9)) {
+      char name[256];
+      snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
+      CHECK_EQ(unsetenv(name), 0);
+    } else {
+      entry++;
+    }
+  }
+}

@@ -33,6 +33,15 @@
   }                                                           \
   static void test_##name(void)
 
+// Too long for every run, or a measurement. It runs only if the filter has "soak" in it, and what it
+// writes to standard error is shown.
+#define SOAK(name)                                            \
+  static void soak_##name(void);                              \
+  __attribute__((constructor)) static void add_##name(void) { \
+    add_soak_case("soak_" #name, soak_##name);                \
+  }                                                           \
+  static void soak_##name(void)
+
 #define CASE(name, is_cut)                                                                            \
   static void test_##name(void);                                                                      \
   __attribute__((constructor)) static void add_##name(void) { add_case(#name, test_##name, is_cut); } \
@@ -45,6 +54,7 @@
 
 void add_case(const char *name, void (*body)(void), bool is_cut);
 void add_stream_case(const char *name, void (*body)(void));
+void add_soak_case(const char *name, void (*body)(void));
 
 // "tcp", "shm" or "rdma".
 extern const char *link_name;
@@ -92,6 +102,21 @@ void check_says(const char *file, int line, const char *words);
 void forget_last_error(void);
 int64_t now_ms(void);
 void sleep_ms(int ms);
+// Drops the caller's MC_* and WEIR_* variables but WEIR_LOG, which would change what a case means.
+void clear_settings(void);
+
+// ---- What this process holds (usage.c) ----
+
+// Calls `visit`, if there is one, with each number in the folder, and gives how many there are.
+int count_entries(const char *path, void (*visit)(int));
+int threads(void);
+int descriptors(void);
+// Allocated and not yet freed.
+int64_t heap_bytes(void);
+// A size in /proc/self/status, such as "RssAnon".
+int64_t status_bytes(const char *field);
+// Lowers "VmHWM" to what is resident now, and gives that.
+int64_t restart_peak(void);
 
 // ---- Processes and their engines (nodes.c) ----
 
