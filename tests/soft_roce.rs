@@ -4,6 +4,8 @@
 //! cargo test --test soft_roce --config 'target."cfg(unix)".runner="tools/rdma-guest"'
 //! ```
 
+#[path = "soft_roce/command.rs"]
+mod command;
 #[path = "soft_roce/engine.rs"]
 mod engine;
 #[path = "soft_roce/rig.rs"]

@@ -1,9 +1,17 @@
-//! Writing for people: lines on standard output, and quantities with their units.
+//! Standard output: lines, JSON, tables, and quantities with their units.
 
 use std::io::{self, ErrorKind, Write};
 use std::time::Duration;
 
+use serde::Serialize;
+
 use crate::failure::{Result, failure};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Text,
+    Json,
+}
 
 /// `println!` would panic once the reader has gone.
 pub fn line(text: &str) -> Result<()> {
@@ -13,9 +21,33 @@ pub fn line(text: &str) -> Result<()> {
     })
 }
 
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(&serde_json::to_string(value).expect("reports have only string keys"))
+}
+
+/// Lines up the rows' cells: the first `words` of them to the left, and the rest to the right.
+pub fn table(rows: &[Vec<String>], words: usize) -> Vec<String> {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let pad = |(column, (cell, &width)): (usize, (&String, &usize))| {
+        if column < words { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
+    };
+    let join = |row: &Vec<String>| Vec::from_iter(row.iter().zip(&widths).enumerate().map(pad)).join("  ");
+    rows.iter().map(join).collect()
+}
+
+/// "1 peer", "2 peers".
+pub fn count(number: usize, thing: &str) -> String {
+    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
+}
+
 pub fn size(bytes: u64) -> String {
-    let mebibytes = bytes as f64 / f64::from(1 << 20);
-    if mebibytes < 1024.0 { format!("{mebibytes:.1} MiB") } else { format!("{:.2} GiB", mebibytes / 1024.0) }
+    match bytes as f64 / 1024.0 {
+        ..1.0 => format!("{bytes} B"),
+        kibibytes @ ..1024.0 => format!("{kibibytes:.0} KiB"),
+        kibibytes @ ..1048576.0 => format!("{:.1} MiB", kibibytes / 1024.0),
+        kibibytes => format!("{:.2} GiB", kibibytes / 1048576.0),
+    }
 }
 
 pub fn time(time: Duration) -> String {

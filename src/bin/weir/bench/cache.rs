@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::pattern::Pattern;
 use super::shape::{BlockTable, Extent, Piece, Shape, Side};
-use crate::engine::{Batch, Engine, Region, Span};
+use crate::engine::Engine;
 use crate::failure::Result;
+use crate::memory::{Access, Batch, Region, Span};
 
 /// What a side does to its own cache: the source fills before a round, the destination checks after.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -23,7 +24,9 @@ pub struct Cache<'engine> {
 impl<'engine> Cache<'engine> {
     /// Touches every page, so that no round pays for page faults.
     pub fn allocate(engine: &'engine Engine, shape: Shape, side: Side) -> Result<Self> {
-        let regions = shape.region_bytes().map(|bytes| engine.allocate(bytes)).collect::<Result<_>>()?;
+        let access = if side == Side::Target { Access::OpenToPeers } else { Access::Private };
+        let regions =
+            shape.region_bytes().map(|bytes| engine.allocate(bytes, access)).collect::<Result<_>>()?;
         let mut cache = Self { shape, table: BlockTable::scattered(shape, side), regions };
         cache.perform(Chore::Fill(Extent::Whole, Pattern::default()))?;
         Ok(cache)

@@ -1,16 +1,15 @@
-//! What the command and its peer tell each other: lines of JSON on a socket pair, never cache bytes.
+//! What the command and its peer tell each other: JSON, never cache bytes.
 //!
 //! The command sends a `Setup` and gets a `Result<Ready>`. Then each `Order` gets a `Result<()>`.
 
 use std::ffi::CString;
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::cache::Chore;
 use super::shape::Shape;
+use crate::failure::{Failure, Result, failure};
 use crate::link::Link;
 
 #[derive(Serialize, Deserialize)]
@@ -32,20 +31,36 @@ pub enum Order {
     Release,
 }
 
-pub struct Control(BufReader<UnixStream>);
+/// One end of the conversation: a socket to a process on this host, or notices to another host.
+pub trait Control {
+    fn send_text(&mut self, json: &str) -> Result<()>;
+    fn receive_text(&mut self) -> Result<String>;
 
-impl Control {
-    pub fn new(socket: UnixStream) -> Self {
-        Self(BufReader::new(socket))
+    /// If the other end has died, that explains a failure better than its symptom does.
+    fn death(&mut self) -> Option<Failure> {
+        None
+    }
+}
+
+impl dyn Control + '_ {
+    pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        self.send_text(&serde_json::to_string(message).expect("messages have only string keys"))
     }
 
-    pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.0.get_mut().write_all((serde_json::to_string(message)? + "\n").as_bytes())
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        serde_json::from_str(&self.receive_text()?).map_err(|why| {
+            failure!(
+                Failed,
+                "the other end sent what this release cannot read ({why}); run the same one on both"
+            )
+        })
     }
 
-    pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
-        let mut line = String::new();
-        self.0.read_line(&mut line)?;
-        Ok(serde_json::from_str(&line)?)
+    pub fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
+        self.receive::<Result<T>>()?.map_err(|failure| failure.context("in the peer"))
+    }
+
+    pub fn order(&mut self, order: &Order) -> Result<()> {
+        self.send(order).and_then(|()| self.answer())
     }
 }

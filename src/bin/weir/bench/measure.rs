@@ -3,9 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::cache::{Cache, Chore};
-use super::control::{Order, Ready, Setup};
+use super::control::{Control, Order, Ready};
 use super::pattern::Pattern;
-use super::peer::Peer;
 use super::progress;
 use super::shape::{BlockTable, Extent, PROBE_BYTES, PROBES, Piece, Shape, Side};
 use crate::engine::Engine;
@@ -23,25 +22,36 @@ pub struct Measurement {
     pub probe_p99: Duration,
 }
 
-/// A cache here and one in a peer process, set up for one link.
+/// A cache here and one in a peer, set up for one link.
 pub struct Pair<'engine> {
     engine: &'engine Engine,
     link: Link,
     shape: Shape,
     cache: Cache<'engine>,
-    peer: Peer,
+    peer: Box<dyn Control + 'engine>,
     remote: Ready,
     remote_table: BlockTable,
     pattern: Pattern,
 }
 
 impl<'engine> Pair<'engine> {
-    pub fn prepare(engine: &'engine Engine, link: Link, shape: Shape) -> Result<Self> {
+    /// `peer` has been sent its `Setup`, so that both sides prepare their caches at the same time.
+    pub fn prepare(
+        engine: &'engine Engine,
+        mut peer: Box<dyn Control + 'engine>,
+        link: Link,
+        shape: Shape,
+    ) -> Result<Self> {
         let _shown =
             progress::announce(format!("{link}: preparing two caches of {}", output::size(shape.bytes())));
-        let mut peer = Peer::start(&Setup { link, shape })?;
         let cache = Cache::allocate(engine, shape, Side::Initiator)?;
-        let (remote, remote_table) = (peer.ready()?, BlockTable::scattered(shape, Side::Target));
+        let (remote, remote_table) = (peer.answer::<Ready>()?, BlockTable::scattered(shape, Side::Target));
+        if remote.addresses.len() != shape.regions() {
+            return Err(failure!(
+                Failed,
+                "the peer lent another shape of cache; run the same release on both"
+            ));
+        }
         let mut pair =
             Self { engine, link, shape, cache, peer, remote, remote_table, pattern: Pattern::default() };
         // Connects, so that no round pays for that. Both caches are still equal.
@@ -113,7 +123,8 @@ impl<'engine> Pair<'engine> {
 
     /// Times one `TransferSync`, and nothing around it.
     fn transfer(&mut self, op: Op, pieces: impl Iterator<Item = Piece>) -> Result<Duration> {
-        let remote = |piece: Piece| self.remote.addresses[piece.region] + self.remote_table.offset(piece);
+        let remote =
+            |piece: Piece| self.remote.addresses[piece.region].wrapping_add(self.remote_table.offset(piece));
         let (mut batch, timeout) = (self.cache.batch(pieces, remote), self.shape.patience());
         let start = Instant::now();
         match batch.transfer(self.engine, &self.remote.name, op, timeout) {
@@ -127,7 +138,7 @@ impl<'engine> Pair<'engine> {
 type BytesByLink = [u64; Link::ALL.len()];
 
 fn moved_bytes(engine: &Engine, op: Op) -> Result<BytesByLink> {
-    let [shm, tcp, rdma] = Link::ALL.map(|link| engine.moved_bytes(link, op));
+    let [shm, tcp, rdma] = Link::ALL.map(|link| engine.counter(&format!("{link}.{op}_bytes")));
     Ok([shm?, tcp?, rdma?])
 }
 

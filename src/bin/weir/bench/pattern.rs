@@ -3,13 +3,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::shape::{Piece, REGIONS};
+use super::shape::Piece;
 use crate::failure::{Result, failure};
 
 /// Odd, so that multiplying by it keeps different numbers different.
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 /// More than any block has.
-const WORDS_PER_BLOCK: u64 = 1 << 16;
+const WORDS_PER_BLOCK: u64 = 1 << 20;
+/// More than any model has.
+const REGIONS: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Pattern(u8);

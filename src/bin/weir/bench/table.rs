@@ -1,24 +1,60 @@
-//! The report. Each row is printed as soon as it has been measured.
+//! The report. As text, each row is printed as soon as it has been measured.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use weir::base::error::printable;
 
 use super::measure::Measurement;
-use super::shape::{REGIONS, Shape};
+use super::shape::Shape;
 use crate::environment::Variables;
 use crate::failure::{Failure, Result};
 use crate::link::Link;
-use crate::output::{line, size, time};
+use crate::output::{self, Format, line, size, time};
 
-#[derive(Default)]
 pub struct Table {
-    has_rows: bool,
-    left_out: Vec<String>,
+    format: Format,
+    /// What the JSON says of the whole run.
+    run: Value,
+    rows: Vec<Value>,
+    left_out: BTreeMap<String, String>,
 }
 
 impl Table {
-    pub fn introduce(shape: Shape, rounds: u32, variables: &Variables) -> Result<Self> {
-        let (tokens, bytes, blocks) = (shape.tokens(), size(shape.bytes()), shape.descriptors());
-        line(&format!("DeepSeek-V3 KV cache, {tokens} tokens: {bytes} in {REGIONS} regions"))?;
+    pub fn introduce(
+        shape: Shape,
+        rounds: u32,
+        peer: Option<&str>,
+        variables: &Variables,
+        format: Format,
+    ) -> Result<Self> {
+        let (tokens, blocks, regions) = (shape.tokens(), shape.descriptors(), shape.regions());
+        let run = json!({
+            "model": shape.model,
+            "tp": shape.ranks,
+            "block_tokens": shape.block_tokens,
+            "tokens": tokens,
+            "bytes": shape.bytes(),
+            "regions": regions,
+            "descriptors": blocks,
+            "rounds": rounds,
+            "peer": peer,
+            "variables": variables,
+            "debug_build": cfg!(debug_assertions),
+        });
+        let table = Self { format, run, rows: Vec::new(), left_out: BTreeMap::new() };
+        if format == Format::Json {
+            return Ok(table);
+        }
+        let rank = if shape.ranks > 1 { format!(" of one rank in {}", shape.ranks) } else { String::new() };
+        let (model, bytes) = (shape.model.title(), size(shape.bytes()));
+        line(&format!("{model} KV cache{rank}, {tokens} tokens: {bytes} in {regions} regions"))?;
+        let mut sizes = vec![size(shape.block_bytes(0) as u64), size(shape.block_bytes(1) as u64)];
+        sizes.dedup();
+        let (sizes, ends) =
+            (sizes.join(" and "), peer.map_or("two processes".into(), |peer| format!("with {peer}")));
         let rounds = if rounds == 1 { "one round".into() } else { format!("median of {rounds} rounds") };
-        line(&format!("{blocks} scattered blocks, one TransferSync, two processes, {rounds}"))?;
+        line(&format!("{blocks} scattered blocks of {sizes}, one TransferSync, {ends}, {rounds}"))?;
         if !variables.kept.is_empty() {
             line(&format!("Set in the environment: {}", variables.kept.join(", ")))?;
         }
@@ -28,15 +64,25 @@ impl Table {
         if cfg!(debug_assertions) {
             line("This is a debug build: use `cargo run --release` for real figures")?;
         }
-        Ok(Self::default())
+        Ok(table)
     }
 
     pub fn add(&mut self, row: &Measurement) -> Result<()> {
-        if !std::mem::replace(&mut self.has_rows, true) {
+        let rate = row.cache_bytes as f64 / row.cache_median.as_secs_f64() / 1e9;
+        self.rows.push(json!({
+            "link": row.link,
+            "op": row.op,
+            "bytes_per_second": (rate * 1e9) as u64,
+            "cache_seconds": row.cache_median.as_secs_f64(),
+            "small_median_seconds": row.probe_median.as_secs_f64(),
+            "small_p99_seconds": row.probe_p99.as_secs_f64(),
+        }));
+        if self.format == Format::Json {
+            return Ok(());
+        } else if self.rows.len() == 1 {
             line("")?;
             columns(["link", "op", "GB/s", "whole cache", "4 KiB median", "4 KiB p99"])?;
         }
-        let rate = row.cache_bytes as f64 / row.cache_median.as_secs_f64() / 1e9;
         columns([
             &row.link.to_string(),
             &row.op.to_string(),
@@ -48,15 +94,19 @@ impl Table {
     }
 
     pub fn leave_out(&mut self, link: Link, why: &Failure) {
-        self.left_out.push(format!("No {link}: {}", why.message));
+        self.left_out.insert(link.to_string(), printable(&why.message));
     }
 
-    pub fn conclude(self) -> Result<()> {
+    pub fn conclude(mut self) -> Result<()> {
+        if self.format == Format::Json {
+            (self.run["rows"], self.run["left_out"]) = (self.rows.into(), json!(self.left_out));
+            return output::json(&self.run);
+        }
         line("")?;
-        if self.has_rows {
+        if !self.rows.is_empty() {
             line("Every byte was checked after every round.")?;
         }
-        self.left_out.iter().try_for_each(|note| line(note))
+        self.left_out.iter().try_for_each(|(link, why)| line(&format!("No {link}: {why}")))
     }
 }
 

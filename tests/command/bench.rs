@@ -1,30 +1,16 @@
-//! Runs `weir bench` as a user would, with a small cache. Speed is never asserted.
+//! `weir bench` on one host.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Output, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{Child, Command};
+
+use super::{ended_with, eventually, json, run, signal, weir};
 
 fn bench(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
-    // The filter hides any RDMA device, so that every machine gives the same rows.
-    command.arg("bench").args(arguments.split_whitespace()).env_clear().env("MC_TE_FILTERS", "none");
-    command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    command
-}
-
-/// Standard output and standard error.
-fn ended_with(code: i32, output: Output) -> (String, String) {
-    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert_eq!(output.status.code(), Some(code), "{out}{err}");
-    (out, err)
-}
-
-fn run(code: i32, command: &mut Command) -> (String, String) {
-    ended_with(code, command.output().unwrap())
+    weir(&format!("bench {arguments}"))
 }
 
 /// The link and direction of each row.
-fn rows(report: &str) -> Vec<String> {
+pub fn rows(report: &str) -> Vec<String> {
     let table = report.lines().skip_while(|line| !line.starts_with("link ")).skip(1);
     let row = |line: &str| {
         let cells: Vec<_> = line.split_whitespace().collect();
@@ -34,28 +20,12 @@ fn rows(report: &str) -> Vec<String> {
     table.take_while(|line| !line.is_empty()).map(row).collect()
 }
 
-fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let start = Instant::now();
-    loop {
-        if let Some(value) = attempt() {
-            return value;
-        }
-        assert!(start.elapsed() < Duration::from_secs(20), "waited in vain for {what}");
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
-
 /// The parent of a process that has not ended.
 fn parent(id: i32) -> Option<u32> {
     let text = std::fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
     let mut fields = text.rsplit_once(')')?.1.split_whitespace();
     fields.next().filter(|&state| state != "Z")?;
     fields.next()?.parse().ok()
-}
-
-fn signal(id: i32, signal: i32) {
-    // SAFETY: the call takes no pointer.
-    assert_eq!(unsafe { libc::kill(id, signal) }, 0);
 }
 
 /// A run that lasts long enough to be interrupted, and the id of its peer once that has an engine.
@@ -87,6 +57,14 @@ fn options_choose_the_rows() {
 }
 
 #[test]
+fn a_preset_sets_the_shape() {
+    let report = json(0, &mut bench("--model qwen3-235b --tp 4 --tokens 20 --rounds 1 --link shm --op read"));
+    let shape = ["tokens", "regions", "descriptors", "bytes"].map(|key| report[key].as_u64().unwrap());
+    assert_eq!(shape, [32, 188, 376, 376 * 4096]);
+    assert!(report["rows"][0]["link"] == "shm" && report["rows"][0]["bytes_per_second"].is_u64(), "{report}");
+}
+
+#[test]
 fn the_environment_does_not_choose_the_link() {
     let variables = [("WEIR_SAME_HOST", "off"), ("MC_FORCE_TCP", "1"), ("WEIR_BIND", "not an address")];
     let (out, _) = run(0, bench("--tokens 1 --rounds 1 --op read").envs(variables));
@@ -101,6 +79,10 @@ fn refusals_name_their_cause() {
         ("--tokens 4000000000", 3, "use --tokens "),
         ("--tokens 1 --link rdma", 3, "error: rdma: "),
         ("--tokens 0", 2, "--tokens"),
+        ("--tp 3", 2, "--tp"),
+        ("--block-tokens 0", 2, "--block-tokens"),
+        ("--peer 127.0.0.1:1 --link shm", 2, "leave out --peer"),
+        ("--peer 127.0.0.1:1 --tokens 1", 5, "127.0.0.1:1"),
         ("--rounds 0", 2, "--rounds"),
         ("--link nvlink", 2, "shm, tcp, rdma"),
     ] {

@@ -1,0 +1,65 @@
+//! `weir doctor`, as far as it needs no NIC. tests/soft_roce has the rest.
+
+use serde_json::Value;
+
+use super::{json, run, weir};
+
+/// The level and the fix of the finding that has these words.
+fn finding<'a>(report: &'a Value, words: &str) -> (&'a str, &'a str) {
+    let findings = report["findings"].as_array().unwrap();
+    let found = findings.iter().find(|finding| finding["found"].as_str().unwrap().contains(words));
+    let found = found.unwrap_or_else(|| panic!("nothing about {words} in {report}"));
+    (found["level"].as_str().unwrap(), found["fix"].as_str().unwrap_or_default())
+}
+
+#[test]
+fn every_bad_setting_is_found_in_one_run_with_its_fix() {
+    let variables = [
+        ("WEIR_CQ_DEPTH", "deep"),
+        ("MC_MTU", "1500"),
+        ("WEIR_KEY_FILE", "/nonexistent"),
+        ("MC_TRANSFER_TIMOUT", "5"),
+        ("MC_FORCE_TCP", "0"),
+        ("MC_RETRY_CNT", "9"),
+        ("MC_REDIS_PASSWORD", "hunter2"),
+        ("MC_STORE_MEMCPY", "1"),
+    ];
+    let report = json(1, weir("doctor").envs(variables));
+    for (words, level, fix) in [
+        ("WEIR_CQ_DEPTH", "fail", "set it to a whole number"),
+        ("MC_MTU is", "fail", "4096"),
+        ("WEIR_KEY_FILE", "fail", " "),
+        ("MC_TRANSFER_TIMOUT", "warn", "MC_TRANSFER_TIMEOUT"),
+        ("any value turns it on", "warn", "unset"),
+        ("MC_RETRY_CNT has no effect", "note", "unset"),
+        ("through shared memory", "ok", ""),
+    ] {
+        let found = finding(&report, words);
+        assert!(found.0 == level && found.1.contains(fix), "{words}: {found:?}");
+    }
+    assert!(!["hunter2", "MC_STORE_MEMCPY"].iter().any(|word| report.to_string().contains(word)), "{report}");
+}
+
+#[test]
+fn the_exit_code_follows_the_findings() {
+    // Whatever this machine has, the filter draws a warning.
+    let report: Value = serde_json::from_slice(&weir("doctor --json").output().unwrap().stdout).unwrap();
+    assert_eq!(finding(&report, "MC_TE_FILTERS names none").0, "warn");
+    let (out, _) = run(i32::from(report["failures"] != 0), &mut weir("doctor"));
+    assert!(out.contains("fix: "), "{out}");
+    assert_eq!(json(1, &mut weir("doctor --strict"))["ok"], false);
+}
+
+#[test]
+fn a_device_runtime_that_lacks_a_call_fails() {
+    let folder = format!("{}/doctor-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    std::fs::create_dir_all(&folder).unwrap();
+    for file in ["libcuda.so.1", "libascendcl.so"] {
+        let empty = ["-shared", "-x", "c", "/dev/null", "-o", &format!("{folder}/{file}")];
+        run(0, std::process::Command::new("cc").args(empty));
+    }
+    let report = json(1, weir("doctor").env("LD_LIBRARY_PATH", &folder));
+    std::fs::remove_dir_all(&folder).unwrap();
+    assert!(finding(&report, "libcuda.so.1 has no cu").1.contains("NVIDIA driver"));
+    assert!(finding(&report, "libascendcl.so has no acl").1.contains("CANN"));
+}
