@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::peer::Peer;
-use crate::base::error::Error;
+use crate::base::error::{Error, ErrorKind};
 use crate::base::metrics::{Choice, LinkKind};
 use crate::directory::Found;
 
@@ -34,6 +34,9 @@ pub fn note_choice(engine: &Engine, peer: &Peer, found: &Found, link: LinkKind, 
 fn no_shm(engine: &Engine, found: &Found, failure: Option<Error>) -> String {
     let host = found.descriptor.weir.as_ref().and_then(|weir| weir.host.as_ref());
     match (failure, &engine.host, host) {
+        (Some(why), ..) if why.kind() == ErrorKind::Unreachable => {
+            "the peer is on this host, but in another network namespace".into()
+        }
         (Some(why), ..) => format!("shared memory failed: {why}"),
         (_, None, _) => "this engine shares no memory (WEIR_SAME_HOST, WEIR_ALLOW)".into(),
         (_, _, None) => "the peer shares no memory (its WEIR_SAME_HOST, WEIR_ALLOW)".into(),

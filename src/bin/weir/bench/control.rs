@@ -36,6 +36,11 @@ pub trait Control {
     fn send_text(&mut self, json: &str) -> Result<()>;
     fn receive_text(&mut self) -> Result<String>;
 
+    /// The name by which the other end's engine is already open, which may not be the one that it gives itself.
+    fn dialled_name(&self) -> Option<CString> {
+        None
+    }
+
     /// If the other end has died, that explains a failure better than its symptom does.
     fn death(&mut self) -> Option<Failure> {
         None

@@ -45,7 +45,9 @@ impl<'engine> Pair<'engine> {
         let _shown =
             progress::announce(format!("{link}: preparing two caches of {}", output::size(shape.bytes())));
         let cache = Cache::allocate(engine, shape, Side::Initiator)?;
-        let (remote, remote_table) = (peer.answer::<Ready>()?, BlockTable::scattered(shape, Side::Target));
+        let (mut remote, remote_table) =
+            (peer.answer::<Ready>()?, BlockTable::scattered(shape, Side::Target));
+        remote.name = peer.dialled_name().unwrap_or(remote.name);
         if remote.addresses.len() != shape.regions() {
             return Err(failure!(
                 Failed,

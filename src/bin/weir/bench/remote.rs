@@ -56,6 +56,10 @@ impl<'engine> Remote<'engine> {
 }
 
 impl Control for Remote<'_> {
+    fn dialled_name(&self) -> Option<CString> {
+        Some(self.name.clone())
+    }
+
     fn send_text(&mut self, json: &str) -> Result<()> {
         self.engine.notify(&self.name, json)
     }

@@ -32,9 +32,9 @@ impl Finding {
 
     /// The library's sentences end in their cure, after a semicolon or a colon.
     pub fn from_error(level: Level, subject: &str, sentence: &str, other_fix: &str) -> Self {
-        const VERBS: [&str; 12] = [
-            "set ", "unset ", "check ", "give ", "install ", "see ", "raise ", "write ", "load ", "use ",
-            "fill ", "widen ",
+        const VERBS: [&str; 13] = [
+            "set ", "list ", "unset ", "check ", "give ", "install ", "see ", "raise ", "write ", "load ",
+            "use ", "fill ", "widen ",
         ];
         let breaks = sentence
             .match_indices([';', ':'])

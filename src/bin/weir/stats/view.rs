@@ -29,11 +29,13 @@ struct Row<'a> {
     link: &'a str,
     total: &'a Figures,
     change: Figures,
+    was_busy: bool,
 }
 
 impl<'a> Row<'a> {
     fn new(name: &'a str, link: &'a str, total: &'a Figures, earlier: Option<&Figures>) -> Self {
-        Self { name, link, total, change: total.since(earlier.unwrap_or(&Figures::default())) }
+        let was_busy = earlier.is_some_and(|earlier| earlier.credits_in_use > 0);
+        Self { name, link, total, was_busy, change: total.since(earlier.unwrap_or(&Figures::default())) }
     }
 
     fn moved_bytes(&self) -> u64 {
@@ -44,7 +46,10 @@ impl<'a> Row<'a> {
     }
 
     fn is_stalled(&self) -> bool {
-        self.total.credits_in_use > 0 && self.change.read_bytes == 0 && self.change.write_bytes == 0
+        self.was_busy
+            && self.total.credits_in_use > 0
+            && self.change.read_bytes == 0
+            && self.change.write_bytes == 0
     }
 
     fn was_used(&self) -> bool {
@@ -103,7 +108,11 @@ pub fn draw(before: &Report, after: &Report, peers_max: usize) -> Vec<String> {
     let mut peers = Vec::new();
     for (name, peer) in &after.peers {
         let earlier = |link| before.peers.get(name).and_then(|peer| peer.links.get(link));
-        peers.extend(peer.links.iter().map(|(link, total)| Row::new(name, link, total, earlier(link))));
+        let rows = peer.links.iter().map(|(link, total)| Row::new(name, link, total, earlier(link)));
+        // A peer on RDMA also has a TCP connection, for notices.
+        peers.extend(rows.filter(|row| {
+            row.was_used() || peer.chosen.as_ref().is_none_or(|chosen| chosen.link == row.link)
+        }));
     }
     peers.sort_by_key(|row| Reverse((row.is_stalled() || row.change.failed() > 0, row.moved_bytes())));
     let hidden = peers.split_off(peers_max.min(peers.len())).len();
@@ -169,7 +178,7 @@ mod tests {
     #[test]
     fn a_stalled_peer_comes_before_the_busiest_and_no_name_steers_the_terminal() {
         let before = report(1.0, &[("busy", 1_000_000, 1), ("stuck\x1b[2J", 9, 5)]);
-        let after = report(3.0, &[("busy", 9_000_000, 1), ("calm", 5, 0), ("stuck\x1b[2J", 9, 5)]);
+        let after = report(3.0, &[("busy", 9_000_000, 1), ("just begun", 0, 3), ("stuck\x1b[2J", 9, 5)]);
         let lines = draw(&before, &after, 2);
         let starts = |line: usize| Vec::from_iter(lines[line].split_whitespace().take(3));
         assert_eq!([starts(3), starts(4)], [["stuck\\u{1b}[2J", "tcp", "-"], ["busy", "tcp", "4.0"]]);
