@@ -5,6 +5,8 @@ static void check_fenced_here(void *argument) {
   CHECK_FAILS(weir_wait(engine, *(batch_id_t *)argument, PATIENCE_MS), WEIR_ERR_PEER_LOST, "fenced");
 }
 
+static void open_here(void *name) { CHECK(openSegment(engine, name) > 0); }
+
 // The owner reuses the pages, the frozen writer wakes, and none of its bytes get there.
 static void check_write_is_stopped(move_t move, batch_id_t batch) {
   repaint(&move.remote);
@@ -28,6 +30,15 @@ TEST(stops_a_frozen_writer_each_time) {
   // With a stream the other way, the peer's queue pairs outlast its own stream.
   open_peer(writer);
   check_fence_by(writer, writer->name);
+}
+
+// The owner has dialled, so the writer has queue pairs from before the fence, but has never sent on them.
+TEST(the_first_transfer_after_it_moves) {
+  node_t *writer = start_pair();
+  CHECK_WORKS(self, writer);
+  CHECK_EQ(weir_fence(engine, writer->name), 0);
+  RUN_IN(writer, open_here, &self->name);
+  CHECK_WORKS(writer, self);
 }
 
 TEST(spares_reads_other_peers_and_its_own_work) {
@@ -70,8 +81,6 @@ TEST_ON_STREAMS(another_name_holds_only_if_the_peer_can_be_asked) {
   EVENTUALLY(weir_fence(engine, alias) == 0);
   check_write_is_stopped(move, batch);
 }
-
-static void open_here(void *name) { CHECK(openSegment(engine, name) > 0); }
 
 static void fence_here(void *name) { CHECK_EQ(weir_fence(engine, name), 0); }
 

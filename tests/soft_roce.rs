@@ -14,7 +14,7 @@ mod rig;
 use std::net::Ipv4Addr;
 use std::process::Command;
 
-use rig::{OPTIONS, Rig, Side, open, pattern, wait_until};
+use rig::{OPTIONS, Rig, Side, in_guest, open, pattern, wait_until};
 use weir::base::error::ErrorKind;
 use weir::link::rdma::nic::{Completion, Event, NicOptions, Status};
 use weir::link::rdma::verbs;
@@ -52,19 +52,16 @@ fn a_refused_open_names_the_cure() {
 
 #[test]
 fn a_port_that_goes_down_is_reported_and_cannot_be_opened() {
-    let run =
-        |line: &str| assert!(Command::new("sh").args(["-ec", line]).status().unwrap().success(), "{line}");
-    // This test changes the machine's network, so it first makes sure that it is in the guest.
-    assert!(std::path::Path::new("/run/job/command").exists(), "run this under tools/rdma-guest");
-    run("PATH=$PATH:/usr/sbin:/sbin
-         ip link add flap0 type veth peer name flap1; ip link set flap0 up; ip link set flap1 up
-         rdma link add flapping type rxe netdev flap0");
+    in_guest(
+        "ip link add flap0 type veth peer name flap1; ip link set flap0 up; ip link set flap1 up
+         rdma link add flapping type rxe netdev flap0",
+    );
     wait_until("the port", || verbs::open("flapping", &OPTIONS).is_ok());
     let mut queues = open("flapping", &OPTIONS).open_queues(16).unwrap();
     let mut events = Vec::new();
     let mut expect = |line: &str, event| {
         events.clear();
-        run(&format!("PATH=$PATH:/usr/sbin:/sbin; {line}"));
+        in_guest(line);
         wait_until(line, || {
             queues.take_events(&mut events);
             events.contains(&event)

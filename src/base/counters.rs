@@ -54,13 +54,19 @@ counters! {
     Regions = c"regions",
     Batches = c"batches",
     AccessRefusals = c"access.refusals",
+    RdmaPathFailures = c"rdma.path_failures",
+    RdmaPathsDown = c"rdma.paths_down",
+    RdmaTcpFallbacks = c"rdma.tcp_fallbacks",
+    RdmaPeersOnTcp = c"rdma.peers_on_tcp",
 }
 
 /// Whether the counter of this name gives the number now, or a mark, and not a sum since the start.
 pub fn is_gauge(name: &str) -> bool {
-    const LEVELS: [&str; 6] = [
+    const LEVELS: [&str; 8] = [
         "descriptors.waiting",
         "rdma.endpoints",
+        "rdma.paths_down",
+        "rdma.peers_on_tcp",
         "stream.connections",
         "staging.bytes",
         "regions",

@@ -75,6 +75,8 @@ pub struct RdmaSettings {
     pub cq_depth: u32,
     pub send_queue_depth: u32,
     pub slice_bytes: u32,
+    /// A larger region is pinned in parts.
+    pub pin_max_bytes: u64,
     /// Queue pairs offered to a stock peer, which refuses any count but its own.
     pub stock_pairs: usize,
     /// Empty allows every device.
@@ -227,6 +229,7 @@ impl RdmaSettings {
             cq_depth: cq_depth("WEIR_CQ_DEPTH")?.or(cq_depth("MC_MAX_CQE_PER_CTX")?).unwrap_or(4096),
             send_queue_depth: source.number("MC_MAX_WR", 1..=1 << 16)?.unwrap_or(256),
             slice_bytes: source.number("MC_SLICE_SIZE", 1..=1 << 30)?.unwrap_or(256 << 10),
+            pin_max_bytes: source.number("MC_MAX_MR_SIZE", 4096..=u64::MAX)?.unwrap_or(u64::MAX),
             stock_pairs: source.number("MC_NUM_QP_PER_EP", 1..=256)?.unwrap_or(2),
             device_filter: filter
                 .split(',')

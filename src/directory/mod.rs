@@ -3,7 +3,7 @@
 //! With `P2PHANDSHAKE` a peer's name is its address. With a metadata store the name is any text, and
 //! the store has the address.
 
-mod blocking;
+pub mod blocking;
 pub mod gate;
 pub mod owner;
 mod proof;
@@ -48,6 +48,7 @@ pub struct Directory {
 }
 
 /// A peer as it was at some moment after `asked_at`.
+#[derive(Clone)]
 pub struct Found {
     /// As it was looked up.
     pub name: String,
@@ -56,6 +57,14 @@ pub struct Found {
     pub asked_at: Instant,
     /// The store gave no answer, so this is the best there is.
     pub remembered: bool,
+}
+
+impl Found {
+    pub fn without_buffers(&self) -> Self {
+        let mut found = self.clone();
+        found.descriptor.buffers = Vec::new();
+        found
+    }
 }
 
 /// Sorts a socket error by whether trying again can help: `Unreachable` says that it cannot.

@@ -11,21 +11,27 @@ use crate::memory::Region;
 use crate::wire::descriptor::{Buffer, Descriptor, Extension};
 use crate::wire::{mooncake_tcp, record};
 
-/// `nics` is 0 for a descriptor without RDMA.
-fn buffer_of(region: &Region, nics: usize) -> Buffer {
-    let keys = region.keys.get();
-    // Stock voids a descriptor with a buffer that lacks keys.
-    let rkey: Vec<u32> = (0..nics).map(|nic| keys.map_or(0, |keys| keys[nic].remote)).collect();
-    Buffer {
+/// `nics` is 0 for a descriptor without RDMA. With it, each part of the region is an entry.
+fn buffers_of(region: &Region, nics: usize) -> impl Iterator<Item = Buffer> {
+    let (keys, length) = (region.keys.get().filter(|_| nics > 0), region.spec.length);
+    let part_bytes = keys.map_or(length, |keys| keys.part_bytes);
+    let location = match region.spec.location.as_str() {
         // Stock voids a descriptor with an unnamed buffer.
-        name: if region.spec.location.is_empty() { "*" } else { &region.spec.location }.into(),
-        addr: region.start(),
-        length: region.spec.length,
-        lkey: vec![0; rkey.len()],
-        rkey,
+        "" => "*",
+        // These are shares of the whole region.
+        location if location.starts_with("segments:") && part_bytes < length => "*",
+        location => location,
+    };
+    (0..length).step_by(part_bytes as usize).map(move |offset| Buffer {
+        name: location.into(),
+        addr: region.start() + offset,
+        length: part_bytes.min(length - offset),
+        lkey: vec![0; nics],
+        // Stock voids a descriptor with a buffer that lacks keys.
+        rkey: (0..nics).map(|nic| keys.map_or(0, |keys| keys.at(offset).0[nic].remote)).collect(),
         weir_generation: Some(region.generation),
         weir_staged: nics > 0 && keys.is_none(),
-    }
+    })
 }
 
 impl Engine {
@@ -42,7 +48,7 @@ impl Engine {
             Some(rdma) => Descriptor {
                 protocol: "rdma".into(),
                 devices: rdma.devices(),
-                priority_matrix: rdma.topology().clone(),
+                priority_matrix: (*rdma.topology()).clone(),
                 ..common
             },
             None => Descriptor { protocol: "tcp".into(), ..common },
@@ -60,7 +66,7 @@ impl Engine {
         let regions = self.regions.snapshot();
         let open = regions.iter().filter(|region| region.spec.remote_accessible);
         Descriptor {
-            buffers: open.map(|region| buffer_of(region, descriptor.devices.len())).collect(),
+            buffers: open.flat_map(|region| buffers_of(region, descriptor.devices.len())).collect(),
             ..descriptor
         }
     }

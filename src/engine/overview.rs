@@ -24,7 +24,7 @@ impl Engine {
         Overview {
             rpc_port: self.address.port.expect("the port is bound"),
             has_tcp: self.tcp_installed.load(std::sync::atomic::Ordering::Relaxed),
-            topology: self.links.rdma.get().map(|rdma| rdma.topology().clone()).unwrap_or_default(),
+            topology: self.links.rdma.get().map(|rdma| (*rdma.topology()).clone()).unwrap_or_default(),
         }
     }
 

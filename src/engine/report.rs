@@ -12,7 +12,11 @@ use crate::wire::topology::{Choice, Topology};
 
 impl Engine {
     fn nics(&self) -> (Vec<&NicInfo>, Topology) {
-        self.links.rdma.get().map(|rdma| (rdma.nics().collect(), rdma.topology().clone())).unwrap_or_default()
+        self.links
+            .rdma
+            .get()
+            .map(|rdma| (rdma.nics().collect(), (*rdma.topology()).clone()))
+            .unwrap_or_default()
     }
 
     pub fn links_as_json(&self) -> String {

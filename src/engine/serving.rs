@@ -156,7 +156,7 @@ impl Handlers for Server {
         }
         // If the caller has no stream, dropping this takes its queue pairs away again.
         let _presence = request.identity().map(|identity| self.engine.presence_of(identity));
-        rdma.handshake(origin, &request).unwrap_or_else(|why| {
+        rdma.handshake(origin, &request).await.unwrap_or_else(|why| {
             if why.kind() == ErrorKind::Limit {
                 self.gate.report(origin, &why);
             }

@@ -85,7 +85,12 @@ pub async fn run(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
 }
 
 /// Gives why the connection has to end.
-async fn stay_connected(engine: &Engine, peer: &Peer, session: u64, mut alarm: Promise<Error>) -> Error {
+async fn stay_connected(
+    engine: &Arc<Engine>,
+    peer: &Arc<Peer>,
+    session: u64,
+    mut alarm: Promise<Error>,
+) -> Error {
     loop {
         let why = alarm.get().await;
         if why.kind() != ErrorKind::Stale || !peer.has_staged_memory() {
@@ -135,8 +140,9 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     let staged = Staged::of(&found.descriptor);
     let rdma = engine.links.rdma.get().filter(|_| over_rdma && !staged.is_empty());
     let no_ring = |why: &Error| log::warn!("cannot offer {} a ring: {why}", peer.name);
-    let (rings, ring) =
-        rdma.and_then(|rdma| rdma.offer_ring(&found.descriptor).inspect_err(no_ring).ok()).unzip();
+    let (rings, ring) = rdma
+        .and_then(|rdma| rdma.offer_ring(peer.ring_path(engine, &found)?).inspect_err(no_ring).ok())
+        .unzip();
     let hello = Hello {
         versions: vec![VERSION],
         name,

@@ -52,6 +52,8 @@ impl Plan {
             bindings: Bindings::default(),
             horizon: NO_HORIZON,
             outcomes: batch.clone(),
+            aims: Default::default(),
+            ticket: None,
         };
         self.jobs.push((peer, transfer));
         self.jobs.len() - 1

@@ -30,6 +30,10 @@ pub(super) struct Credits {
     gauges: Gauges,
 }
 
+/// One credit of the pool. Not `Clone`.
+#[must_use = "a dropped credit shrinks the pool for good"]
+pub struct Spare(());
+
 /// What one lane holds.
 #[derive(Default)]
 pub(super) struct Share {
@@ -83,6 +87,18 @@ impl Credits {
         let slices = burst.slices.len() as u32;
         share.slices += slices;
         share.bytes += burst.bytes;
+        self.charge(slices);
+    }
+
+    pub fn take_spare(&mut self) -> Option<Spare> {
+        (!self.is_exhausted()).then(|| self.charge(1)).map(Spare)
+    }
+
+    pub fn give_back_spare(&mut self, _: Spare) {
+        self.refund(1);
+    }
+
+    fn charge(&mut self, slices: u32) {
         self.in_use += slices;
         assert!(self.in_use <= self.limits.pool_slices, "more credits were taken than exist");
         if let Some(gauge) = self.gauges.in_use {
@@ -97,6 +113,10 @@ impl Credits {
         let slices = burst.slices.len() as u32;
         share.slices = share.slices.checked_sub(slices).expect("more credits came back than were taken");
         share.bytes -= burst.bytes;
+        self.refund(slices);
+    }
+
+    fn refund(&mut self, slices: u32) {
         self.in_use -= slices;
         if let Some(gauge) = self.gauges.in_use {
             self.counters.subtract(gauge, slices.into());

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use credits::Credits;
-pub use credits::{Gauges, Limits, fair_share};
+pub use credits::{Gauges, Limits, Spare, fair_share};
 use lane::Lane;
 use metering::Rate;
 use progress::Standing;
@@ -289,6 +289,15 @@ impl<J: Job> Flow<J> {
         if self.conduit.nic.is_some() {
             self.rate.count(now, moved_bytes, &self.conduit.meter);
         }
+    }
+
+    /// A credit for a request that belongs to no job. Its lane must have nothing else out.
+    pub fn take_spare(&mut self) -> Option<Spare> {
+        self.credits.take_spare()
+    }
+
+    pub fn give_back_spare(&mut self, spare: Spare) {
+        self.credits.give_back_spare(spare);
     }
 
     pub fn job_of(&self, turn: &Turn) -> &Tracked<J> {

@@ -95,9 +95,18 @@ impl<J: Job> Tracked<J> {
         self.descriptors[descriptor as usize].state == State::Ended
     }
 
-    /// On a link that answers in order, they are the descriptor's first bytes.
-    pub fn bytes_moved(&self, descriptor: u32) -> u64 {
-        self.job.bytes(descriptor) - self.descriptors[descriptor as usize].bytes_left
+    /// Whether no slice has been cut from it, and no descriptor has ended.
+    pub fn is_untouched(&self) -> bool {
+        self.cursor == (0, 0) && self.unended == self.descriptors.len()
+    }
+
+    /// Leaves the descriptors of an untouched job to `pieces`, which between them report each once.
+    pub fn give_way_to(mut self, pieces: Vec<J>) -> Vec<Self> {
+        assert!(self.is_untouched(), "only an untouched job is split");
+        self.unended = 0;
+        let mut pieces: Vec<Self> = pieces.into_iter().map(Self::from).collect();
+        pieces.iter_mut().for_each(|piece| piece.progress_at = self.progress_at);
+        pieces
     }
 
     /// From when its peer's silence counts.

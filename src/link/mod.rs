@@ -4,6 +4,7 @@
 //! `flow::Flow`. `tcp` and `shm` are pipes. Weir's `stream` runs over both, and `mooncake_tcp` over the first.
 
 mod admit;
+pub mod aims;
 pub mod epochs;
 pub mod local;
 pub mod mooncake_tcp;
@@ -12,6 +13,7 @@ pub mod pipe;
 pub mod rdma;
 pub mod remote;
 pub mod shm;
+pub mod spread;
 pub mod stream;
 pub mod tcp;
 pub mod transfer;

@@ -15,7 +15,10 @@ pub struct RemoteRegion {
     pub start: u64,
     pub end: u64,
     pub key: u32,
-    generation: Option<u64>,
+    /// Tells two registrations of one address apart, whatever the NIC: Weir's generation, or stock's first key.
+    pub registration: u64,
+    /// Its place in the descriptor.
+    pub listed_at: u32,
     pub is_staged: bool,
 }
 
@@ -65,13 +68,17 @@ impl RemoteMap {
     pub fn new(found: &Found, device: Option<&str>) -> Self {
         let column =
             device.map(|device| found.descriptor.devices.iter().position(|other| other.name == device));
-        let usable = found.descriptor.buffers.iter().filter_map(|buffer| {
+        let usable = found.descriptor.buffers.iter().zip(0..).filter_map(|(buffer, listed_at)| {
             let end = buffer.addr.checked_add(buffer.length).filter(|&end| end > buffer.addr)?;
             Some(RemoteRegion {
                 start: buffer.addr,
                 end,
                 key: column.map_or(Some(0), |column| buffer.rkey.get(column?).copied())?,
-                generation: buffer.weir_generation,
+                registration: buffer
+                    .weir_generation
+                    .or(buffer.rkey.first().map(|&key| key.into()))
+                    .unwrap_or(0),
+                listed_at,
                 is_staged: buffer.weir_staged,
             })
         });
@@ -138,13 +145,20 @@ impl RemoteMap {
 
     /// The regions that `newer` no longer has, or has only as a later registration.
     pub fn missing_from(&self, newer: &Self) -> Self {
-        let is_missing = |region: &RemoteRegion| newer.locate(region.start, 1, 0) != Some(*region);
+        let is_missing = |region: &RemoteRegion| {
+            let same = newer.locate(region.start, 1, 0);
+            same.map(|same| RemoteRegion { listed_at: region.listed_at, ..same }) != Some(*region)
+        };
         let regions = self.regions.iter().copied().filter(is_missing).collect();
         Self { regions, last_hit: Cell::new(0), asked_at: self.asked_at }
     }
 
     pub fn is_empty(&self) -> bool {
         self.regions.is_empty()
+    }
+
+    pub fn newest_registration(&self) -> u64 {
+        self.regions.iter().map(|region| region.registration).max().unwrap_or(0)
     }
 
     pub fn overlapping(&self, address: u64, length: u64) -> impl Iterator<Item = &RemoteRegion> {

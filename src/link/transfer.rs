@@ -1,8 +1,10 @@
 //! The work that links carry, and the ways to pick some of it out.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::aims::Aims;
+use super::spread::Ticket;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, error};
 pub use crate::base::metrics::LinkKind;
@@ -39,6 +41,10 @@ pub struct Transfer {
     /// The target's newest generation when it first answered. Regions after it are not what the submitter meant.
     pub horizon: u64,
     pub outcomes: Arc<dyn Outcomes>,
+    /// Made at first need, and shared by the pieces of a job.
+    pub aims: OnceLock<Arc<Mutex<Aims>>>,
+    /// While it weighs on one of several lanes.
+    pub ticket: Option<Ticket>,
 }
 
 /// Work to withdraw from a link.
@@ -81,6 +87,14 @@ impl LinkKind {
 impl Transfer {
     pub fn descriptor(&self, index: u32) -> &Descriptor {
         &self.descriptors[index as usize]
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.descriptors.iter().fold(0, |total, descriptor| total.saturating_add(descriptor.length))
+    }
+
+    pub fn aims(&self) -> &Arc<Mutex<Aims>> {
+        self.aims.get_or_init(Arc::default)
     }
 
     pub fn entry(&self, slice: Slice) -> Entry {

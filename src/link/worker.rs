@@ -227,6 +227,13 @@ impl<M: Machine> Driven for Worker<M> {
 }
 
 impl<M> Worker<M> {
+    /// Keeps the thread near its device, as far as the host program allows.
+    pub fn keep_on(&self, cpus: &[usize]) {
+        if let Some(Err(why)) = lock(&self.thread).as_ref().map(|thread| sys::keep_on(thread, cpus)) {
+            log::info!("cannot keep a thread on CPUs {cpus:?}: {why}");
+        }
+    }
+
     fn rely_on_thread_now(&self) {
         self.attendance.sleepers.fetch_add(1, Relaxed);
         self.bell.ring();

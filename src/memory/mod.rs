@@ -18,7 +18,7 @@ pub use chunk::Chunk;
 pub use device::{
     ACL, AscendContext, CUDA, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory,
 };
-pub use region::{Keys, Lease, Region, RegionSpec};
+pub use region::{KeyTable, Keys, Lease, Region, RegionSpec};
 pub use staging::{BLOCK_BYTES, Dock, Stage, Staging};
 pub use table::{Binder, Binding, Bindings, Miss, RUN_REGIONS_MAX, RegionTable};
 

@@ -25,12 +25,33 @@ pub struct Keys {
     pub remote: u32,
 }
 
+/// A region's keys on all NICs. One that is too large for a single key has several equal parts.
+#[derive(Debug)]
+pub struct KeyTable {
+    pub part_bytes: u64,
+    pub nics: usize,
+    /// Part by part, one for each NIC.
+    pub keys: Box<[Keys]>,
+}
+
+impl KeyTable {
+    /// The keys for the byte at `offset` in the region, and how far from there its part can go on.
+    pub fn at(&self, offset: u64) -> (&[Keys], u64) {
+        // Nearly every region has one part, and a division is slow.
+        let part = if offset < self.part_bytes { 0 } else { offset / self.part_bytes };
+        (
+            &self.keys[part as usize * self.nics..][..self.nics],
+            self.part_bytes - (offset - part * self.part_bytes),
+        )
+    }
+}
+
 pub struct Region {
     pub spec: RegionSpec,
     /// Rises with each registration in the engine.
     pub generation: u64,
-    /// One for each NIC, once the region is pinned.
-    pub keys: OnceLock<Box<[Keys]>>,
+    /// Once the region is pinned.
+    pub keys: OnceLock<KeyTable>,
     /// `CLOSED`, and the number of leases.
     state: AtomicU64,
 }

@@ -163,6 +163,16 @@ impl Bindings {
         Binding(self.0.len() as u32 - 1)
     }
 
+    /// Binds a part of a range to the regions that `whole` has under it.
+    pub fn adopt(&mut self, whole: &Self, binding: Binding, address: u64, bytes: u64) -> Binding {
+        let mut run = whole.under(binding, address, bytes).peekable();
+        let Some(&first) = run.peek() else { return Binding::UNREGISTERED };
+        let is_shared = self.0.last().is_some_and(|last| Arc::ptr_eq(last, first));
+        let start = self.0.len() - usize::from(is_shared);
+        self.0.extend(run.skip(usize::from(is_shared)).cloned());
+        Binding(start as u32)
+    }
+
     /// The regions under `bytes` bytes at `address`, a part of the range that was bound.
     pub fn under(&self, binding: Binding, address: u64, bytes: u64) -> impl Iterator<Item = &Arc<Region>> {
         let run = self.0.get(binding.0 as usize..).unwrap_or_default();

@@ -31,11 +31,18 @@ pub struct Extension {
     pub mtu: u32,
     /// The epoch that the sender holds the receiver to.
     pub epoch: u64,
+    /// The request offers no pairs. It asks that those of the sender's earlier attempts be closed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub closes: bool,
 }
 
 impl Handshake {
     pub fn refusal(reason: impl ToString) -> Self {
         Self { reply_msg: reason.to_string(), ..Self::default() }
+    }
+
+    pub fn closes(&self) -> bool {
+        self.weir.is_some_and(|weir| weir.closes)
     }
 
     pub fn identity(&self) -> Option<Identity> {

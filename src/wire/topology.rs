@@ -1,6 +1,7 @@
 //! Mooncake's priority matrix: for each memory location, the preferred NICs and then the others.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -91,8 +92,22 @@ impl Topology {
         devices
     }
 
-    pub fn prefers(&self, device: &str) -> bool {
-        self.0.values().any(|choice| choice.0.iter().any(|name| name == device))
+    /// Which entry, counted from 0, is for `address` in a region at `location`, or `usize::MAX` if none
+    /// is. Also gives the addresses around it that fare alike.
+    pub fn place_of(&self, location: &str, region: Range<u64>, address: u64) -> (Range<u64>, usize) {
+        let find =
+            |is_it: &dyn Fn(&str) -> bool| self.0.keys().position(|key| is_it(key)).unwrap_or(usize::MAX);
+        // `segments:<page size>:<node>,...` is a region in equal parts, each on one NUMA node.
+        let Some((_, nodes)) = location.strip_prefix("segments:").and_then(|rest| rest.split_once(':'))
+        else {
+            return (region, find(&|key| key == location));
+        };
+        let part_bytes = (region.end - region.start).div_ceil(nodes.split(',').count() as u64);
+        let part = (address - region.start) / part_bytes;
+        let (start, node) =
+            (region.start + part * part_bytes, nodes.split(',').nth(part as usize).unwrap_or(""));
+        let end = start.saturating_add(part_bytes).min(region.end);
+        (start..end, find(&|key| key.strip_prefix("cpu:") == Some(node.trim())))
     }
 
     /// Spells each device as `known` does, where they differ only in letter case.
@@ -124,7 +139,17 @@ mod tests {
         let text = "\u{feff} {\"cpu:0\": [[\"b\", \" a\"], [\"c\"]],\r\n \"cpu:1\": [[\"a\", \"\"], null]}\n";
         let topology = Topology::parse(text).unwrap();
         assert_eq!(topology.devices(), ["b", "a", "c"]);
-        assert!(topology.prefers("a") && !topology.prefers("c"));
+    }
+
+    #[test]
+    fn a_location_has_its_entry_and_segments_have_one_each() {
+        let topology =
+            Topology::parse(r#"{"cpu:0": [[], []], "cpu:1": [[], []], "cuda:0": [[], []]}"#).unwrap();
+        let place = |location, address| topology.place_of(location, 100..400, address);
+        assert_eq!([place("cuda:0", 100), place("*", 100)], [(100..400, 2), (100..400, usize::MAX)]);
+        let parts = [199, 200, 399].map(|address| place("segments:4096:1,0,7", address));
+        assert_eq!(parts, [(100..200, 1), (200..300, 0), (300..400, usize::MAX)]);
+        assert_eq!(place("segments:4096:", 399), (100..400, usize::MAX));
     }
 
     #[test]

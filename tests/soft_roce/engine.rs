@@ -4,6 +4,8 @@
 mod accelerator;
 #[path = "../engine/every_link.rs"]
 mod every_link;
+#[path = "nics.rs"]
+mod nics;
 #[path = "../engine/node.rs"]
 mod node;
 
@@ -11,7 +13,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use accelerator::{Accelerator, DEVICE_START};
@@ -40,7 +42,18 @@ enum Fault {
     /// It reaches device memory as a real NIC does with dmabuf, or with a peer-memory driver.
     TakesDmaBufs,
     TakesPeerMemory,
+    /// It shows no completion while `IS_HOLDING`.
+    HoldsCompletions,
+    /// It shows none at all, and reports a fatal error once something has been posted.
+    Dies,
+    /// No queue pair can be connected.
+    Unroutable,
+    /// A pin holds at most `SMALL_PIN_BYTES`.
+    SmallPins,
 }
+
+static IS_HOLDING: AtomicBool = AtomicBool::new(true);
+const SMALL_PIN_BYTES: u64 = 20_480;
 
 struct FaultyNic(Arc<dyn Nic>, Fault);
 
@@ -89,9 +102,12 @@ impl FaultyNic {
 
 impl Nic for FaultyNic {
     fn info(&self) -> &NicInfo {
-        self.0.info()
+        static SMALL: OnceLock<NicInfo> = OnceLock::new();
+        let small = || NicInfo { region_max_bytes: SMALL_PIN_BYTES, ..self.0.info().clone() };
+        if self.1 == Fault::SmallPins { SMALL.get_or_init(small) } else { self.0.info() }
     }
     unsafe fn pin(&self, address: u64, length: u64, remote: bool) -> Result<Box<dyn Pin>> {
+        assert!(length <= self.info().region_max_bytes);
         let is_window = self.1 == Fault::TakesPeerMemory && address == WINDOW;
         let pages = PEER_MEMORY.get().filter(|_| is_window);
         // SAFETY: the same contract.
@@ -147,6 +163,9 @@ impl Queues for FaultyQueues {
         self.real.create_pair(depth + if self.floods() { FLOOD } else { 0 })
     }
     fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()> {
+        if self.fault == Fault::Unroutable {
+            return Err(Error::new(ErrorKind::Device, "no route"));
+        }
         self.real.connect(pair, far)
     }
     fn fail_pair(&mut self, pair: u32) -> Result<()> {
@@ -160,13 +179,16 @@ impl Queues for FaultyQueues {
         self.real.rebuild()
     }
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
-        if self.floods() { Ok(()) } else { self.real.poll(completions) }
+        let holds =
+            self.fault == Fault::Dies || self.fault == Fault::HoldsCompletions && IS_HOLDING.load(SeqCst);
+        if holds || self.floods() { Ok(()) } else { self.real.poll(completions) }
     }
     fn arm(&mut self) -> Result<()> {
         self.real.arm()
     }
     fn take_events(&mut self, events: &mut Vec<Event>) {
         self.real.take_events(events);
+        events.extend((self.fault == Fault::Dies && self.posts > 0).then_some(Event::DeviceFailed));
     }
     fn wake_fds(&self) -> Vec<RawFd> {
         self.real.wake_fds()

@@ -25,6 +25,13 @@ pub fn open(name: &str, options: &NicOptions) -> Arc<dyn Nic> {
     verbs::open(name, options).unwrap_or_else(|error| panic!("{error} (run this under tools/rdma-guest)"))
 }
 
+/// Runs a script that changes the machine's network, after making sure that the machine is the guest.
+pub fn in_guest(script: &str) {
+    assert!(std::path::Path::new("/run/job/command").exists(), "run this under tools/rdma-guest");
+    let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
+    assert!(std::process::Command::new("sh").args(["-ec", &script]).status().unwrap().success(), "{script}");
+}
+
 pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     let start = Instant::now();
     while !done() {

@@ -8,6 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::mem::zeroed;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
@@ -61,6 +62,24 @@ pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Res
         let thread = std::thread::Builder::new().name(name.into()).spawn(body);
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         thread
+    }
+}
+
+/// Confines a thread to those of `cpus` that the caller may use. With none of them, it does nothing.
+pub fn keep_on(thread: &JoinHandle<()>, cpus: &[usize]) -> io::Result<()> {
+    // SAFETY: both sets are plain data on this stack, each index is within them, and the handle has not been joined.
+    unsafe {
+        let (mut allowed, mut chosen): (libc::cpu_set_t, libc::cpu_set_t) = (zeroed(), zeroed());
+        check(libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed))?;
+        let usable =
+            cpus.iter().filter(|&&cpu| cpu < 8 * size_of_val(&allowed) && libc::CPU_ISSET(cpu, &allowed));
+        if usable.map(|&cpu| libc::CPU_SET(cpu, &mut chosen)).count() == 0 {
+            return Ok(());
+        }
+        match libc::pthread_setaffinity_np(thread.as_pthread_t(), size_of_val(&chosen), &chosen) {
+            0 => Ok(()),
+            code => Err(io::Error::from_raw_os_error(code)),
+        }
     }
 }
 

@@ -7,10 +7,12 @@ use super::bounce::{Block, BouncePool};
 use super::nic::WorkRequest;
 use crate::base::error::Result;
 use crate::flow::{Cut, Slice};
-use crate::link::remote::RemoteMap;
-use crate::link::transfer::{Transfer, locally_unregistered};
+use crate::link::aims::{Aims, Conflict};
+use crate::link::remote::{RemoteMap, RemoteRegion};
+use crate::link::transfer::{Transfer, locally_unregistered, refusal};
 use crate::memory::{Chunk, Device, Direction, Lease};
 use crate::wire::Op;
+use crate::wire::stream::Verdict;
 
 /// A work request's id is its endpoint's attempt above this many bits of sequence number. So it
 /// stays unique when a queue-pair number is reused, and is never a pointer.
@@ -29,6 +31,8 @@ pub struct Chain {
     /// One for each slice of the burst.
     pub requests: Vec<WorkRequest>,
     leases: Vec<Lease>,
+    /// For each run of requests in one remote region: where it begins, and the start of the region.
+    pub claims: Vec<(usize, u64)>,
     pub block: Option<Block>,
     /// The user memory that `block` stands in for.
     bounced: Chunk,
@@ -41,6 +45,7 @@ pub struct ChainBuilder<'a> {
     pub nic: usize,
     pub slice_max_bytes: u32,
     pub remote: &'a RemoteMap,
+    pub aims: &'a mut Aims,
     pub pool: &'a mut BouncePool,
     pub may_take_block: bool,
     /// Why the job was held, if it was.
@@ -51,6 +56,8 @@ pub enum Wait {
     /// For a descriptor fetched after this.
     Descriptor(Instant),
     Block,
+    /// For another rail to find out which registration the job means.
+    Sibling,
     /// To be taken to the Weir stream, because no NIC reaches the remote memory.
     Stream {
         address: u64,
@@ -87,16 +94,41 @@ impl ChainBuilder<'_> {
     pub fn offer(&mut self, job: &Transfer, slice: Slice) -> Cut {
         // A key covers one region, so a request ends where a region does on either side.
         let (remote, slice) = match self.remote.place(job, slice) {
-            Ok((remote, _)) if remote.is_staged => {
-                self.wait = Some(Wait::Stream { address: remote.start });
-                return Cut::Hold;
-            }
             Ok(placed) => placed,
             Err(cut) => {
                 self.wait = matches!(cut, Cut::Hold).then_some(Wait::Descriptor(job.submitted));
                 return cut;
             }
         };
+        if self.chain.claims.last().is_some_and(|&(_, start)| start == remote.start) {
+            return self.add_request(job, slice, &remote);
+        }
+        match self.aims.claim(&remote) {
+            Ok(()) => {}
+            // It may be this lane's map that is behind.
+            Err(_) if self.remote.asked_at < job.submitted => {
+                return self.hold(Wait::Descriptor(job.submitted));
+            }
+            Err(Conflict::Open) => return self.hold(Wait::Sibling),
+            Err(Conflict::Settled) => return Cut::Refuse(refusal(Verdict::Unregistered)),
+        }
+        let (place, cut) = (self.chain.requests.len(), self.add_request(job, slice, &remote));
+        match cut {
+            Cut::Take(_) => self.chain.claims.push((place, remote.start)),
+            _ => self.aims.release(remote.start, false),
+        }
+        cut
+    }
+
+    fn hold(&mut self, wait: Wait) -> Cut {
+        self.wait = Some(wait);
+        Cut::Hold
+    }
+
+    fn add_request(&mut self, job: &Transfer, slice: Slice, remote: &RemoteRegion) -> Cut {
+        if remote.is_staged {
+            return self.hold(Wait::Stream { address: remote.start });
+        }
         let remote_address = job.descriptor(slice.descriptor).remote + slice.offset;
         let bytes = slice.bytes.min(self.slice_max_bytes);
         let (local_address, local_key, length) = match self.local_side(job, Slice { bytes, ..slice }) {
@@ -134,7 +166,12 @@ impl ChainBuilder<'_> {
         if !self.chain.leases.last().is_some_and(|lease| Arc::ptr_eq(lease.region(), region)) {
             self.chain.leases.push(region.lease().ok_or_else(|| Cut::Refuse(locally_unregistered()))?);
         }
-        Ok((address, keys[self.nic].local, (region.end() - address).min(slice.bytes.into()) as u32))
+        let (keys, part_bytes) = keys.at(address - region.start());
+        Ok((
+            address,
+            keys[self.nic].local,
+            (region.end() - address).min(part_bytes).min(slice.bytes.into()) as u32,
+        ))
     }
 
     fn bounce(

@@ -5,10 +5,12 @@ use std::io::Read;
 use std::sync::Arc;
 
 use super::nic::Nic;
+use super::survey::by_node;
+use super::sysfs::Sysfs;
 use super::verbs;
 use crate::base::error::{Result, error};
 use crate::base::settings::RdmaSettings;
-use crate::wire::topology::{Choice, Topology};
+use crate::wire::topology::Topology;
 
 /// At least one open NIC, in the order of `topology.devices()`.
 pub struct Discovered {
@@ -31,7 +33,7 @@ pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discove
         names.retain(|name| {
             filter.is_empty() || filter.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))
         });
-        wanted = Topology([("cpu:0".into(), Choice(names, Vec::new()))].into());
+        wanted = by_node(&Sysfs::default(), &names);
     }
     let (mut nics, mut failures) = (Vec::new(), Vec::new());
     for name in wanted.devices() {

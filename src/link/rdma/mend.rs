@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Surroundings;
+use super::lookup::Lookup;
 use super::rail::{Rail, Step};
 use crate::base::error::{Result, error};
 use crate::base::runtime::{back_off, sleep};
@@ -17,17 +18,27 @@ use crate::wire::rpc::Kind;
 struct Mender {
     rail: Arc<Worker<Rail>>,
     lane: LaneId,
+    lookup: Lookup,
     directory: Arc<Directory>,
     caller: Arc<Descriptor>,
 }
 
 /// `caller` is how this engine describes itself when it asks for a descriptor.
-pub fn serve(rail: &Arc<Worker<Rail>>, around: &Surroundings, caller: &Arc<Descriptor>) {
+pub fn serve(rail: &Arc<Worker<Rail>>, lookup: Lookup, around: &Surroundings, caller: &Arc<Descriptor>) {
     let (weak, runtime, directory, caller) =
         (Arc::downgrade(rail), around.runtime.clone(), around.directory.clone(), caller.clone());
     let call_mender = move |lane| {
         if let Some(rail) = weak.upgrade() {
-            runtime.spawn(Mender { rail, lane, directory: directory.clone(), caller: caller.clone() }.run());
+            runtime.spawn(
+                Mender {
+                    rail,
+                    lane,
+                    lookup: lookup.clone(),
+                    directory: directory.clone(),
+                    caller: caller.clone(),
+                }
+                .run(),
+            );
         }
     };
     let _ = rail.with(|rail| rail.call_mender = Box::new(call_mender));
@@ -58,7 +69,11 @@ impl Mender {
         // Stock 0.3.9 refuses with `null`.
         let reply: Option<Handshake> = self.directory.call(address, Kind::Handshake, &request).await?;
         let reply = reply.ok_or_else(|| error!(Device, "it refused the RDMA handshake; check its log, and that MC_NUM_QP_PER_EP is the same on both sides"))?;
-        if let Some(ready) = self.rail.with(|rail| rail.handle_reply(self.lane, attempt, &reply))?? {
+        if request.closes() {
+            return self.rail.with(|rail| rail.handle_closed(self.lane, attempt, &reply))?;
+        } else if let Err(why) = self.lookup.find_sender_of(&reply).await {
+            return self.rail.with(|rail| rail.handle_no_route(self.lane, attempt, &reply, why))?;
+        } else if let Some(ready) = self.rail.with(|rail| rail.handle_reply(self.lane, attempt, &reply))?? {
             // Only the peer's own transfers wait for this, and it dials by itself if it never comes.
             let _ = self.directory.call::<Option<Handshake>>(address, Kind::Handshake, &ready).await;
         }

@@ -1,20 +1,27 @@
 //! One-sided READ and WRITE over reliable-connected queue pairs.
 //!
 //! Each NIC has a `rail`: a completion queue, its credits and its paths to peers' NICs. A rail does
-//! no I/O beyond the [`nic`] traits; `mend` makes the RPCs that it asks for.
+//! no I/O beyond the [`nic`] traits; `mend` makes the RPCs that it asks for. Each peer has a `fan`,
+//! which deals its work to the rails and moves it when a path fails.
 
+mod affinity;
 mod bounce;
 mod chain;
 pub mod discover;
+pub mod fan;
+mod lookup;
 mod mend;
 pub mod nic;
 mod path;
+mod pins;
 pub mod pipe;
 mod rail;
 #[cfg(test)]
 mod simulation;
 pub mod survey;
+mod sysfs;
 pub mod verbs;
+mod watch;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -24,24 +31,27 @@ use super::own::Own;
 use super::worker::{Driven, Link, Worker};
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result, error};
-use crate::base::promise::Promise;
 use crate::base::runtime::Runtime;
 use crate::base::settings::Settings;
 use crate::base::sync::lock;
 use crate::directory::shares::Origin;
 use crate::directory::{Directory, Found};
-use crate::flow::LaneId;
-use crate::memory::{Exposure, Keys, Region, RegionSpec, Staging};
+use crate::memory::{Region, Staging};
 use crate::wire::Identity;
 use crate::wire::descriptor::{Descriptor, Device, Extension, encode_gid};
 use crate::wire::handshake::{Handshake, split_nic_path};
 use crate::wire::stream::RingOffer;
 use crate::wire::topology::Topology;
+use affinity::{Side, rank};
 use discover::Discovered;
+use fan::Rails;
+use lookup::Lookup;
 use nic::{Nic, NicInfo, Pin};
 use path::PathKey;
+use pins::Pins;
 use pipe::Rings;
 use rail::Rail;
+use sysfs::Sysfs;
 
 /// Each pins 2 MiB. Further ones run over TCP.
 const STREAMS_MAX: usize = 512;
@@ -61,9 +71,14 @@ pub struct Rdma {
     nics: Vec<Arc<dyn Nic>>,
     /// In the order of `nics`.
     rails: Vec<Arc<Worker<Rail>>>,
-    topology: Topology,
-    /// By generation: one pin for each NIC.
-    pins: Mutex<HashMap<u64, Vec<Box<dyn Pin>>>>,
+    /// The same.
+    lookups: Vec<Lookup>,
+    topology: Mutex<Arc<Topology>>,
+    /// The topology is the machine's own, so it may gain an entry for each GPU.
+    is_surveyed: bool,
+    part_bytes: u64,
+    /// By generation.
+    pins: Mutex<HashMap<u64, Pins>>,
     /// A NIC has refused device memory.
     has_refused: AtomicBool,
     /// Peers have been able to see a staged region.
@@ -73,35 +88,18 @@ pub struct Rdma {
 }
 
 /// A region's pins, before the link keeps them.
-pub struct Pinned(Arc<Region>, Vec<Box<dyn Pin>>);
-
-fn pin_on(nic: &dyn Nic, spec: &RegionSpec, exposure: Option<&Exposure>) -> Result<Box<dyn Pin>> {
-    let NicInfo { name, region_max_bytes, .. } = nic.info();
-    let RegionSpec { start, length, remote_accessible, .. } = *spec;
-    if length > *region_max_bytes {
-        return Err(error!(
-            Device,
-            "{name} takes regions of up to {region_max_bytes} bytes; register it in parts"
-        ));
-    }
-    // SAFETY: the user lends the range until it is unregistered, which drops the pin first.
-    unsafe {
-        let by_address = || nic.pin(start, length, remote_accessible);
-        match exposure.and_then(|exposure| exposure.dmabuf.as_ref()) {
-            Some(dmabuf) => nic.pin_dmabuf(dmabuf, start, length, remote_accessible).or_else(|first| {
-                by_address().map_err(|why| why.context(format_args!("as a dmabuf: {first}; by address")))
-            }),
-            None => by_address(),
-        }
-    }
-}
+pub struct Pinned(Arc<Region>, Pins);
 
 impl Rdma {
     pub fn start(Discovered { nics, topology }: Discovered, around: &Surroundings) -> Result<Self> {
+        let sysfs = Sysfs::default();
         let mut rdma = Self {
+            is_surveyed: survey::is_by_node(&sysfs, &topology),
+            part_bytes: pins::part_bytes(&nics, around.settings.rdma.pin_max_bytes),
+            lookups: nics.iter().cloned().map(Lookup::new).collect(),
             nics,
             rails: Vec::new(),
-            topology,
+            topology: Mutex::new(Arc::new(topology)),
             pins: Mutex::default(),
             has_refused: false.into(),
             serves_staged: false.into(),
@@ -112,14 +110,17 @@ impl Rdma {
             protocol: "rdma".into(),
             weir: Some(Extension { identity: around.own.identity, host: None }),
             devices: rdma.devices(),
-            priority_matrix: rdma.topology.clone(),
+            priority_matrix: (*rdma.topology()).clone(),
             ..Descriptor::default()
         });
         for (index, nic) in rdma.nics.iter().enumerate() {
             let rail = Rail::new(index, nic.clone(), around)?;
             let rail = Worker::start("weir-rdma", rail)
                 .map_err(|why| error!(Internal, "cannot start a thread: {why}"))?;
-            mend::serve(&rail, around, &caller);
+            if let Some(node) = nic.info().numa_node {
+                rail.keep_on(&sysfs.cpus_of(node));
+            }
+            mend::serve(&rail, rdma.lookups[index].clone(), around, &caller);
             rdma.rails.push(rail);
         }
         Ok(rdma)
@@ -133,8 +134,8 @@ impl Rdma {
         self.nics.iter().map(|nic| nic.info())
     }
 
-    pub fn topology(&self) -> &Topology {
-        &self.topology
+    pub fn topology(&self) -> Arc<Topology> {
+        lock(&self.topology).clone()
     }
 
     pub fn devices(&self) -> Vec<Device> {
@@ -146,8 +147,7 @@ impl Rdma {
     /// Pins a region on every NIC, or on none. Device memory that they cannot take is staged instead.
     pub fn pin(&self, region: &Arc<Region>) -> Result<Pinned> {
         let spec = &region.spec;
-        let pin_all =
-            |exposure| self.nics.iter().map(|nic| pin_on(&**nic, spec, exposure)).collect::<Result<_>>();
+        let pin_all = |exposure| pins::pin_all(&self.nics, self.part_bytes, spec, exposure);
         let Some(device) = &spec.device else { return Ok(Pinned(region.clone(), pin_all(None)?)) };
         let refused = |why: &Error| {
             // A model has a hundred regions, and they all fare alike.
@@ -168,10 +168,22 @@ impl Rdma {
     pub fn keep(&self, Pinned(region, pins): Pinned) {
         self.serves_staged.fetch_or(pins.is_empty() && region.spec.remote_accessible, Relaxed);
         if !pins.is_empty() {
-            let _ = region.keys.set(
-                pins.iter().map(|pin| Keys { local: pin.local_key(), remote: pin.remote_key() }).collect(),
-            );
+            self.place_device(&region);
+            let _ = region.keys.set(pins::keys_of(&pins, self.nics.len(), self.part_bytes));
             lock(&self.pins).insert(region.generation, pins);
+        }
+    }
+
+    /// Only a GPU's runtime knows its PCI address, and it is not asked before its memory is registered.
+    fn place_device(&self, region: &Region) {
+        let Some(device) = region.spec.device.as_ref().filter(|_| self.is_surveyed) else { return };
+        let mut topology = lock(&self.topology);
+        if !topology.0.contains_key(device.name())
+            && let Some(address) = device.pci_address()
+        {
+            let choice = survey::near_device(&Sysfs::default(), &address, &topology.devices());
+            log::info!("memory at {} prefers {:?}", device.name(), choice.0);
+            Arc::make_mut(&mut topology).0.insert(device.name().into(), choice);
         }
     }
 
@@ -181,52 +193,31 @@ impl Rdma {
         pins.into_iter().flatten().try_for_each(Pin::release)
     }
 
-    /// Gives the rail and the lane that lead to a peer. `alarm` is set if the peer is found to have gone.
-    pub fn attach(
-        &self,
-        found: &Found,
-        epoch: u64,
-        alarm: &Promise<Error>,
-    ) -> Result<(Arc<dyn Link>, LaneId)> {
-        let (rail, device) = self.choose_nics(&found.descriptor);
-        let key = PathKey::new(&found.descriptor, device);
-        let lane = self.rails[rail].with(|rail| rail.attach(key, found, epoch, alarm))??;
-        Ok((self.rails[rail].clone(), lane))
-    }
-
-    /// Among the NICs that each side prefers, those of the same name are on the same rail of the fabric.
-    /// Peers are spread over them by identity, so that one peer always gets the same pair.
-    fn choose_nics<'a>(&self, peer: &'a Descriptor) -> (usize, &'a str) {
-        fn best<'a>(names: Vec<&'a str>, topology: &Topology) -> Vec<(usize, &'a str)> {
-            let any_preferred = names.iter().any(|name| topology.prefers(name));
-            names
-                .into_iter()
-                .enumerate()
-                .filter(|(_, name)| !any_preferred || topology.prefers(name))
-                .collect()
-        }
-        let ours = best(self.nics().map(|nic| nic.name.as_str()).collect(), &self.topology);
-        let theirs =
-            best(peer.devices.iter().map(|device| device.name.as_str()).collect(), &peer.priority_matrix);
-        let twin = |&(rail, name): &(usize, &str)| {
-            theirs.iter().find(|other| other.1 == name).map(|other| (rail, other.1))
-        };
-        let twins: Vec<_> = ours.iter().filter_map(twin).collect();
-        let spread = peer.identity().map_or(0, |identity| identity.0 as usize);
-        twins.get(spread % twins.len().max(1)).copied().unwrap_or((ours[0].0, theirs[0].1))
+    pub fn link(&self, rail: usize) -> Arc<dyn Link> {
+        self.rails[rail].clone()
     }
 
     fn open_rings(&self, nic: &dyn Nic, far_nic: &str) -> Result<(Rings, RingOffer)> {
         if Arc::strong_count(&self.streams) > STREAMS_MAX {
             return Err(error!(Limit, "this engine already has {STREAMS_MAX} streams over RDMA"));
+        } else if !nic.is_active() {
+            return Err(error!(Device, "the port of {} is down", nic.info().name));
         }
         Rings::open(nic, far_nic, self.streams.clone())
     }
 
-    /// This side of a stream over RDMA, between the NICs that the peer's other work uses.
-    pub fn offer_ring(&self, peer: &Descriptor) -> Result<(Rings, RingOffer)> {
-        let (ours, theirs) = self.choose_nics(peer);
-        self.open_rings(&*self.nics[ours], theirs)
+    /// This side of a stream over RDMA, between a rail and a NIC of the peer.
+    pub fn offer_ring(&self, (rail, far_nic): (usize, String)) -> Result<(Rings, RingOffer)> {
+        self.open_rings(&*self.nics[rail], &far_nic)
+    }
+
+    /// For a peer that has no fan yet: a NIC whose port is up, and the peer's of that name, or its first.
+    pub fn first_path(&self, peer: &Descriptor, turn: usize) -> Option<(usize, String)> {
+        let ours: Vec<_> = self.nics().map(|nic| nic.name.as_str()).collect();
+        let theirs: Vec<_> = peer.devices.iter().map(|device| device.name.as_str()).collect();
+        let any = |names| Side::new(names, &Topology::default(), 0);
+        let mut pairs = rank(&any(&ours), &any(&theirs), turn).into_iter().flatten();
+        pairs.find(|&(near, _)| self.nics[near].is_active()).map(|(near, far)| (near, theirs[far].into()))
     }
 
     pub fn take_up_ring(&self, far: &RingOffer) -> Result<(Rings, RingOffer)> {
@@ -241,26 +232,30 @@ impl Rdma {
 
     /// Brings the paths to a peer up to date with a descriptor that was fetched anyway.
     pub fn refresh(&self, found: &Found) {
-        let (rail, device) = self.choose_nics(&found.descriptor);
-        let _ = self.rails[rail].with(|rail| rail.refresh(&PathKey::new(&found.descriptor, device), found));
+        let peer = &found.descriptor;
+        let keys: Vec<_> = peer.devices.iter().map(|device| PathKey::new(peer, &device.name)).collect();
+        for rail in &self.rails {
+            let _ = rail.with(|rail| keys.iter().try_for_each(|key| rail.refresh(key, found)));
+        }
     }
 
-    fn rail_asked_for(&self, request: &Handshake) -> Option<&Worker<Rail>> {
+    fn rail_asked_for(&self, request: &Handshake) -> Option<usize> {
         let (_, device) = split_nic_path(&request.peer_nic_path)?;
-        Some(&self.rails[self.nics().position(|nic| nic.name == device)?])
+        self.nics().position(|nic| nic.name == device)
     }
 
     /// Whether this side sends over the requested path too, and so knows the caller's address.
     pub fn has_route_to(&self, request: &Handshake) -> bool {
         self.rail_asked_for(request)
-            .is_some_and(|rail| rail.with(|rail| rail.has_route_to(request)).unwrap_or(false))
+            .is_some_and(|rail| self.rails[rail].with(|rail| rail.has_route_to(request)).unwrap_or(false))
     }
 
-    pub fn handshake(&self, origin: Origin, request: &Handshake) -> Result<Handshake> {
+    pub async fn handshake(&self, origin: Origin, request: &Handshake) -> Result<Handshake> {
         let Some(rail) = self.rail_asked_for(request) else {
             return Err(error!(Invalid, "{:?} names no NIC of this engine", request.peer_nic_path));
         };
-        rail.with(|rail| rail.handle_request(origin, request))?
+        self.lookups[rail].find_sender_of(request).await?;
+        self.rails[rail].with(|rail| rail.handle_request(origin, request))?
     }
 
     /// Lets go of all that is kept for an engine that has gone.
@@ -275,6 +270,20 @@ impl Rdma {
         // A rail that has stopped has no queue pairs.
         let cut = |rail: &Arc<Worker<Rail>>| rail.with(|rail| rail.cut_off(peer)).unwrap_or(Ok(()));
         self.rails.iter().map(cut).collect::<Vec<_>>().into_iter().collect()
+    }
+}
+
+impl Rails for Rdma {
+    fn names(&self) -> Vec<String> {
+        self.nics().map(|nic| nic.name.clone()).collect()
+    }
+
+    fn topology(&self) -> Arc<Topology> {
+        self.topology()
+    }
+
+    fn with<T>(&self, rail: usize, change: impl FnOnce(&mut Rail) -> T) -> Result<T> {
+        self.rails[rail].with(change)
     }
 }
 

@@ -49,6 +49,16 @@ pub trait Nic: Send + Sync {
     /// Creates a completion queue. The first that is open takes the device's events, and others only wake-ups.
     fn open_queues(&self, depth: u32) -> Result<Box<dyn Queues>>;
 
+    /// Whether the port is up now.
+    fn is_active(&self) -> bool {
+        true
+    }
+
+    /// Readies the way to a far NIC for `Queues::connect`. It may block, and fails only if that would too.
+    fn find_route(&self, _gid: Gid, _lid: u16) -> Result<()> {
+        Ok(())
+    }
+
     /// The clock of this NIC's rail. A simulated NIC keeps its own time.
     fn now(&self) -> Instant {
         Instant::now()
@@ -93,6 +103,13 @@ pub struct WorkRequest {
     pub remote_address: u64,
     pub remote_key: u32,
     pub length: u32,
+}
+
+impl WorkRequest {
+    /// A write of no bytes. The far NIC answers it without looking at the key or the address.
+    pub fn probe(id: u64) -> Self {
+        Self { id, write: true, local_address: 0, local_key: 0, remote_address: 0, remote_key: 0, length: 0 }
+    }
 }
 
 /// A chain that the NIC cut short. The first `accepted` requests are live.

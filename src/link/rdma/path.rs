@@ -2,16 +2,20 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::chain::Chain;
 use super::nic::Status;
+use super::rail::Health;
+use super::watch::Watch;
 use crate::base::counters::Held;
 use crate::base::error::Error;
 use crate::base::promise::Promise;
 use crate::directory::shares::Origin;
-use crate::flow::Burst;
+use crate::flow::{Burst, Spare};
 use crate::link::remote::RemoteMap;
+use crate::link::spread::Gauge;
 use crate::wire::Identity;
 use crate::wire::descriptor::{Descriptor, Device};
 use crate::wire::handshake::{nic_path, split_nic_path};
@@ -53,6 +57,10 @@ pub struct Endpoint {
     pub failure: Option<Failure>,
     /// The last request posted has come back, so nothing is left in the NIC.
     pub drained: bool,
+    /// The credit of the probe that is out. Nothing else is, meanwhile.
+    pub probe: Option<Spare>,
+    /// Since when the NIC has owed a completion.
+    pub heard_at: Instant,
     pub _counted: Held,
 }
 
@@ -99,6 +107,10 @@ pub struct Route {
     pub last_failure: Option<Error>,
     /// The local and remote keys of the last rejected request, and how often they were since others were.
     pub rejected: ((u32, u32), u32),
+    pub health: Health,
+    pub gauge: Arc<Gauge>,
+    /// The fans that send over the path, and have another way if it goes down.
+    pub watchers: Vec<Weak<Watch>>,
 }
 
 impl PathKey {
@@ -122,12 +134,32 @@ impl Path {
     pub fn can_post(&self) -> bool {
         self.endpoint.as_ref().zip(self.route.as_ref()).is_some_and(|(endpoint, route)| {
             let same_epoch = endpoint.far.as_ref().is_some_and(|far| far.epoch == route.epoch);
-            endpoint.ready && endpoint.failure.is_none() && same_epoch && !route.stale
+            let is_in_use = !route.health.is_down() && endpoint.probe.is_none();
+            endpoint.ready && endpoint.failure.is_none() && same_epoch && !route.stale && is_in_use
         })
     }
 }
 
+impl Endpoint {
+    /// Whether the NIC has been given work that is not retired.
+    pub fn is_busy(&self) -> bool {
+        !self.chains.is_empty() || self.probe.is_some()
+    }
+}
+
 impl Route {
+    pub fn watchers(&self) -> impl Iterator<Item = Arc<Watch>> {
+        self.watchers.iter().filter_map(Weak::upgrade)
+    }
+
+    pub fn is_watched(&self) -> bool {
+        self.watchers().next().is_some()
+    }
+
+    pub fn call_watchers(&self) {
+        self.watchers().for_each(|watch| watch.call());
+    }
+
     pub fn want_refresh(&mut self, after: Instant) {
         self.refresh_after = self.refresh_after.max(Some(after));
     }

@@ -1,5 +1,6 @@
 //! Which NICs are near which memory, in the form that Mooncake's discovery gives.
 
+use super::sysfs::Sysfs;
 use super::verbs;
 use crate::base::error::{Error, Result, error};
 use crate::base::settings::RdmaSettings;
@@ -35,42 +36,138 @@ pub fn survey(names: &[&str], settings: &RdmaSettings) -> Survey {
         present.into_iter().filter(|name| allows(names, name) && allows(&settings.device_filter, name))
     {
         match verbs::open(&name, &settings.nic) {
-            Ok(nic) => nics.push((name, nic.info().numa_node)),
+            Ok(_) => nics.push(name),
             Err(why) => {
                 log::info!("{why}");
                 failure.get_or_insert(why);
             }
         }
     }
-    Survey { topology: by_node(&numa_nodes(), &nics), failure }
+    Survey { topology: by_node(&Sysfs::default(), &nics), failure }
 }
 
-/// At least one.
-fn numa_nodes() -> Vec<u32> {
-    let entries = std::fs::read_dir("/sys/devices/system/node").into_iter().flatten().flatten();
-    let nodes: Vec<_> =
-        entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok()).collect();
-    if nodes.is_empty() { vec![0] } else { nodes }
+fn choice(nics: &[impl AsRef<str>], is_near: impl Fn(&str) -> bool) -> Choice {
+    let (near, far) = nics.iter().map(|nic| nic.as_ref().to_owned()).partition(|nic| is_near(nic));
+    Choice(near, far)
 }
 
-fn by_node(nodes: &[u32], nics: &[(String, Option<u32>)]) -> Topology {
-    let choice = |node| {
-        let names =
-            |near| nics.iter().filter(move |nic| (nic.1 == Some(node)) == near).map(|nic| nic.0.clone());
-        (format!("cpu:{node}"), Choice(names(true).collect(), names(false).collect()))
+/// Each NUMA node prefers its own NICs, and may use the rest.
+pub(super) fn by_node(sysfs: &Sysfs, nics: &[impl AsRef<str>]) -> Topology {
+    let entry = |node| (format!("cpu:{node}"), choice(nics, |nic| sysfs.nic(nic).node == Some(node)));
+    Topology(sysfs.nodes().into_iter().map(entry).collect())
+}
+
+/// Whether the topology says only what the machine does, and so is not the user's own.
+pub(super) fn is_by_node(sysfs: &Sysfs, topology: &Topology) -> bool {
+    let sorted = |mut topology: Topology| {
+        topology
+            .0
+            .values_mut()
+            .flat_map(|choice| [&mut choice.0, &mut choice.1])
+            .for_each(|nics| nics.sort());
+        topology
     };
-    Topology(nodes.iter().copied().map(choice).collect())
+    sorted(by_node(sysfs, &topology.devices())) == sorted(topology.clone())
+}
+
+/// A PCI device prefers the NICs that share the most bridges with it, or else its node.
+pub(super) fn near_device(sysfs: &Sysfs, address: &str, nics: &[&str]) -> Choice {
+    let site = sysfs.pci_device(address);
+    let closeness = |nic: &str| sysfs.nic(nic).closeness(&site);
+    let closest = nics.iter().map(|nic| closeness(nic)).max();
+    choice(nics, |nic| Some(closeness(nic)) == closest)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs::{create_dir_all, read_to_string, remove_dir_all, write};
+    use std::os::unix::fs::symlink;
+
     use super::*;
+    use crate::base::sys;
+
+    const NICS: [&str; 5] = ["a", "b", "c", "d", "soft"];
+
+    /// Two sockets, and a node with memory alone. NICs a and b are behind two switches of one host bridge.
+    struct Machine(Sysfs);
+
+    impl Machine {
+        fn new() -> Self {
+            let root = std::env::temp_dir().join(format!("weir-sysfs-{:x}", sys::random()));
+            for (node, cpus) in [(0, "0-2,8\n"), (1, "4-5\n"), (2, "\n")] {
+                let folder = root.join(format!("devices/system/node/node{node}"));
+                create_dir_all(&folder).and_then(|()| write(folder.join("cpulist"), cpus)).unwrap();
+            }
+            for (nic, node, path) in [
+                (Some("a"), 0, "pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:00.0/0000:13:00.0"),
+                (None, 0, "pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:01.0/0000:1b:00.0"),
+                (Some("b"), 0, "pci0000:10/0000:10:02.0/0000:21:00.0/0000:22:00.0/0000:23:00.0"),
+                (None, 0, "pci0000:10/0000:10:03.0/0000:31:00.0"),
+                (Some("c"), 1, "pci0000:80/0000:80:01.0/0000:81:00.0"),
+                (Some("d"), 1, "pci0000:90/0000:90:01.0/0000:91:00.0"),
+                (None, 1, "pci0000:a0/0000:a0:01.0/0000:a1:00.0"),
+                (Some("soft"), -1, "virtual/net/eth0"),
+            ] {
+                let device = root.join("devices").join(path);
+                create_dir_all(&device)
+                    .and_then(|()| write(device.join("numa_node"), format!("{node}\n")))
+                    .unwrap();
+                let link = match nic {
+                    Some(nic) => root.join(format!("class/infiniband/{nic}/device")),
+                    None => root.join("bus/pci/devices").join(device.file_name().unwrap()),
+                };
+                create_dir_all(link.parent().unwrap()).and_then(|()| symlink(device, link)).unwrap();
+            }
+            Self(Sysfs(root))
+        }
+    }
+
+    impl Drop for Machine {
+        fn drop(&mut self) {
+            let _ = remove_dir_all(&self.0.0);
+        }
+    }
 
     #[test]
     fn each_node_prefers_its_own_nics_and_may_use_the_rest() {
-        let nics = [("a", Some(1)), ("b", Some(0)), ("c", None)].map(|(name, node)| (name.to_owned(), node));
-        let wanted =
-            r#"{"cpu:0": [["b"], ["a", "c"]], "cpu:1": [["a"], ["b", "c"]], "cpu:2": [[], ["a", "b", "c"]]}"#;
-        assert_eq!(by_node(&[0, 1, 2], &nics), Topology::parse(wanted).unwrap());
+        let Machine(sysfs) = &Machine::new();
+        let wanted = r#"{"cpu:0": [["a", "b"], ["c", "d", "soft"]], "cpu:1": [["c", "d"], ["a", "b", "soft"]],
+            "cpu:2": [[], ["a", "b", "c", "d", "soft"]]}"#;
+        assert_eq!(by_node(sysfs, &NICS), Topology::parse(wanted).unwrap());
+        assert!(is_by_node(sysfs, &by_node(sysfs, &["d", "a"])));
+        assert!(!is_by_node(sysfs, &Topology::parse(r#"{"cpu:0": [["a", "d"], []]}"#).unwrap()));
+        assert_eq!(
+            [0, 1, 2, 3].map(|node| sysfs.cpus_of(node)),
+            [vec![0, 1, 2, 8], vec![4, 5], vec![], vec![]]
+        );
+        assert_eq!(
+            by_node(&Sysfs(sysfs.0.join("absent")), &["a"]),
+            Topology::parse(r#"{"cpu:0": [[], ["a"]]}"#).unwrap()
+        );
+    }
+
+    #[test]
+    fn a_gpu_prefers_the_nics_of_its_switch_or_bridge_or_node() {
+        let Machine(sysfs) = &Machine::new();
+        let near = |address| near_device(sysfs, address, &NICS).0.concat();
+        let addresses = ["0000:1B:00.0", "0000:31:00.0", "0000:A1:00.0", "0000:ff:00.0"];
+        assert_eq!(addresses.map(near), ["a", "ab", "cd", "abcdsoft"]);
+    }
+
+    #[test]
+    fn a_thread_is_kept_only_on_cpus_that_the_process_may_use() {
+        let allowed = || {
+            let status = read_to_string("/proc/thread-self/status").unwrap();
+            status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap().trim().to_owned()
+        };
+        let first = allowed().split(['-', ',']).next().unwrap().to_owned();
+        for (cpus, expected) in [(vec![first.parse().unwrap(), 60_000], first), (vec![60_000], allowed())] {
+            let (go, wait) = std::sync::mpsc::channel();
+            let thread =
+                std::thread::spawn(move || assert_eq!(wait.recv().map(|()| allowed()), Ok(expected)));
+            sys::keep_on(&thread, &cpus).unwrap();
+            go.send(()).unwrap();
+            thread.join().unwrap();
+        }
     }
 }

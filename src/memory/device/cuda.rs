@@ -49,6 +49,7 @@ functions! {
         fn cuMemHostUnregister(*mut c_void) -> c_int;
     }
     optional {
+        fn cuDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> c_int;
         fn cuMemGetHandleForAddressRange(*mut c_void, u64, usize, c_int, u64) -> c_int;
         // From CUDA 12.8. The second form, from 13.0, has no index of the failed copy.
         fn cuMemcpyBatchAsync(
@@ -189,6 +190,15 @@ impl Gpu {
 impl Device for Gpu {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn pci_address(&self) -> Option<String> {
+        let mut text = [0u8; 32];
+        // SAFETY: the driver writes at most the length that it is given.
+        let code = unsafe {
+            self.driver.cuDeviceGetPCIBusId?(text.as_mut_ptr().cast(), text.len() as c_int, self.device)
+        };
+        Some(CStr::from_bytes_until_nul(&text).ok().filter(|_| code == 0)?.to_str().ok()?.to_owned())
     }
 
     unsafe fn copy(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()> {

@@ -27,6 +27,11 @@ pub trait Device: Send + Sync {
     /// Host memory that the device's copy engine reaches directly.
     fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>>;
 
+    /// Like `0000:1B:00.0`, if the runtime tells.
+    fn pci_address(&self) -> Option<String> {
+        None
+    }
+
     /// Readies a range for a NIC. `None` if the runtime has no way to let one in.
     fn expose(&self, _start: u64, _length: u64) -> Option<Exposure> {
         None

@@ -4,19 +4,25 @@
 //! when its queue pair fails. Credits come back in two ways only: the success of their chain's last
 //! request, or `close`, after which the queue provably holds nothing of that endpoint.
 
-mod connect;
+mod answer;
+mod dial;
+mod handover;
+mod health;
+mod pairs;
 mod posting;
 mod rebuild;
 mod recovery;
 mod revoked;
+mod routes;
 mod shares;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use connect::Step;
+pub use dial::Step;
+pub use health::Health;
 
 use super::Surroundings;
 use super::bounce::BouncePool;
@@ -25,7 +31,7 @@ use super::nic::{Completion, Nic, Queues};
 use super::path::{Endpoint, Path, PathKey};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
-use crate::flow::{Burst, Flow, Gauges, LaneId, Limits, Tracked};
+use crate::flow::{Burst, DEADLINE_TICK, Flow, Gauges, LaneId, Limits, Tracked};
 use crate::link::own::Own;
 use crate::link::transfer::{LinkKind, Selection, Transfer};
 use crate::link::wake_ups::WakeUps;
@@ -70,13 +76,17 @@ pub struct Rail {
     slice_max_bytes: u32,
     pool: BouncePool,
     wake_ups: WakeUps,
-    /// Lanes with a job that is held until a block comes free, or until a chain of its own is retired.
+    /// Lanes with a job that is held until a block comes free, or until a chain of its own is retired,
+    /// which may be on another rail.
     awaiting_room: Vec<LaneId>,
     /// Lanes whose endpoint has failed and is yet to be closed.
     broken: Vec<LaneId>,
+    /// Lanes that want a probe, or have one out.
+    probing: BTreeSet<LaneId>,
     completions: Vec<Completion>,
     moved_at: Option<Instant>,
     events_due: Option<Instant>,
+    tick_due: Option<Instant>,
 }
 
 impl Rail {
@@ -126,9 +136,11 @@ impl Rail {
             index,
             awaiting_room: Vec::new(),
             broken: Vec::new(),
+            probing: BTreeSet::new(),
             completions: Vec::new(),
             moved_at: None,
             events_due: None,
+            tick_due: None,
         })
     }
 
@@ -150,7 +162,7 @@ impl Machine for Rail {
         }
         if self.events_due.is_none_or(|due| now >= due) {
             self.events_due = Some(now + EVENT_INTERVAL);
-            self.take_events();
+            self.take_events(now);
         }
         if let Some(why) = self.dead.clone() {
             self.bury(now, &why);
@@ -159,6 +171,12 @@ impl Machine for Rail {
         } else if self.queue_failure.is_some() {
             return self.rebuild(now);
         }
+        if self.tick_due.is_none_or(|due| now >= due) {
+            self.tick_due = Some(now + DEADLINE_TICK);
+            self.release_awaiting();
+            self.take_down_stalled(now);
+        }
+        self.post_probes(now);
         for _ in 0..TURN_CHAINS {
             let Some(turn) = self.flow.next_turn() else { break };
             self.post(now, turn);
@@ -179,7 +197,8 @@ impl Machine for Rail {
             self.queues.arm().unwrap_or_else(|why| self.lose_queue(why));
             // A completion may have come just before the arming, and `expire` may have freed credits.
             if !self.reap(now) && self.is_sound() && !self.flow.has_turns() {
-                return Pace::asleep_with(&self.flow);
+                let is_idle = self.flow.is_idle() && self.probing.is_empty();
+                return Pace::Asleep((!is_idle).then_some(DEADLINE_TICK));
             }
         }
         self.moved_at = Some(self.nic.now());

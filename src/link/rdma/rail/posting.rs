@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::Rail;
 use crate::base::counters::Counter;
 use crate::base::error::error;
+use crate::base::sync::lock;
 use crate::flow::{Burst, LaneId, Outcome, Turn};
 use crate::link::rdma::bounce::BLOCKS_PER_PATH;
 use crate::link::rdma::chain::{Chain, ChainBuilder, Wait, attempt_of, request_id};
@@ -19,7 +20,10 @@ impl Rail {
         let path = self.paths.get_mut(&lane).expect("an open lane has a path");
         let (endpoint, route) =
             path.endpoint.as_mut().zip(path.route.as_mut()).expect("an open lane can post");
+        let aims = self.flow.job_of(&turn).job.aims().clone();
+        let mut claims = lock(&aims);
         let mut builder = ChainBuilder {
+            aims: &mut claims,
             chain: Chain::default(),
             nic: self.index,
             slice_max_bytes: self.slice_max_bytes,
@@ -33,6 +37,7 @@ impl Rail {
         let (batch, was_settled, had_bursts) = (job.job.batch, job.is_settled(), job.has_bursts_out());
         let burst = self.flow.cut(now, turn, |job, slice| builder.offer(job, slice));
         let ChainBuilder { mut chain, wait, .. } = builder;
+        drop(claims);
         match wait {
             Some(Wait::Descriptor(after)) => {
                 route.want_refresh(after);
@@ -53,19 +58,21 @@ impl Rail {
                 );
                 self.flow.release(lane);
             }
-            Some(Wait::Block | Wait::Stream { .. }) if !self.awaiting_room.contains(&lane) => {
+            Some(Wait::Block | Wait::Sibling | Wait::Stream { .. })
+                if !self.awaiting_room.contains(&lane) =>
+            {
                 self.awaiting_room.push(lane)
             }
             _ => {}
         }
         match burst.map(|burst| (burst, chain.copy_out())) {
-            Some((burst, Ok(()))) => self.post_chain(lane, burst, chain),
+            Some((burst, Ok(()))) => self.post_chain(now, lane, burst, chain),
             Some((burst, Err(why))) => self.retire(now, burst, chain, |_| Outcome::Failed(why.clone())),
             None => self.release(chain),
         }
     }
 
-    fn post_chain(&mut self, lane: LaneId, burst: Burst, mut chain: Chain) {
+    fn post_chain(&mut self, now: Instant, lane: LaneId, burst: Burst, mut chain: Chain) {
         let endpoint =
             self.paths.get_mut(&lane).and_then(|path| path.endpoint.as_mut()).expect("the lane can post");
         for request in &mut chain.requests {
@@ -75,6 +82,9 @@ impl Rail {
         // SAFETY: each local range is leased by the chain or is its block, and the chain is kept until
         // its last request succeeds or the pair is destroyed.
         let result = unsafe { self.queues.post(endpoint.pairs[0], &chain.requests) };
+        if endpoint.chains.is_empty() {
+            endpoint.heard_at = now;
+        }
         endpoint.chains.push_back((burst, chain));
         endpoint.drained = false;
         // What was accepted may have no signalled request behind it, so only closing can retire it.
@@ -102,6 +112,11 @@ impl Rail {
         chain: Chain,
         outcome: impl Fn(usize) -> Outcome,
     ) {
+        let mut aims = lock(self.flow.job(&burst).job.aims());
+        for &(place, start) in &chain.claims {
+            aims.release(start, matches!(outcome(place), Outcome::Done));
+        }
+        drop(aims);
         self.release(chain);
         self.flow.retire(now, burst, outcome);
     }
@@ -131,10 +146,18 @@ impl Rail {
         endpoint.drained = id == request_id(endpoint.attempt, endpoint.sequence);
         let ends_here =
             |(_, chain): &mut (Burst, Chain)| chain.requests.last().is_some_and(|last| last.id == id);
-        if status == Status::Success
+        if let Some(credit) = endpoint.probe.take_if(|_| status == Status::Success) {
+            self.flow.give_back_spare(credit);
+            self.revive(lane);
+            self.tend(lane);
+        } else if status == Status::Success
             && let Some((burst, mut chain)) = endpoint.chains.pop_front_if(ends_here)
         {
             (route.failures, route.last_failure) = (0, None);
+            route.health.note_answer();
+            let since = std::mem::replace(&mut endpoint.heard_at, now);
+            let ticket = self.flow.job(&burst).job.ticket.as_ref();
+            ticket.inspect(|ticket| ticket.note_drained(burst.bytes(), since, now));
             let outcome = chain.copy_in().map_or_else(Outcome::Failed, |()| Outcome::Done);
             self.counters.add(LinkKind::Rdma.counter(self.flow.job(&burst).job.op), burst.bytes());
             self.counters.add(Counter::RdmaBouncedBytes, chain.bounced_bytes.into());

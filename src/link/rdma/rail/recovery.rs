@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Rail;
+use super::health::Symptom;
 use crate::base::counters::Counter;
 use crate::base::error::{Error, error};
 use crate::flow::{LaneId, Outcome};
@@ -28,7 +29,7 @@ impl Rail {
     /// Closes the lanes' endpoints. On return the NIC is done with their work, which waits to be sent
     /// again, or has failed if the completion queue has.
     pub(super) fn close(&mut self, now: Instant, lanes: &[LaneId]) {
-        let is_flushing = |endpoint: &Endpoint| !endpoint.chains.is_empty() && !endpoint.drained;
+        let is_flushing = |endpoint: &Endpoint| endpoint.is_busy() && !endpoint.drained;
         let mut pairs = Vec::new();
         for &lane in lanes {
             self.flow.set_open(lane, false);
@@ -64,6 +65,12 @@ impl Rail {
                 continue;
             };
             self.attempts.remove(&endpoint.attempt);
+            endpoint.probe.into_iter().for_each(|credit| self.flow.give_back_spare(credit));
+            if endpoint.chains.iter().any(|(_, chain)| chain.requests[0].write) {
+                self.route(*lane)
+                    .into_iter()
+                    .for_each(|route| route.health.unconfirmed = Some(endpoint.attempt));
+            }
             for (burst, chain) in endpoint.chains {
                 // A rejection acknowledges the writes before it, which shows what region their job meant.
                 let landed = match endpoint.failure {
@@ -134,7 +141,13 @@ impl Rail {
         route.want_refresh(now);
         route.failures += 1;
         route.last_failure = Some(why.clone());
-        let Failure::Completion { id, status: Status::Rejected(_) } = *failure else { return true };
+        let Failure::Completion { id, status: Status::Rejected(_) } = *failure else {
+            let is_silence = matches!(failure, Failure::Completion { status: Status::RetryExceeded, .. });
+            if (is_silence || endpoint.probe.is_some()) && route.health.strike(now) {
+                self.mark_down(now, lane, &why, Symptom::Silence);
+            }
+            return true;
+        };
         let suspect = endpoint
             .chains
             .iter()
@@ -148,6 +161,8 @@ impl Rail {
                 route.remote.fail_region_at(request.remote_address, &mut self.flow, lane, batch, &why);
             }
         }
+        // Even a rejection has crossed the path.
+        self.revive(lane);
         true
     }
 
@@ -155,9 +170,10 @@ impl Rail {
     pub(super) fn give_up(&mut self, now: Instant, lane: LaneId, why: &Error) {
         self.flow.visit(lane, |job| job.fail(why, |_, _| true));
         self.close(now, &[lane]);
+        self.drop_probe(lane);
     }
 
-    pub(super) fn take_events(&mut self) {
+    pub(super) fn take_events(&mut self, now: Instant) {
         let mut events = Vec::new();
         self.queues.take_events(&mut events);
         let name = self.nic.info().name.clone();
@@ -185,8 +201,14 @@ impl Rail {
                         );
                     }
                 }
-                Event::PortDown => log::warn!("the port of {name} is down"),
-                Event::PortUp => log::info!("the port of {name} is up"),
+                Event::PortDown => {
+                    log::warn!("the port of {name} is down");
+                    self.heed_port(now);
+                }
+                Event::PortUp => {
+                    log::info!("the port of {name} is up");
+                    self.heed_port(now);
+                }
                 Event::Other(event) => log::info!("{name} reports: {event}"),
             }
         }
@@ -210,12 +232,19 @@ impl Rail {
         }
     }
 
-    /// A NIC that has failed may have lost completions, so its work ends from our own records.
+    /// A NIC that has failed may have lost completions, so its work moves or ends by our own records.
     pub(super) fn bury(&mut self, now: Instant, why: &Error) {
         if !self.attempts.is_empty() {
             log::error!("{why}");
         }
         let lanes: Vec<LaneId> = self.attempts.values().copied().chain(self.flow.busy_lanes()).collect();
-        lanes.into_iter().for_each(|lane| self.give_up(now, lane, why));
+        for lane in lanes {
+            let is_down = self.route(lane).is_some_and(|route| route.health.is_down());
+            let may_move = is_down || self.mark_down(now, lane, why, Symptom::Refusal);
+            self.close(now, &[lane]);
+            // Through a pair that could not be destroyed, a first attempt may still be running.
+            if may_move && self.stuck_pair.is_none() { self.tend(lane) } else { self.give_up(now, lane, why) }
+        }
+        self.expire(now);
     }
 }

@@ -1,11 +1,10 @@
 //! What becomes of work in regions that a peer's new descriptor no longer lists.
 
-use std::collections::BTreeSet;
-
 use super::Rail;
-use crate::flow::{Job, LaneId, Tracked};
+use crate::base::sync::lock;
+use crate::flow::{LaneId, Tracked};
 use crate::link::rdma::path::Endpoint;
-use crate::link::remote::{RemoteMap, RemoteRegion};
+use crate::link::remote::RemoteMap;
 use crate::link::transfer::{Transfer, refusal};
 use crate::wire::stream::Verdict;
 
@@ -19,22 +18,26 @@ impl Rail {
         let must_close = self.endpoint(lane).is_some_and(aims_there);
         let closed = if must_close { &[lane][..] } else { &[] };
         self.close(self.nic.now(), closed);
-        self.flow.visit(lane, |job| fail_in_revoked_regions(job, missing));
+        let route = self.paths.get_mut(&lane).and_then(|path| path.route.as_mut());
+        let route = route.expect("closing keeps the route");
+        // A revoked key can look like silence.
+        route.health.struck_at = None;
+        self.flow.visit(lane, |job| fail_in_revoked_regions(job, &route.remote));
         self.reopen(closed);
     }
 }
 
-/// A job that has moved bytes in a region meant that region. If the peer has since registered the
-/// address again, the rest of the job must not follow it there.
-fn fail_in_revoked_regions(job: &mut Tracked<Transfer>, missing: &RemoteMap) {
-    let regions_of = |job: &Transfer, index, bytes| missing.overlapping(job.descriptor(index).remote, bytes);
-    let moved = (0..job.job.descriptors() as u32).map(|index| (index, job.bytes_moved(index)));
-    let meant: BTreeSet<u64> = moved
-        .filter(|&(_, bytes)| bytes > 0)
-        .flat_map(|(index, bytes)| regions_of(&job.job, index, bytes))
-        .map(|region| region.start)
-        .collect();
-    let was_meant = |region: &RemoteRegion| meant.contains(&region.start);
-    let follows = |job: &Transfer, index| regions_of(job, index, job.bytes(index)).any(was_meant);
-    job.fail(&refusal(Verdict::Unregistered), follows);
+/// Fails the descriptors that touch a region which the job meant, and which has gone.
+pub(super) fn fail_in_revoked_regions(job: &mut Tracked<Transfer>, map: &RemoteMap) {
+    // Another lane may have used a newer map than one from before the submit.
+    let Some(aims) = job.job.aims.get().filter(|_| map.asked_at >= job.job.submitted) else { return };
+    let lost = lock(aims).lost_in(map);
+    let touches = |job: &Transfer, index| {
+        let descriptor = job.descriptor(index);
+        let first = lost.partition_point(|range| range.1 <= descriptor.remote);
+        lost.get(first).is_some_and(|range| range.0 < descriptor.remote + descriptor.length)
+    };
+    if !lost.is_empty() {
+        job.fail(&refusal(Verdict::Unregistered), touches);
+    }
 }

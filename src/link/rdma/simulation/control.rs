@@ -4,12 +4,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::engine::Engine;
+use super::routing;
 use super::world::World;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::promise::Promise;
 use crate::directory::Found;
 use crate::directory::shares::Origin;
 use crate::flow::LaneId;
+use crate::link::rdma::fan::Connection;
 use crate::link::rdma::path::PathKey;
 use crate::link::rdma::rail::Step;
 use crate::link::transfer::{Selection, fenced, restarted};
@@ -19,13 +21,11 @@ use crate::wire::handshake::Handshake;
 
 const LATENCY: Duration = Duration::from_micros(300);
 
-/// What an engine's work for one peer is bound to, and where it goes.
+/// What an engine's work for one peer is bound to.
 #[derive(Clone)]
 pub struct Session {
     pub identity: Identity,
     pub epoch: u64,
-    pub rail: usize,
-    pub lane: LaneId,
     /// `None` while it reconnects.
     alarm: Option<Promise<Error>>,
 }
@@ -63,10 +63,14 @@ async fn find(world: &Rc<World>, caller: &Engine, peer: usize) -> Result<(Found,
     call(world, peer, move |_, engine| (engine.describe(asked_at), engine.own.epoch_of(&name))).await
 }
 
-async fn shake(world: &Rc<World>, peer: usize, rail: usize, request: Handshake) -> Result<Handshake> {
+async fn shake(world: &Rc<World>, peer: usize, request: Handshake) -> Result<Handshake> {
+    let rail = request.peer_nic_path.rsplit_once("@nic").and_then(|(_, rail)| rail.parse().ok()).unwrap();
     let serve = move |world: &Rc<World>, engine: &Rc<Engine>| {
         let reply = engine.with(world, rail, |rail| rail.handle_request(Origin::ThisHost, &request));
         let reply = reply.expect("a host's present engine runs").unwrap_or_else(Handshake::refusal);
+        if request.closes() {
+            world.fabric().note("a path is closed at its target");
+        }
         let Handshake { local_nic_path, ready_ack, weir, .. } = &request;
         let answer = (reply.weir.map(|weir| weir.attempt), &reply.reply_msg);
         world
@@ -105,10 +109,13 @@ async fn take(
         world.fabric().trace(format_args!("host {} has a new descriptor of host {peer}", engine.host));
         return engine.with(world, rail, |rail| rail.handle_descriptor(lane, &found)).unwrap_or(Ok(()));
     };
-    let reply = shake(world, peer, rail, request).await?;
+    let (closes, reply) = (request.closes(), shake(world, peer, request).await?);
+    if closes {
+        return engine.with(world, rail, |rail| rail.handle_closed(lane, attempt, &reply)).unwrap_or(Ok(()));
+    }
     let ready = engine.with(world, rail, |rail| rail.handle_reply(lane, attempt, &reply)).transpose()?;
     if let Some(ready) = ready.flatten() {
-        let _ = shake(world, peer, rail, ready).await;
+        let _ = shake(world, peer, ready).await;
     }
     Ok(())
 }
@@ -116,14 +123,12 @@ async fn take(
 /// As opening a segment again does.
 pub async fn refresh(world: Rc<World>, engine: Rc<Engine>, peer: usize) {
     let Ok((found, _)) = find(&world, &engine, peer).await else { return };
-    let (rail, key) = choose_nics(&world, &engine, peer, &found);
     world.fabric().trace(format_args!("host {} has a new descriptor of host {peer}", engine.host));
-    engine.with(&world, rail, |rail| rail.refresh(&key, &found));
-}
-
-fn choose_nics(world: &World, engine: &Engine, peer: usize, found: &Found) -> (usize, PathKey) {
-    let rail = (engine.host + peer) % world.rails_per_host;
-    (rail, PathKey::new(&found.descriptor, &found.descriptor.devices[rail].name))
+    for device in &found.descriptor.devices {
+        engine.with_each(&world, |rail| {
+            _ = rail.refresh(&PathKey::new(&found.descriptor, &device.name), &found)
+        });
+    }
 }
 
 pub async fn connect(world: Rc<World>, engine: Rc<Engine>, peer: usize) {
@@ -138,14 +143,15 @@ pub async fn connect(world: Rc<World>, engine: Rc<Engine>, peer: usize) {
     let before = engine.sessions.borrow().get(&peer).cloned();
     if let Some(before) = before.as_ref().filter(|before| before.identity != identity) {
         engine.withdraw(&world, Selection::Peer(peer as u64), &restarted(), |order| order.to == peer);
+        engine.fans.borrow_mut().remove(&peer);
         engine.with_each(&world, |rail| rail.forget(before.identity));
     } else if before.is_some_and(|before| before.epoch != epoch) {
         let writes = Selection::WritesTo(peer as u64);
         engine.withdraw(&world, writes, &fenced(), |order| order.to == peer && order.op == Op::Write);
     }
-    let (alarm, (rail, key)) = (Promise::default(), choose_nics(&world, &engine, peer, &found));
-    let lane = engine.with(&world, rail, |rail| rail.attach(key, &found, epoch, &alarm)).unwrap().unwrap();
-    engine.sessions.borrow_mut().insert(peer, Session { identity, epoch, rail, lane, alarm: Some(alarm) });
+    let alarm = Promise::default();
+    routing::attach(&world, &engine, peer, Connection { found: &found, epoch, alarm: &alarm });
+    engine.sessions.borrow_mut().insert(peer, Session { identity, epoch, alarm: Some(alarm) });
     let target = world.engine(peer);
     if (target.own.identity, target.own.epoch_of(&engine.own.name)) != (identity, epoch) {
         hang_up(&world, &engine, peer);

@@ -4,13 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::control::{self, Session};
 use super::ledger::{Order, REGIONS, ZONE_BYTES};
 use super::nic::SimulatedNic;
+use super::routing;
 use super::world::World;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, error};
@@ -19,13 +20,16 @@ use crate::directory::{Directory, Found};
 use crate::flow::LaneId;
 use crate::link::own::Own;
 use crate::link::rdma::Surroundings;
+use crate::link::rdma::fan::Fan;
 use crate::link::rdma::nic::{Nic, Pin};
+use crate::link::rdma::pins::keys_of;
 use crate::link::rdma::rail::Rail;
 use crate::link::transfer::Selection;
 use crate::link::worker::{Machine, Pace};
-use crate::memory::{Keys, RegionSpec, RegionTable, Staging};
+use crate::memory::{RegionSpec, RegionTable, Staging};
 use crate::wire::Identity;
 use crate::wire::descriptor::{Buffer, Descriptor, Device, Extension, encode_gid};
+use crate::wire::topology::Topology;
 
 pub struct Engine {
     pub host: usize,
@@ -36,6 +40,10 @@ pub struct Engine {
     pub pins: RefCell<BTreeMap<usize, Vec<Box<dyn Pin>>>>,
     /// By host.
     pub sessions: RefCell<BTreeMap<usize, Session>>,
+    pub fans: RefCell<BTreeMap<usize, Fan>>,
+    /// The hosts whose fan has called for its steward.
+    pub steward_calls: (Sender<usize>, Receiver<usize>),
+    topology: Arc<Topology>,
     pub threads: Vec<RailThread>,
 }
 
@@ -80,7 +88,18 @@ impl Engine {
         let threads = (0..world.rails_per_host).map(start_rail).collect();
         world.fabric().odds = odds;
         let (Surroundings { own, counters, .. }, (regions, pins, sessions)) = (around, Default::default());
-        let engine = Rc::new(Self { host, own, counters, regions, pins, sessions, threads });
+        let engine = Rc::new(Self {
+            host,
+            own,
+            counters,
+            regions,
+            pins,
+            sessions,
+            fans: RefCell::default(),
+            steward_calls: channel(),
+            topology: world.topology.clone(),
+            threads,
+        });
         (0..REGIONS).for_each(|zone| engine.register(world, zone));
         for peer in (0..world.hosts).filter(|&peer| peer != host) {
             world.spawn(control::connect(world.clone(), engine.clone(), peer));
@@ -92,6 +111,7 @@ impl Engine {
         let why = error!(Cancelled, "the engine was destroyed");
         self.withdraw(world, Selection::All, &why, |_| true);
         self.threads.iter().for_each(|thread| drop(thread.rail.take()));
+        self.fans.take();
         self.pins.take();
         assert_eq!(self.counters.get(Counter::RdmaEndpoints), 0, "an endpoint outlived its rail");
         for device in world.fabric().devices.iter().filter(|device| device.host == self.host) {
@@ -119,6 +139,7 @@ impl Engine {
             world.spawn(control::mend(world.clone(), self.clone(), index, lane));
         }
         control::heed_alarms(world, self);
+        routing::start_stewards(world, self);
         Some(result)
     }
 
@@ -173,13 +194,14 @@ impl Engine {
     pub fn register(&self, world: &World, zone: usize) {
         let range = world.fabric().ledger.zone(self.host, zone);
         world.fabric().ledger.assert_blank(range.clone());
-        let new =
-            self.regions.prepare(vec![RegionSpec::host(range.start, ZONE_BYTES, "cpu:0", true)]).unwrap();
+        let new = self
+            .regions
+            .prepare(vec![RegionSpec::host(range.start, ZONE_BYTES, &format!("cpu:{zone}"), true)])
+            .unwrap();
         // SAFETY: each pin holds the fabric, whose ledger owns the range.
         let pin = |thread: &RailThread| unsafe { thread.nic.pin(range.start, ZONE_BYTES, true) }.unwrap();
         let pins: Vec<_> = self.threads.iter().map(pin).collect();
-        let keys = pins.iter().map(|pin| Keys { local: pin.local_key(), remote: pin.remote_key() });
-        new[0].keys.set(keys.collect()).unwrap();
+        new[0].keys.set(keys_of(&pins, pins.len(), ZONE_BYTES)).unwrap();
         self.pins.borrow_mut().insert(zone, pins);
         self.regions.insert(&new).unwrap();
     }
@@ -191,9 +213,16 @@ impl Engine {
             Device { name: info.name.clone(), lid: info.lid, gid: encode_gid(&info.gid) }
         };
         let buffers = self.regions.snapshot().into_iter().map(|region| Buffer {
+            name: region.spec.location.clone(),
             addr: region.start(),
             length: region.spec.length,
-            rkey: region.keys.get().into_iter().flatten().map(|keys| keys.remote).collect(),
+            rkey: region
+                .keys
+                .get()
+                .into_iter()
+                .flat_map(|table| &table.keys)
+                .map(|keys| keys.remote)
+                .collect(),
             weir_generation: Some(region.generation),
             ..Buffer::default()
         });
@@ -201,6 +230,7 @@ impl Engine {
             name: self.own.name.clone(),
             protocol: "rdma".into(),
             buffers: buffers.collect(),
+            priority_matrix: (*self.topology).clone(),
             devices: self.threads.iter().map(device).collect(),
             weir: Some(Extension { identity: self.own.identity, host: None }),
             ..Descriptor::default()

@@ -47,6 +47,8 @@ pub struct Device {
     /// By key: the range, and whether peers may reach it.
     pub pins: BTreeMap<u32, (Range<u64>, bool)>,
     pub down_until: Instant,
+    /// Its port knows that it is down.
+    pub inactive_until: Instant,
     /// It does not even flush.
     pub hung_until: Instant,
 }
@@ -218,8 +220,11 @@ impl Fabric {
 
     fn send(&mut self, id: usize) -> bool {
         let Some(&work) = self.pairs[id].work.get(self.pairs[id].sent) else { return false };
-        let bytes =
-            if work.request.write { self.local_bytes(id, &work.request).to_vec() } else { Vec::new() };
+        let bytes = if work.request.write && work.request.length > 0 {
+            self.local_bytes(id, &work.request).to_vec()
+        } else {
+            Vec::new()
+        };
         let pair = &mut self.pairs[id];
         pair.sent += 1;
         pair.gives_up_at.get_or_insert(self.now + self.retry_limit);
@@ -263,7 +268,11 @@ impl Fabric {
         let (range, device) = (remote_address..remote_address + u64::from(length), self.pairs[id].device);
         let is_duplicate = work.sequence < self.pairs[id].expected;
         self.trace(format_args!("pair {id} takes a request of descriptor {}", work.descriptor));
-        if is_duplicate && write {
+        if length == 0 {
+            self.note("a probe is answered");
+            self.pairs[id].expected += u64::from(!is_duplicate);
+            return (Status::Success, Vec::new());
+        } else if is_duplicate && write {
             self.note("a write is taken for a duplicate");
             return (Status::Success, Vec::new());
         }

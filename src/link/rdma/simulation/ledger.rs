@@ -17,6 +17,8 @@ pub const LENGTH_MAX: usize = 128;
 /// In the text of every error that the simulation causes on purpose.
 pub const INJECTED: &str = "injected";
 
+/// In place of a descriptor.
+const PROBE: u32 = u32::MAX;
 const BLANK: u8 = 0;
 static BLANKS: [u8; ZONE_BYTES as usize] = [BLANK; ZONE_BYTES as usize];
 /// Each descriptor's bytes are a part of this.
@@ -162,6 +164,9 @@ impl Ledger {
 
     /// Gives the descriptor that a posted request is a slice of.
     pub fn posted(&mut self, request: &WorkRequest) -> u32 {
+        if request.length == 0 {
+            return PROBE;
+        }
         let range = request.remote_address..request.remote_address + u64::from(request.length);
         let id = self.claim_on(&range).expect("a request was posted that no descriptor asked for");
         let (order, fate) = &mut self.entries[id as usize];
@@ -172,7 +177,9 @@ impl Ledger {
     }
 
     pub fn left_nic(&mut self, id: u32) {
-        self.entries[id as usize].1.in_nic -= 1;
+        if id != PROBE {
+            self.entries[id as usize].1.in_nic -= 1;
+        }
     }
 
     /// A request is about to reach its target's memory. One that has failed may: its range is undefined.

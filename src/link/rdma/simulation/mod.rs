@@ -10,6 +10,7 @@ mod engine;
 mod fabric;
 mod ledger;
 mod nic;
+mod routing;
 mod script;
 mod world;
 
@@ -64,6 +65,11 @@ fn the_promises_hold_under_every_fault() {
         "a pair is destroyed before it has flushed",
         "a completion queue is rebuilt",
         "descriptors timed out",
+        "a port reports that it is down",
+        "a path is closed at its target",
+        "a probe is answered",
+        "a job is submitted to the stream",
+        "a job moves to the stream",
     ];
     for what in script::FAULTS.map(|fault| fault.0).into_iter().chain(consequences) {
         assert!(tally.contains_key(what), "no seed had this happen: {what}");

@@ -102,6 +102,11 @@ impl Nic for SimulatedNic {
         Ok(Box::new(SimulatedQueues(self.0.clone(), depth)))
     }
 
+    fn is_active(&self) -> bool {
+        let fabric = lock(&self.0.fabric);
+        fabric.devices[self.0.device].inactive_until <= fabric.now
+    }
+
     fn now(&self) -> Instant {
         lock(&self.0.fabric).now
     }

@@ -5,16 +5,16 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::control;
 use super::engine::{Engine, name_of};
 use super::fabric::{Fabric, Odds};
 use super::ledger::{LENGTH_MAX, Order, REGIONS, ZONE_BYTES, overlap};
 use super::world::World;
+use super::{control, routing};
 use crate::base::counters::Counter;
 use crate::base::error::{Error, ErrorKind, error};
 use crate::base::sync::lock;
+use crate::link::rdma::nic::Event;
 use crate::link::transfer::{Descriptor, Outcomes, Selection, Transfer, locally_unregistered};
-use crate::link::worker::Carrier;
 use crate::memory::{Binding, Bindings, Miss};
 use crate::wire::Op;
 use crate::wire::stream::NO_HORIZON;
@@ -39,7 +39,15 @@ pub const FAULTS: [(&str, Action); 12] = [
     ("a pair fails", fail_a_pair),
     ("a link goes down", |world, engine, _| {
         let until = world.now() + world.dice.delay(3 * world.tempo);
-        world.fabric().devices[a_device(world, engine)].down_until = until;
+        let mut fabric = world.fabric();
+        let is_reported = world.has_stream && fabric.strikes(2, "a port reports that it is down");
+        let device = &mut fabric.devices[a_device(world, engine)];
+        device.down_until = until;
+        if is_reported {
+            // The event for its coming back is missed.
+            device.inactive_until = until;
+            device.events.push(Event::PortDown);
+        }
     }),
     ("a NIC hangs", |world, engine, _| {
         let until = world.now() + world.dice.delay(3 * world.tempo);
@@ -208,8 +216,10 @@ fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, expires: bool) {
         bindings,
         horizon: NO_HORIZON,
         outcomes: Arc::new(Reports(world.fabric.clone())),
+        aims: Default::default(),
+        ticket: None,
     };
-    engine.with(world, session.rail, |rail| rail.enqueue(session.lane, transfer.into()));
+    routing::submit(world, engine, peer, transfer);
 }
 
 fn stall(world: &Rc<World>, engine: &Rc<Engine>, _: usize) {

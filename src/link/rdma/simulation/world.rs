@@ -16,6 +16,7 @@ use super::ledger::Ledger;
 use crate::base::counters::Counters;
 use crate::base::settings::Settings;
 use crate::base::sync::lock;
+use crate::wire::topology::Topology;
 
 type Task = Pin<Box<dyn Future<Output = ()>>>;
 
@@ -28,6 +29,10 @@ pub struct World {
     pub settings: Settings,
     pub hosts: usize,
     pub rails_per_host: usize,
+    /// Every host's priority matrix. Zone N is at `cpu:N`.
+    pub topology: Arc<Topology>,
+    /// Without one, work waits for a path, as it does for a stock peer.
+    pub has_stream: bool,
     /// The longest pause between two things that users or faults do.
     pub tempo: Duration,
     /// By host.
@@ -43,7 +48,7 @@ impl World {
     /// Draws the cluster, its queue sizes and its limits. No fault strikes yet.
     pub fn new(seed: u64, traced: bool) -> Rc<Self> {
         let (dice, now, millis) = (Dice::new(Dice::new(seed).roll()), Instant::now(), Duration::from_millis);
-        let (hosts, rails_per_host) = (dice.pick(&[2, 2, 3, 4, 5]), dice.pick(&[1, 1, 2]));
+        let (hosts, rails_per_host) = (dice.pick(&[2, 2, 3, 4, 5]), dice.pick(&[1, 2, 2, 3]));
         let mut settings = Settings::from_source(&|_| None).expect("the defaults are valid");
         settings.patience = dice.pick(&[millis(150), millis(30_000)]);
         settings.rdma.cq_depth = dice.pick(&[1, 2, 5, 7, 15, 16, 31, 100]);
@@ -61,6 +66,7 @@ impl World {
             pins: BTreeMap::new(),
             down_until: now,
             hung_until: now,
+            inactive_until: now,
         };
         let fabric = Fabric {
             now,
@@ -80,7 +86,23 @@ impl World {
         let (tempo, fabric) =
             (dice.pick(&[millis(1), millis(10), millis(300)]), Arc::new(Mutex::new(fabric)));
         let (engines, tasks, sleep, serial) = Default::default();
-        Rc::new(Self { dice, fabric, settings, hosts, rails_per_host, tempo, engines, tasks, sleep, serial })
+        let matrices = ["", r#"{"cpu:0": [["nic0"], ["nic1"]], "cpu:1": [["nic1", "nic2"], []]}"#];
+        let (topology, has_stream) =
+            (Arc::new(Topology::parse(dice.pick(&matrices)).unwrap()), !dice.one_in(3));
+        Rc::new(Self {
+            dice,
+            fabric,
+            settings,
+            hosts,
+            rails_per_host,
+            topology,
+            has_stream,
+            tempo,
+            engines,
+            tasks,
+            sleep,
+            serial,
+        })
     }
 
     /// Never held over a call into a rail.

@@ -5,11 +5,12 @@ use std::sync::atomic::AtomicBool;
 
 use super::abi::DeviceAttr;
 use super::context::Context;
+use super::library::created;
 use super::pin::Region;
-use super::port;
 use super::queues::VerbsQueues;
+use super::{pair, port};
 use crate::base::error::Result;
-use crate::link::rdma::nic::{Nic, NicInfo, NicOptions, Pin, Queues};
+use crate::link::rdma::nic::{Gid, Nic, NicInfo, NicOptions, Pin, Queues};
 use crate::memory::DmaBuf;
 
 #[derive(Clone)]
@@ -50,6 +51,29 @@ impl Nic for Device {
     ) -> Result<Box<dyn Pin>> {
         // SAFETY: the two contracts are the same.
         Ok(Box::new(unsafe { Region::register(self, Some(dmabuf), address, length, remote) }?))
+    }
+
+    fn is_active(&self) -> bool {
+        port::is_active(&self.context, self.info.port)
+    }
+
+    /// Making an address handle takes the same steps in the kernel, and needs no queue pair.
+    fn find_route(&self, gid: Gid, lid: u16) -> Result<()> {
+        let (context, mut address) = (&self.context, pair::address(&self.info, &self.options, gid, lid));
+        // SAFETY: the domain is alive, and `address` outlives the call.
+        match created(unsafe { (context.verbs.ibv_create_ah)(context.domain, &mut address) }) {
+            // SAFETY: the handle was just made, and nothing uses it.
+            Ok(handle) => {
+                context.log_if_leaked("an address handle", unsafe { (context.verbs.ibv_destroy_ah)(handle) })
+            }
+            Err(cause) if cause.raw_os_error() == Some(libc::ETIMEDOUT) => {
+                let failure = format_args!("{} gets no answer from its next hop", self.info.name);
+                return Err(pair::no_route(failure, &self.info, gid));
+            }
+            // Any other failure is quick, and connecting will judge it.
+            Err(_) => {}
+        }
+        Ok(())
     }
 
     fn open_queues(&self, depth: u32) -> Result<Box<dyn Queues>> {

@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 use libloading::Library;
 
 use super::abi::{
-    AsyncEvent, CompChannel, Context, Cq, Device, DeviceAttr, Gid, IBV_FORK_DISABLED, Mr, Pd, PortAttr, Qp,
-    QpAttr, QpInitAttr,
+    AhAttr, AsyncEvent, CompChannel, Context, Cq, Device, DeviceAttr, Gid, IBV_FORK_DISABLED, Mr, Pd,
+    PortAttr, Qp, QpAttr, QpInitAttr,
 };
 use crate::base::error::{Result, error};
 use crate::base::library::functions;
@@ -38,6 +38,8 @@ functions! {
         fn ibv_ack_cq_events(*mut Cq, c_uint);
         fn ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
         fn ibv_ack_async_event(*mut AsyncEvent);
+        fn ibv_create_ah(*mut Pd, *mut AhAttr) -> *mut c_void;
+        fn ibv_destroy_ah(*mut c_void) -> c_int;
         fn ibv_create_qp(*mut Pd, *mut QpInitAttr) -> *mut Qp;
         fn ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
         fn ibv_destroy_qp(*mut Qp) -> c_int;

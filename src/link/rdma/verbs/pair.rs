@@ -1,11 +1,12 @@
 //! The attributes that take a queue pair from state to state. No I/O.
 
 use std::ffi::c_int;
+use std::net::Ipv6Addr;
 
 use super::abi::{self, AhAttr, DeviceAttr, GlobalRoute, QpAttr};
 use super::port::mtu_code;
-use crate::base::error::{Result, error};
-use crate::link::rdma::nic::{FarEnd, NicInfo, NicOptions};
+use crate::base::error::{Error, Result, error};
+use crate::link::rdma::nic::{FarEnd, Gid, NicInfo, NicOptions};
 
 /// Mooncake's handshake carries no packet sequence number: both ends start at 0.
 const FIRST_PSN: u32 = 0;
@@ -44,6 +45,29 @@ pub fn to_init(options: &NicOptions) -> Transition {
     }
 }
 
+pub fn address(info: &NicInfo, options: &NicOptions, gid: Gid, lid: u16) -> AhAttr {
+    let grh = GlobalRoute {
+        dgid: abi::Gid { raw: gid },
+        sgid_index: info.gid_index,
+        hop_limit: HOP_LIMIT,
+        traffic_class: options.traffic_class,
+        ..GlobalRoute::default()
+    };
+    AhAttr {
+        grh,
+        dlid: lid,
+        sl: options.service_level,
+        is_global: 1,
+        port_num: options.port,
+        ..AhAttr::default()
+    }
+}
+
+pub fn no_route(failure: impl std::fmt::Display, info: &NicInfo, far: Gid) -> Error {
+    let (near, far) = (Ipv6Addr::from(info.gid), Ipv6Addr::from(far));
+    error!(Device, "{failure}; check that GID {near} can reach {far}, or choose another with MC_GID_INDEX")
+}
+
 /// Both ends must use one MTU, so each takes the lower of the two.
 pub fn to_receive(
     info: &NicInfo,
@@ -57,13 +81,6 @@ pub fn to_receive(
     if far.number > PAIR_NUMBER_MAX {
         return Err(error!(Protocol, "the peer's queue pair number {} is longer than 24 bits", far.number));
     }
-    let grh = GlobalRoute {
-        dgid: abi::Gid { raw: far.gid },
-        sgid_index: info.gid_index,
-        hop_limit: HOP_LIMIT,
-        traffic_class: options.traffic_class,
-        ..GlobalRoute::default()
-    };
     Ok(Transition {
         state_name: "ready-to-receive",
         attributes: QpAttr {
@@ -73,14 +90,7 @@ pub fn to_receive(
             rq_psn: FIRST_PSN,
             max_dest_rd_atomic: reads_in_flight(limits.max_qp_rd_atom),
             min_rnr_timer: RNR_TIMER_CODE,
-            ah_attr: AhAttr {
-                grh,
-                dlid: far.lid,
-                sl: options.service_level,
-                is_global: 1,
-                port_num: options.port,
-                ..AhAttr::default()
-            },
+            ah_attr: address(info, options, far.gid, far.lid),
             ..QpAttr::default()
         },
         mask: abi::IBV_QP_STATE

@@ -8,6 +8,7 @@ use super::gid;
 use super::library::check;
 use crate::base::error::{Result, error};
 use crate::link::rdma::nic::{NicInfo, NicOptions};
+use crate::link::rdma::sysfs::Sysfs;
 
 const MTUS: [(c_uint, u32); 5] = [
     (abi::IBV_MTU_256, 256),
@@ -27,10 +28,7 @@ pub fn describe(context: &Context, limits: &DeviceAttr, options: &NicOptions) ->
     if !(1..=count).contains(&number) {
         return Err(error!(Device, "it has no port {number}: set MC_IB_PORT between 1 and {count}"));
     }
-    let mut port = PortAttr::default();
-    // SAFETY: the context is open, and `port` is as large as what this symbol fills.
-    check(unsafe { (context.verbs.ibv_query_port)(context.raw, number, &mut port) })
-        .map_err(|cause| error!(Device, "cannot read the state of port {number}: {cause}"))?;
+    let port = query(context, number)?;
     require_active(number, port.state)?;
     if options.pkey_index >= port.pkey_tbl_len.max(1) {
         let (index, length) = (options.pkey_index, port.pkey_tbl_len.max(1));
@@ -45,12 +43,23 @@ pub fn describe(context: &Context, limits: &DeviceAttr, options: &NicOptions) ->
         gid: entry.gid,
         gid_index: entry.index,
         mtu_bytes: mtu_bytes(port.active_mtu, options.mtu_bytes)?,
-        // A device with no node reports -1, which does not parse.
-        numa_node: sysfs(context, "device/numa_node").and_then(|node| node.parse().ok()),
+        numa_node: Sysfs::default().nic(&context.name).node,
         speed_gbps: speed_gbps(port.active_width, port.active_speed),
         region_max_bytes: limits.max_mr_size,
         message_max_bytes: port.max_msg_sz,
     })
+}
+
+fn query(context: &Context, number: u8) -> Result<PortAttr> {
+    let mut port = PortAttr::default();
+    // SAFETY: the context is open, and `port` is as large as what this symbol fills.
+    check(unsafe { (context.verbs.ibv_query_port)(context.raw, number, &mut port) })
+        .map_err(|cause| error!(Device, "cannot read the state of port {number}: {cause}"))?;
+    Ok(port)
+}
+
+pub fn is_active(context: &Context, number: u8) -> bool {
+    query(context, number).is_ok_and(|port| port.state == abi::IBV_PORT_ACTIVE)
 }
 
 fn require_active(number: u8, state: c_uint) -> Result<()> {

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::io;
-use std::net::Ipv6Addr;
 use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::atomic::Ordering;
@@ -163,13 +162,8 @@ impl Queues for VerbsQueues {
         let (to_receive, to_send) = (pair::to_receive(info, options, limits, far)?, pair::to_send(limits));
         self.find(pair)?;
         // This is the step at which the kernel looks for a route to the peer.
-        self.modify(pair, to_receive).map_err(|failure| {
-            let (near, far) = (Ipv6Addr::from(self.device.info.gid), Ipv6Addr::from(far.gid));
-            error!(
-                Device,
-                "{failure}; check that GID {near} can reach {far}, or choose another with MC_GID_INDEX"
-            )
-        })?;
+        self.modify(pair, to_receive)
+            .map_err(|failure| pair::no_route(failure, &self.device.info, far.gid))?;
         self.modify(pair, to_send)
     }
 

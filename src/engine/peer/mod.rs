@@ -1,8 +1,12 @@
 //! One peer by name: where its work goes, and whom that work is bound to.
 
+mod routing;
+
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
+
+use routing::Route;
 
 use super::Engine;
 use super::descriptions::Described;
@@ -12,14 +16,14 @@ use crate::base::counters::Counters;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::metrics::PeerMeters;
 use crate::base::promise::Promise;
-use crate::base::sync::{lock, write};
+use crate::base::sync::lock;
 use crate::directory::Found;
-use crate::flow::{LaneId, Tracked};
+use crate::flow::Tracked;
+use crate::link::rdma::fan::Connection;
 use crate::link::remote::Staged;
 use crate::link::transfer::{Selection, Transfer, fenced, restarted};
 use crate::link::worker::Link;
 use crate::wire::Identity;
-use crate::wire::stream::NO_HORIZON;
 
 pub struct Peer {
     /// Never reused. Also the peer's lane in its stream worker.
@@ -60,7 +64,7 @@ impl Nature {
 #[derive(Default)]
 struct State {
     /// Where work goes, if not to the stream. Until the link is known, it waits in the stream's lane.
-    route: Option<(Arc<dyn Link>, LaneId)>,
+    route: Option<Route>,
     /// Work that touches these stays on the stream, whatever the route.
     staged: Staged,
     /// What all present work is bound to. Work that finds none is bound at the next connection.
@@ -132,7 +136,7 @@ impl Peer {
     pub fn own(key: u64, name: &str, local: Arc<dyn Link>) -> Self {
         let session = Some(Session { id: 0, up: Some((Reach::Own, Promise::default())) });
         Self {
-            state: Mutex::new(State { route: Some((local, 0)), session, ..State::default() }),
+            state: Mutex::new(State { route: Some(Route::Lane(local, 0)), session, ..State::default() }),
             ..Self::new(key, name)
         }
     }
@@ -164,15 +168,6 @@ impl Peer {
         lock(&self.state).session.is_none()
     }
 
-    fn stream(&self, engine: &Engine) -> (Arc<dyn Link>, LaneId) {
-        (engine.links.initiators.of(self.key).clone(), self.key)
-    }
-
-    /// Every lane that can hold work for this peer.
-    fn lanes(&self, engine: &Engine, state: &State) -> impl Iterator<Item = (Arc<dyn Link>, LaneId)> {
-        state.route.clone().into_iter().chain([self.stream(engine)])
-    }
-
     fn withdraw(&self, engine: &Engine, state: &State, selection: Selection, why: &Error) {
         self.lanes(engine, state).for_each(|(link, _)| link.withdraw(selection, why));
     }
@@ -188,9 +183,7 @@ impl Peer {
     /// Never waits for the peer. Gives the link that took the job.
     pub fn submit(self: &Arc<Self>, engine: &Arc<Engine>, job: Tracked<Transfer>) -> Arc<dyn Link> {
         let mut state = lock(&self.state);
-        let route = state.route.clone().filter(|_| !state.staged.is_touched_by(&job.job));
-        let (link, lane) = route.unwrap_or_else(|| self.stream(engine));
-        link.submit(lane, job);
+        let link = self.dispatch(engine, &mut state, job);
         self.ensure_session(engine, &mut state);
         drop(state);
         link.assist();
@@ -275,7 +268,7 @@ impl Peer {
 
     /// Puts a new connection to use. Gives its alarm, or `None` if the session has been ended meanwhile.
     pub(super) fn connect(
-        &self,
+        self: &Arc<Self>,
         engine: &Arc<Engine>,
         session: u64,
         connected: Connected,
@@ -311,12 +304,14 @@ impl Peer {
 
         let (alarm, initiator) = (Promise::default(), engine.links.initiators.of(self.key));
         match &way {
-            Way::Local => self.reroute(engine, state, (engine.links.local.of(0).clone(), 0)),
-            Way::Rdma => self.route_over_rdma(engine, state, &found, epoch, &alarm)?,
+            Way::Local => self.reroute(engine, state, Route::Lane(engine.links.local.of(0).clone(), 0)),
+            Way::Rdma => {
+                self.route_over_rdma(engine, state, Connection { found: &found, epoch, alarm: &alarm })?
+            }
             &Way::MooncakeTcp(address, dialect) => {
                 let link = engine.links.stock_initiators.of(self.key);
                 link.with(|link| link.attach(self.key, address, dialect, &found, &alarm))?;
-                self.reroute(engine, state, (link.clone(), self.key));
+                self.reroute(engine, state, Route::Lane(link.clone(), self.key));
             }
             Way::Stream | Way::None(_) => {}
         }
@@ -335,58 +330,6 @@ impl Peer {
         Ok(Some(alarm))
     }
 
-    fn route_over_rdma(
-        &self,
-        engine: &Engine,
-        state: &mut State,
-        found: &Found,
-        epoch: u64,
-        alarm: &Promise<Error>,
-    ) -> Result<()> {
-        let route =
-            engine.links.rdma.get().expect("a transport is never uninstalled").attach(found, epoch, alarm)?;
-        state.staged = Staged::of(&found.descriptor);
-        self.reroute(engine, state, route);
-        Ok(())
-    }
-
-    /// Whether some work goes over the stream although the peer is on RDMA.
-    pub(super) fn has_staged_memory(&self) -> bool {
-        !lock(&self.state).staged.is_empty()
-    }
-
-    /// Takes note of new staged memory, and gives the next alarm. `None` if that takes a new connection.
-    pub(super) fn restage(&self, engine: &Engine, session: u64, found: &Found) -> Option<Promise<Error>> {
-        let (state, alarm) = (&mut *lock(&self.state), Promise::default());
-        state.session.as_ref().filter(|current| current.id == session)?;
-        let epoch = state.bound.as_ref().filter(|bound| bound.start == Start::of(found))?.epoch;
-        let renewed =
-            engine.links.initiators.of(self.key).with(|initiator| initiator.renew_alarm(self.key, &alarm));
-        if renewed != Ok(true) || !found.descriptor.offers_rdma() {
-            return None;
-        }
-        self.route_over_rdma(engine, state, found, epoch, &alarm).ok()?;
-        state.session = Some(Session { id: session, up: Some((Reach::Stream, alarm.clone())) });
-        Some(alarm)
-    }
-
-    /// Sends the work that waits in the stream's lane, and all later work, another way.
-    /// Work for staged memory stays on the stream, or goes back there.
-    fn reroute(&self, engine: &Engine, state: &mut State, (link, lane): (Arc<dyn Link>, LaneId)) {
-        let (_moving, (stream, stream_lane)) = (write(&engine.links.moving), self.stream(engine));
-        let is_staged = |job: &Tracked<Transfer>| state.staged.is_touched_by(&job.job);
-        // Only the stream knows which regions a job that has begun there meant.
-        for job in stream.take_jobs(stream_lane, &|job| job.job.horizon == NO_HORIZON && !is_staged(job)) {
-            link.submit(lane, job);
-        }
-        // Two names for one engine share a lane there.
-        for job in link.take_jobs(lane, &|job| job.job.peer == self.key && job.is_settled() && is_staged(job))
-        {
-            stream.submit(stream_lane, job);
-        }
-        state.route = Some((link, lane));
-    }
-
     /// Takes the end of a connection or of an attempt. Gives whether the session is to try again.
     pub(super) fn lose(&self, engine: &Engine, session: u64, why: &Error, may_pass: bool) -> bool {
         let state = &mut *lock(&self.state);
@@ -397,6 +340,7 @@ impl Peer {
         self.disconnect(engine, why);
         state.waiters.drain(..).for_each(|waiter| waiter.set(Err(why.clone())));
         if may_pass && self.has_work(engine, state) {
+            state.doubt_ring(engine, why);
             return true;
         }
         self.reset(engine, state, why);

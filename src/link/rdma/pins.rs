@@ -1,0 +1,68 @@
+//! Pinning a region on every NIC, in as many parts as the NICs' limit on one pin makes necessary.
+
+use std::sync::Arc;
+
+use super::nic::{Nic, Pin};
+use crate::base::error::{Result, error};
+use crate::base::sys::page_bytes;
+use crate::memory::{DmaBuf, Exposure, KeyTable, Keys, RegionSpec};
+
+/// Each is an entry in the descriptor.
+const PARTS_MAX: u64 = 4096;
+
+/// Part by part, one for each NIC.
+pub type Pins = Vec<Box<dyn Pin>>;
+
+/// The most that one pin may hold. The same on all NICs, because a descriptor's entry has a key for each.
+pub fn part_bytes(nics: &[Arc<dyn Nic>], bound_bytes: u64) -> u64 {
+    let least = nics.iter().map(|nic| nic.info().region_max_bytes).fold(bound_bytes, u64::min);
+    let page = page_bytes() as u64;
+    (least - least % page).max(page)
+}
+
+/// Pins all of it or none.
+pub fn pin_all(
+    nics: &[Arc<dyn Nic>],
+    part_bytes: u64,
+    spec: &RegionSpec,
+    exposure: Option<&Exposure>,
+) -> Result<Pins> {
+    let parts = spec.length.div_ceil(part_bytes);
+    if parts > PARTS_MAX {
+        return Err(error!(
+            Limit,
+            "a region has at most {PARTS_MAX} parts of {part_bytes} bytes, which is the NICs' limit or \
+             MC_MAX_MR_SIZE; register less at once"
+        ));
+    }
+    let mut pins = Pins::new();
+    for offset in (0..parts).map(|part| part * part_bytes) {
+        let (start, length) = (spec.start + offset, part_bytes.min(spec.length - offset));
+        let dmabuf = exposure.and_then(|exposure| exposure.dmabuf.as_ref()).map(|whole| {
+            let fd = whole.fd.try_clone().map_err(|why| error!(Device, "cannot share its dmabuf: {why}"))?;
+            Ok(DmaBuf { fd, offset: whole.offset + offset })
+        });
+        let dmabuf = dmabuf.transpose()?;
+        for nic in nics {
+            // SAFETY: the user lends the range until it is unregistered, which drops the pin first.
+            pins.push(unsafe {
+                let by_address = || nic.pin(start, length, spec.remote_accessible);
+                match &dmabuf {
+                    Some(dmabuf) => {
+                        nic.pin_dmabuf(dmabuf, start, length, spec.remote_accessible).or_else(|first| {
+                            by_address()
+                                .map_err(|why| why.context(format_args!("as a dmabuf: {first}; by address")))
+                        })
+                    }
+                    None => by_address(),
+                }
+            }?);
+        }
+    }
+    Ok(pins)
+}
+
+pub fn keys_of(pins: &Pins, nics: usize, part_bytes: u64) -> KeyTable {
+    let keys = pins.iter().map(|pin| Keys { local: pin.local_key(), remote: pin.remote_key() }).collect();
+    KeyTable { part_bytes, nics, keys }
+}

@@ -1,0 +1,129 @@
+//! Cutting a job into pieces, and ending a descriptor that was cut once all its parts have ended.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use crate::base::error::Error;
+use crate::base::sync::lock;
+use crate::flow::Tracked;
+use crate::link::transfer::{Descriptor, Outcomes, Transfer};
+use crate::memory::Bindings;
+
+/// So that a lane that runs dry finds pieces on the others that have not begun.
+const PIECES_PER_LANE: u64 = 8;
+/// Bounds the wait for the last piece of a long job, until there would be more than `PIECES_MAX`.
+const PIECE_MINIMA_MAX: u64 = 64;
+const PIECES_MAX: u64 = 1024;
+
+/// What the dealer knows about a job's memory.
+pub trait Sorting {
+    /// Which lanes suit the descriptor from `offset` on, as a small number.
+    fn class_of(&mut self, job: &Transfer, descriptor: &Descriptor, offset: u64) -> usize;
+    /// Whether the target is known to take the whole range. If not, it must be refused whole.
+    fn may_cut(&self, descriptor: &Descriptor) -> bool;
+}
+
+/// The size of the pieces of a job of `bytes`.
+pub fn piece_bytes(bytes: u64, lanes: usize, min_bytes: u64) -> u64 {
+    let share = bytes / (lanes as u64 * PIECES_PER_LANE);
+    share.clamp(min_bytes, min_bytes * PIECE_MINIMA_MAX).max(bytes / PIECES_MAX)
+}
+
+/// Stands between the pieces and the batch.
+struct Joiner {
+    outcomes: Arc<dyn Outcomes>,
+    /// By task: how many parts have yet to end, and the first failure.
+    parts: Mutex<BTreeMap<u32, (u32, Option<Error>)>>,
+}
+
+impl Outcomes for Joiner {
+    fn end(&self, tasks: &mut dyn ExactSizeIterator<Item = u32>, failure: Option<Error>) {
+        let (mut ended, mut failed) = (Vec::with_capacity(tasks.len()), Vec::new());
+        let mut parts = lock(&self.parts);
+        for task in tasks {
+            match parts.get_mut(&task) {
+                None | Some((1, None)) => ended.push(task),
+                Some((1, Some(why))) => failed.push((task, why.clone())),
+                Some((left, why)) => (*left, *why) = (*left - 1, why.take().or_else(|| failure.clone())),
+            }
+        }
+        drop(parts);
+        failed.into_iter().for_each(|(task, why)| self.outcomes.end(&mut [task].into_iter(), Some(why)));
+        if !ended.is_empty() {
+            self.outcomes.end(&mut ended.into_iter(), failure);
+        }
+    }
+}
+
+struct Piece {
+    class: usize,
+    job: Transfer,
+    bytes: u64,
+    has_part: bool,
+}
+
+impl Piece {
+    fn new(class: usize, whole: &Transfer, room: usize) -> Self {
+        let job = Transfer {
+            peer_name: whole.peer_name.clone(),
+            peer_meters: whole.peer_meters.clone(),
+            descriptors: Vec::with_capacity(room),
+            bindings: Bindings::default(),
+            outcomes: whole.outcomes.clone(),
+            aims: whole.aims().clone().into(),
+            ticket: None,
+            ..*whole
+        };
+        Self { class, job, bytes: 0, has_part: false }
+    }
+
+    fn add(&mut self, whole: &Transfer, descriptor: &Descriptor, offset: u64, length: u64) {
+        let (local, remote) = (descriptor.local + offset, descriptor.remote + offset);
+        let binding = self.job.bindings.adopt(&whole.bindings, descriptor.binding, local, length);
+        self.job.descriptors.push(Descriptor { local, remote, length, binding, task: descriptor.task });
+        self.bytes = self.bytes.saturating_add(length);
+        self.has_part |= length < descriptor.length;
+    }
+}
+
+/// Gives pieces of about `piece_bytes`, each of one class, with that class. The job is untouched.
+pub fn split(
+    tracked: Tracked<Transfer>,
+    piece_bytes: u64,
+    sorting: &mut impl Sorting,
+) -> Vec<(usize, Tracked<Transfer>)> {
+    let whole = &tracked.job;
+    // `open` has, by class, the place of the piece that is being filled.
+    let (mut pieces, mut open, mut parts) = (Vec::<Piece>::new(), Vec::new(), BTreeMap::new());
+    for descriptor in &whole.descriptors {
+        let Descriptor { local, length, binding, task, .. } = *descriptor;
+        // Unregistering ends a descriptor at once only if each of its parts is in that region.
+        let is_cut = length / 2 >= piece_bytes
+            && whole.bindings.under(binding, local, length).count() <= 1
+            && sorting.may_cut(descriptor);
+        let count = if is_cut { length / piece_bytes } else { 1 };
+        parts.extend(is_cut.then_some((task, (count as u32, None))));
+        for part in 0..count {
+            let offset = part * piece_bytes;
+            let class = sorting.class_of(whole, descriptor, offset);
+            open.resize(open.len().max(class + 1), None);
+            let last: Option<usize> = open[class];
+            let place = last.filter(|&place| pieces[place].bytes < piece_bytes).unwrap_or_else(|| {
+                let room = last.map_or(0, |place| pieces[place].job.descriptors.len());
+                pieces.push(Piece::new(class, whole, room));
+                pieces.len() - 1
+            });
+            open[class] = Some(place);
+            pieces[place].add(
+                whole,
+                descriptor,
+                offset,
+                if part + 1 == count { length - offset } else { piece_bytes },
+            );
+        }
+    }
+    let joiner = Arc::new(Joiner { outcomes: whole.outcomes.clone(), parts: Mutex::new(parts) });
+    pieces.iter_mut().filter(|piece| piece.has_part).for_each(|piece| piece.job.outcomes = joiner.clone());
+    let (classes, jobs): (Vec<_>, Vec<_>) = pieces.into_iter().map(|piece| (piece.class, piece.job)).unzip();
+    classes.into_iter().zip(tracked.give_way_to(jobs)).collect()
+}

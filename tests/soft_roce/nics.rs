@@ -1,0 +1,261 @@
+//! Engines with two NICs each: spreading, failover, the way over TCP, and pins in parts.
+
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use weir::base::error::ErrorKind;
+use weir::engine::Span;
+use weir::link::rdma::discover::Discovered;
+use weir::link::rdma::nic::Nic;
+use weir::link::rdma::verbs;
+use weir::memory::RegionSpec;
+use weir::wire::Op;
+use weir::wire::topology::Topology;
+
+use super::accelerator::{Accelerator, DEVICE_START};
+use super::node::{Node, eventually, pattern};
+use super::{Fault, FaultyNic, IS_HOLDING, SMALL_PIN_BYTES, exchange};
+use crate::rig::{OPTIONS, in_guest, open};
+
+const BYTES: usize = 1 << 20;
+/// Pieces of 64 KiB.
+const SMALL_SLICES: (&str, &str) = ("MC_SLICE_SIZE", "16384");
+const BOTH: &str = r#"{"cpu:0": [["rxe0", "rxe1"], []]}"#;
+
+fn node_with(faults: [Fault; 2], matrix: &str, variables: &[(&str, &str)], memory: Vec<u8>) -> Node {
+    let (node, topology) = (Node::new(variables, memory), Topology::parse(matrix).unwrap());
+    let nic = |name: &str| {
+        Arc::new(FaultyNic(open(name, &OPTIONS), faults[usize::from(name == "rxe1")])) as Arc<dyn Nic>
+    };
+    let nics = topology.devices().into_iter().map(nic).collect();
+    node.engine.install_nics(Discovered { nics, topology }).unwrap();
+    node
+}
+
+/// Writes new bytes as blocks, and reads them back as one descriptor.
+fn round_trip(near: &mut Node, far: &mut Node, seed: u8) {
+    let (name, bytes) = (far.engine.name().to_owned(), pattern(seed, near.memory().len()));
+    near.memory().copy_from_slice(&bytes);
+    assert_eq!(near.transfer(&name, Op::Write, &near.blocks(far, 8192)), Ok(()));
+    assert!(far.memory() == bytes, "wrong bytes were written");
+    near.memory().fill(0);
+    assert_eq!(near.transfer(&name, Op::Read, &near.blocks(far, bytes.len())), Ok(()));
+    assert!(near.memory() == bytes, "wrong bytes were read");
+}
+
+fn over_tcp(node: &Node) -> u64 {
+    node.counter("tcp.write_bytes") + node.counter("tcp.read_bytes")
+}
+
+/// Two cables, `a` and `b`, each from a NIC of the near engine to one of the far engine's.
+struct Cables(&'static str);
+
+impl Cables {
+    fn lay(name: &'static str, subnet: u8) -> (Self, Node, Node) {
+        in_guest(&format!(
+            "at={subnet}
+             for cable in {name}a {name}b; do
+               echo \"link add ${{cable}}0 mtu 9000 up type veth peer name ${{cable}}1 mtu 9000
+                     link set ${{cable}}1 up
+                     addr add 198.51.100.$((at + 1))/30 dev ${{cable}}0
+                     addr add 198.51.100.$((at + 2))/30 dev ${{cable}}1\" | ip -batch -
+               for end in ${{cable}}0 ${{cable}}1; do
+                 echo 1 >/proc/sys/net/ipv4/conf/$end/accept_local
+                 rdma link add $end type rxe netdev $end
+               done
+               at=$((at + 4))
+             done"
+        ));
+        let node = |end| {
+            let (node, nics) = (
+                Node::new(&[SMALL_SLICES], vec![0; BYTES]),
+                ["a", "b"].map(|cable| format!("{name}{cable}{end}")),
+            );
+            let has_address =
+                |nic: &String| verbs::open(nic, &OPTIONS).is_ok_and(|nic| nic.info().gid[..10] == [0; 10]);
+            eventually("the ports", || nics.iter().all(has_address));
+            node.engine
+                .install_rdma(Topology::parse(&format!(r#"{{"cpu:0": [{nics:?}, []]}}"#)).unwrap())
+                .unwrap();
+            node
+        };
+        (Self(name), node(0), node(1))
+    }
+
+    /// What the kernel has seen the near end send.
+    fn sent(&self, cable: char) -> u64 {
+        let text = std::fs::read_to_string(format!("/sys/class/net/{}{cable}0/statistics/tx_bytes", self.0));
+        text.unwrap().trim().parse().unwrap()
+    }
+
+    /// Both ports notice.
+    fn set(&self, cable: char, state: &str) {
+        in_guest(&format!("ip link set {}{cable}0 {state}", self.0));
+    }
+
+    /// As a switch that drops everything: neither port notices.
+    fn set_silent(&self, cable: char, is_silent: bool) {
+        for end in 0..2 {
+            let path = format!("/proc/sys/net/ipv4/conf/{}{cable}{end}/accept_local", self.0);
+            std::fs::write(path, if is_silent { "0" } else { "1" }).unwrap();
+        }
+    }
+}
+
+/// Keeps round trips going while `fault` runs, and then until `is_over`.
+fn under_load(near: &mut Node, far: &mut Node, fault: impl FnOnce() + Send, is_over: impl Fn(&Node) -> bool) {
+    std::thread::scope(|scope| {
+        let (fault, mut seed) = (scope.spawn(fault), 0u8);
+        eventually("the effect", || {
+            let has_struck = fault.is_finished();
+            seed = seed.wrapping_add(1);
+            round_trip(near, far, seed);
+            has_struck && is_over(near)
+        });
+    });
+    assert_eq!(near.counter("descriptors.failed"), 0);
+}
+
+fn check_comes_back(
+    cables: &Cables,
+    cable: char,
+    near: &mut Node,
+    far: &mut Node,
+    mend: impl FnOnce() + Send,
+) {
+    let before = cables.sent(cable);
+    under_load(near, far, mend, |near| {
+        near.counter("rdma.peers_on_tcp") == 0 && cables.sent(cable) > before + BYTES as u64 / 4
+    });
+    let before = over_tcp(near);
+    round_trip(near, far, 0xff);
+    assert_eq!(over_tcp(near), before);
+}
+
+#[test]
+fn links_go_down_and_come_back_under_load() {
+    let (cables, mut near, mut far) = Cables::lay("loud", 0);
+    let (near, far) = (&mut near, &mut far);
+    under_load(near, far, || (), |_| cables.sent('a').min(cables.sent('b')) > BYTES as u64 / 4);
+    under_load(near, far, || cables.set('a', "down"), |near| near.counter("rdma.paths_down") > 0);
+    check_comes_back(&cables, 'a', near, far, || cables.set('a', "up"));
+    assert_eq!((over_tcp(near), near.counter("rdma.tcp_fallbacks")), (0, 0));
+
+    let device = Arc::new(Accelerator::holding(vec![0; BYTES]));
+    device.register_with(far);
+    let write_staged = |near: &mut Node, far: &Node, seed| {
+        near.memory().copy_from_slice(&pattern(seed, BYTES));
+        let before = over_tcp(near);
+        assert_eq!(exchange(far, DEVICE_START, near, BYTES as u64, true, false), Ok(()));
+        assert!(*device.memory.lock().unwrap() == pattern(seed, BYTES));
+        over_tcp(near) - before
+    };
+    assert_eq!(write_staged(near, far, 1), 0);
+
+    let cut_both = || ['a', 'b'].into_iter().for_each(|cable| cables.set(cable, "down"));
+    under_load(near, far, cut_both, |near| over_tcp(near) > 2 * BYTES as u64);
+    assert_eq!((near.counter("rdma.peers_on_tcp"), near.counter("rdma.tcp_fallbacks")), (1, 1));
+    assert_eq!(write_staged(near, far, 2), BYTES as u64);
+    check_comes_back(&cables, 'b', near, far, || cables.set('b', "up"));
+    eventually("the ring", || write_staged(near, far, 3) == 0);
+}
+
+#[test]
+fn links_that_fall_silent_under_load_are_left_and_taken_back() {
+    let (cables, mut near, mut far) = Cables::lay("mute", 8);
+    let (near, far) = (&mut near, &mut far);
+    round_trip(near, far, 1);
+    under_load(near, far, || cables.set_silent('a', true), |near| near.counter("rdma.paths_down") > 0);
+    assert_eq!(over_tcp(near), 0);
+    under_load(near, far, || cables.set_silent('b', true), |near| over_tcp(near) > 0);
+    assert!(near.counter("slices.replayed") > 0);
+    check_comes_back(&cables, 'a', near, far, || cables.set_silent('a', false));
+}
+
+#[test]
+fn a_nic_that_does_not_drain_loses_its_share_to_the_other() {
+    let variables = [SMALL_SLICES, ("WEIR_CQ_DEPTH", "8"), ("MC_TRANSFER_TIMEOUT", "1000")];
+    let near = node_with([Fault::HoldsCompletions, Fault::None], BOTH, &variables, pattern(1, 2 * BYTES));
+    let mut far = node_with([Fault::None; 2], BOTH, &[], vec![0; 2 * BYTES]);
+    let batch = near.start(far.engine.name(), Op::Write, &near.blocks(&far, 2 * BYTES));
+    eventually("three quarters", || near.counter("rdma.write_bytes") >= 3 * BYTES as u64 / 2);
+    assert_eq!(near.counter("descriptors.completed"), 0);
+    IS_HOLDING.store(false, SeqCst);
+    assert_eq!(near.finish(batch), Ok(()));
+    assert!(far.memory() == pattern(1, 2 * BYTES));
+    assert_eq!((near.counter("rdma.path_failures"), near.counter("slices.replayed")), (0, 0));
+}
+
+#[test]
+fn the_work_of_a_device_that_fails_goes_to_the_other() {
+    let mut near = node_with([Fault::Dies, Fault::None], BOTH, &[SMALL_SLICES], vec![0; BYTES]);
+    let mut far = node_with([Fault::None; 2], BOTH, &[], vec![0; BYTES]);
+    under_load(&mut near, &mut far, || (), |near| near.counter("rdma.paths_down") > 0);
+    assert!(near.counter("slices.replayed") > 0 && over_tcp(&near) == 0);
+}
+
+#[test]
+fn each_side_is_reached_through_the_nics_that_its_matrix_prefers() {
+    const PREFERS_0: &str = r#"{"cpu:0": [["rxe0"], ["rxe1"]], "cpu:1": [["rxe1"], ["rxe0"]]}"#;
+    const PREFERS_1: &str = r#"{"cpu:0": [["rxe1"], ["rxe0"]], "cpu:1": [["rxe0"], ["rxe1"]]}"#;
+    for is_local in [true, false] {
+        // Only the NIC for cpu:0 works, so any use of the other shows.
+        let mut near =
+            node_with([Fault::None, Fault::Unroutable], PREFERS_0, &[SMALL_SLICES], vec![0; BYTES / 4]);
+        let mut far = node_with([Fault::Unroutable, Fault::None], PREFERS_1, &[], vec![0; BYTES / 4]);
+        round_trip(&mut near, &mut far, 1);
+        assert_eq!((near.counter("rdma.path_failures"), near.counter("rdma.endpoints")), (0, 1));
+
+        let moved = if is_local { &near } else { &far };
+        moved.engine.unregister(&[moved.address]).unwrap();
+        // SAFETY: the node destroys its engine before its memory goes.
+        unsafe {
+            moved.engine.register(vec![RegionSpec::host(moved.address, BYTES as u64 / 4, "cpu:1", true)])
+        }
+        .unwrap();
+        under_load(&mut near, &mut far, || (), |near| near.counter("rdma.path_failures") > 0);
+    }
+}
+
+#[test]
+fn a_region_above_the_limit_of_a_nic_is_pinned_in_parts() {
+    let bytes = 16 * SMALL_PIN_BYTES as usize;
+    let mut near = node_with([Fault::None, Fault::SmallPins], BOTH, &[], vec![0; bytes]);
+    let mut far = node_with([Fault::None; 2], BOTH, &[("MC_MAX_MR_SIZE", "50000")], vec![0; bytes]);
+    round_trip(&mut near, &mut far, 1);
+    round_trip(&mut far, &mut near, 2);
+    assert_eq!((near.counter("rdma.queue_pair_errors"), over_tcp(&near), over_tcp(&far)), (0, 0, 0));
+    far.engine.unregister(&[far.address]).unwrap();
+    let last = Span { local: near.address, remote: far.address + bytes as u64 - 1, length: 1 };
+    assert_eq!(near.transfer(far.engine.name(), Op::Write, &[last]).unwrap_err().kind(), ErrorKind::Refused);
+}
+
+#[test]
+fn a_locked_memory_limit_that_only_one_nic_fits_in_leaves_nothing_pinned() {
+    const LIMITED: &str = "WEIR_TEST_MEMLOCK_IS_LIMITED";
+    if std::env::var_os(LIMITED).is_none() {
+        // Root ignores the limit, so the test runs again without that right.
+        let output = Command::new("setpriv")
+            .args(["--bounding-set=-ipc_lock", "prlimit", "--memlock=1572864"])
+            .arg(std::env::current_exe().unwrap())
+            .arg("a_locked_memory_limit_that_only_one_nic_fits_in")
+            .env(LIMITED, "1")
+            .output()
+            .unwrap();
+        return assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+    }
+    let mut memory = vec![0u8; BYTES];
+    let [mut near, mut far] = [(); 2].map(|()| node_with([Fault::None; 2], BOTH, &[], vec![0; 16384]));
+    let start = memory.as_mut_ptr() as u64;
+    // SAFETY: the memory outlives the engine.
+    let register =
+        |bytes| unsafe { near.engine.register(vec![RegionSpec::host(start, bytes, "cpu:0", true)]) };
+    let why = register(BYTES as u64).unwrap_err();
+    for part in ["rxe1 cannot pin 1048576 bytes", "(RLIMIT_MEMLOCK) is 1572864 bytes", "ulimit -l"] {
+        assert!(why.message().contains(part), "{why}");
+    }
+    // This fits only if the first NIC has let go.
+    assert_eq!((register(BYTES as u64 / 2), near.counter("regions")), (Ok(()), 2));
+    round_trip(&mut near, &mut far, 1);
+}
