@@ -153,7 +153,8 @@ impl Rail {
     }
 
     pub(super) fn take_down_stalled(&mut self, now: Instant) {
-        let limit = STALL_MIN.max(self.flow.patience() / 4);
+        // At the deadline the pairs are replaced, which would start this wait afresh, for ever.
+        let limit = STALL_MIN.max(self.flow.patience() / 4).min(self.flow.patience() / 2);
         let mut lanes = self.flow.busy_lanes();
         lanes.extend(self.probing.iter().filter(|&&lane| !self.flow.has_work(lane)));
         lanes.retain(|&lane| {

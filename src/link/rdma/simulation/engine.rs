@@ -53,6 +53,8 @@ pub struct RailThread {
     nic: Arc<dyn Nic>,
     /// While it sleeps: until when, if it has a timer.
     asleep: Cell<Option<Option<Instant>>>,
+    /// It no longer listens to its NIC.
+    is_off: Cell<bool>,
     pub stalled_until: Cell<Instant>,
     mender_calls: Receiver<LaneId>,
 }
@@ -83,7 +85,7 @@ impl Engine {
                 (Rail::new(index, nic.clone(), &around).unwrap(), channel());
             rail.call_mender = Box::new(move |lane| call.send(lane).unwrap());
             let (rail, stalled_until) = (Some(rail).into(), world.now().into());
-            RailThread { rail, nic, asleep: None.into(), stalled_until, mender_calls }
+            RailThread { rail, nic, asleep: None.into(), is_off: false.into(), stalled_until, mender_calls }
         };
         let threads = (0..world.rails_per_host).map(start_rail).collect();
         world.fabric().odds = odds;
@@ -151,14 +153,19 @@ impl Engine {
     pub fn turn_if_due(self: &Rc<Self>, world: &Rc<World>, index: usize, now: Instant) -> bool {
         let (thread, device) = (&self.threads[index], self.host * world.rails_per_host + index);
         let sleeps_on = |timer: Option<Instant>| {
-            timer.is_none_or(|timer| now < timer) && !world.fabric().devices[device].is_calling()
+            timer.is_none_or(|timer| now < timer)
+                && (thread.is_off.get() || !world.fabric().devices[device].is_calling())
         };
         if now < thread.stalled_until.get() || thread.asleep.get().is_some_and(sleeps_on) {
             return false;
         }
         match self.with(world, index, |rail| rail.turn(now)).expect("a host's present engine runs") {
             Pace::Moved | Pace::Watching => {}
-            Pace::Off => panic!("a rail gave up for good on a NIC that works"),
+            Pace::Off => {
+                assert!(world.fabric().devices[device].has_failed, "a rail gave up on a NIC that works");
+                thread.is_off.set(true);
+                thread.asleep.set(Some(None));
+            }
             Pace::Asleep(limit) => {
                 let fabric = world.fabric();
                 thread.asleep.set(Some(limit.map(|limit| fabric.now + limit)));

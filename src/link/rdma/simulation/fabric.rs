@@ -51,6 +51,10 @@ pub struct Device {
     pub inactive_until: Instant,
     /// It does not even flush.
     pub hung_until: Instant,
+    /// It refuses every call that makes or changes something, for good.
+    pub has_failed: bool,
+    /// Requests with bytes that it has sent or taken, and that have landed.
+    pub carried: u64,
 }
 
 #[derive(Default)]
@@ -283,6 +287,7 @@ impl Fabric {
         }
         self.pairs[id].expected += u64::from(!is_duplicate);
         self.ledger.landing(work.descriptor);
+        [device, self.pairs[id].far.0].into_iter().for_each(|end| self.devices[end].carried += 1);
         // SAFETY: the range is pinned, and the run has one thread.
         let memory = unsafe { bytes_at(range) };
         if write {

@@ -8,6 +8,7 @@ mod control;
 mod dice;
 mod engine;
 mod fabric;
+mod failover;
 mod ledger;
 mod nic;
 mod routing;
@@ -68,10 +69,12 @@ fn the_promises_hold_under_every_fault() {
         "a port reports that it is down",
         "a path is closed at its target",
         "a probe is answered",
+        "a NIC is taken back into use",
         "a job is submitted to the stream",
         "a job moves to the stream",
     ];
-    for what in script::FAULTS.map(|fault| fault.0).into_iter().chain(consequences) {
+    let faults = script::FAULTS.map(|fault| fault.0).into_iter().chain(failover::LOSSES.map(|loss| loss.0));
+    for what in faults.chain(consequences) {
         assert!(tally.contains_key(what), "no seed had this happen: {what}");
     }
     assert!(tally["descriptors completed"] > tally["descriptors failed"], "{tally:#?}");

@@ -39,7 +39,8 @@ impl Port {
     fn enter_or_refuse(&self, call: &str) -> Result<MutexGuard<'_, Fabric>> {
         let mut fabric = self.enter();
         let odds = fabric.odds.refusal;
-        let refuses = fabric.strikes(odds, "a verbs call is refused");
+        let refuses =
+            fabric.devices[self.device].has_failed || fabric.strikes(odds, "a verbs call is refused");
         if refuses { Err(error!(Device, "cannot {call}: {INJECTED}")) } else { Ok(fabric) }
     }
 

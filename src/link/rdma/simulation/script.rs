@@ -9,7 +9,7 @@ use super::engine::{Engine, name_of};
 use super::fabric::{Fabric, Odds};
 use super::ledger::{LENGTH_MAX, Order, REGIONS, ZONE_BYTES, overlap};
 use super::world::World;
-use super::{control, routing};
+use super::{control, failover, routing};
 use crate::base::counters::Counter;
 use crate::base::error::{Error, ErrorKind, error};
 use crate::base::sync::lock;
@@ -103,10 +103,7 @@ pub fn play(world: &Rc<World>) {
     };
     let (mut host, mut peer) = two_hosts();
     for _ in 0..10 + dice.below(50) {
-        // Time passes as the script sleeps. Its timer is a task like any other.
-        let (until, later) = (world.now() + dice.delay(world.tempo), world.clone());
-        world.spawn(async move { later.sleep(until.saturating_duration_since(later.now())).await });
-        world.run_until(|| world.now() >= until);
+        world.pass(dice.delay(world.tempo));
         // Faults matter most where work has just begun, so the same two hosts often come up again.
         (host, peer) = match dice.below(4) {
             0 => (host, peer),
@@ -137,12 +134,16 @@ pub fn play(world: &Rc<World>) {
     let failed_before = failed();
     settle(world, "a calm");
     assert_eq!(failed(), failed_before, "work failed in the calm");
+    if world.rails_per_host > 1 || world.has_stream {
+        failover::play(world);
+        assert_eq!(failed(), failed_before, "work failed with the loss of one NIC");
+    }
     world.engines.take().iter().for_each(|engine| engine.stop(world));
     world.fabric().ledger.assert_no_stray_byte();
 }
 
 /// All work ends, every credit comes back, and every rail falls asleep for good.
-fn settle(world: &Rc<World>, after: &str) {
+pub fn settle(world: &Rc<World>, after: &str) {
     world.fabric().trace(format_args!("waiting for the work to end, after {after}"));
     let limit = world.now() + RECOVERY_LIMIT;
     world.run_until(|| world.now() > limit);
@@ -153,7 +154,7 @@ fn settle(world: &Rc<World>, after: &str) {
     assert!(world.now() <= limit, "something keeps busy with no work to do");
 }
 
-fn a_device(world: &World, engine: &Engine) -> usize {
+pub fn a_device(world: &World, engine: &Engine) -> usize {
     engine.host * world.rails_per_host + world.dice.below(world.rails_per_host)
 }
 
@@ -167,7 +168,7 @@ fn a_range(world: &World, host: usize, length: u64) -> Range<u64> {
     first + offset..first + offset + length
 }
 
-fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, expires: bool) {
+pub fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, expires: bool) {
     let Some(session) = engine.sessions.borrow().get(&peer).cloned() else { return };
     let (dice, target, now) = (&world.dice, world.engine(peer), world.now());
     let (op, batch) = (dice.pick(&[Op::Read, Op::Write]), dice.below(BATCHES) as u64);

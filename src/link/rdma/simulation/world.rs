@@ -67,6 +67,8 @@ impl World {
             down_until: now,
             hung_until: now,
             inactive_until: now,
+            has_failed: false,
+            carried: 0,
         };
         let fabric = Fabric {
             now,
@@ -86,7 +88,7 @@ impl World {
         let (tempo, fabric) =
             (dice.pick(&[millis(1), millis(10), millis(300)]), Arc::new(Mutex::new(fabric)));
         let (engines, tasks, sleep, serial) = Default::default();
-        let matrices = ["", r#"{"cpu:0": [["nic0"], ["nic1"]], "cpu:1": [["nic1", "nic2"], []]}"#];
+        let matrices = ["", r#"{"cpu:0": [["nic0"], ["nic1"]], "cpu:1": [["nic1", "nic2"], ["nic0"]]}"#];
         let (topology, has_stream) =
             (Arc::new(Topology::parse(dice.pick(&matrices)).unwrap()), !dice.one_in(3));
         Rc::new(Self {
@@ -171,6 +173,13 @@ impl World {
         let rails = self.engines.borrow().iter().filter_map(|engine| engine.next_timer(now)).min();
         let task = self.tasks.borrow().first_key_value().map(|(key, _)| key.0);
         [rails, task, self.fabric().next_timer()].into_iter().flatten().min()
+    }
+
+    /// The script's sleep. Its timer is a task like any other.
+    pub fn pass(self: &Rc<Self>, time: Duration) {
+        let (until, later) = (self.now() + time, self.clone());
+        self.spawn(async move { later.sleep(until.saturating_duration_since(later.now())).await });
+        self.run_until(|| self.now() >= until);
     }
 
     /// Runs until `is_over`, which is asked before each step, or until nothing will ever happen again.
