@@ -242,6 +242,11 @@ impl<J: Job> Flow<J> {
         None
     }
 
+    /// Whether every credit is out.
+    pub fn is_exhausted(&self) -> bool {
+        self.credits.is_exhausted()
+    }
+
     /// Whether `next_turn` may have something to give.
     pub fn has_turns(&self) -> bool {
         !self.ready.is_empty() && !self.credits.is_exhausted()

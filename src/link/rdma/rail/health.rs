@@ -161,6 +161,13 @@ impl Rail {
             self.endpoint(lane).is_some_and(|endpoint| endpoint.is_busy() && now >= endpoint.heard_at + limit)
         });
         if !lanes.is_empty() {
+            // The others would each wait for a credit, and only then begin a silence of their own.
+            if self.flow.is_exhausted() {
+                for lane in self.flow.busy_lanes() {
+                    let is_up = self.route(lane).is_some_and(|route| !route.health.is_down());
+                    lanes.extend((is_up && !lanes.contains(&lane)).then_some(lane));
+                }
+            }
             let why = error!(Timeout, "{} has completed nothing for {limit:?}", self.nic.info().name);
             self.take_down(now, &lanes, &why, Symptom::Silence);
         }

@@ -51,7 +51,7 @@ pub struct Device {
     pub inactive_until: Instant,
     /// It does not even flush.
     pub hung_until: Instant,
-    /// It refuses every call that makes or changes something, for good.
+    /// It makes no queue pair again.
     pub has_failed: bool,
     /// Requests with bytes that it has sent or taken, and that have landed.
     pub carried: u64,

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::script::{a_device, settle, submit};
 use super::world::World;
-use crate::base::counters::Counter;
 use crate::link::rdma::nic::Event;
 
 /// The longer patience: work has to move before it could expire.
@@ -52,12 +51,13 @@ pub fn play(world: &Rc<World>) {
         restore(world, device);
         let carried = || world.fabric().devices[device].carried;
         let carried_before = carried();
-        let is_on_rdma = |host| world.engine(host).counters.get(Counter::RdmaPeersOnTcp) == 0;
+        let streamed = || world.fabric().tally.get("a job is submitted to the stream").copied();
         let is_back = (0..RETURN_ROUNDS_MAX).any(|_| {
             world.pass(Duration::from_secs(1));
+            let streamed_before = streamed();
             load();
             settle(world, "the NIC's return");
-            carried() > carried_before && is_on_rdma(host) && is_on_rdma(peer)
+            carried() > carried_before && streamed() == streamed_before
         });
         assert!(is_back, "a NIC that has recovered is not taken back into use");
         world.fabric().note("a NIC is taken back into use");

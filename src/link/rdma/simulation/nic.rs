@@ -39,8 +39,7 @@ impl Port {
     fn enter_or_refuse(&self, call: &str) -> Result<MutexGuard<'_, Fabric>> {
         let mut fabric = self.enter();
         let odds = fabric.odds.refusal;
-        let refuses =
-            fabric.devices[self.device].has_failed || fabric.strikes(odds, "a verbs call is refused");
+        let refuses = fabric.strikes(odds, "a verbs call is refused");
         if refuses { Err(error!(Device, "cannot {call}: {INJECTED}")) } else { Ok(fabric) }
     }
 
@@ -149,6 +148,9 @@ impl Queues for SimulatedQueues {
         let fabric = &mut *self.0.enter_or_refuse("create a queue pair")?;
         self.0.queue(fabric)?;
         let (id, device) = (fabric.pairs.len(), &mut fabric.devices[self.0.device]);
+        if device.has_failed {
+            return Err(error!(Device, "the device has failed: {INJECTED}"));
+        }
         let depth = match device.provider {
             Provider::Mlx5 => depth.next_power_of_two(),
             Provider::Rxe => (depth + 1).next_power_of_two() - 1,
