@@ -10,6 +10,7 @@ mod engine;
 mod fabric;
 mod failover;
 mod ledger;
+mod names;
 mod nic;
 mod routing;
 mod script;
