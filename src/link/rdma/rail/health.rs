@@ -157,9 +157,14 @@ impl Rail {
         let limit = STALL_MIN.max(self.flow.patience() / 4).min(self.flow.patience() / 2);
         let mut lanes = self.flow.busy_lanes();
         lanes.extend(self.probing.iter().filter(|&&lane| !self.flow.has_work(lane)));
-        lanes.retain(|&lane| {
-            self.endpoint(lane).is_some_and(|endpoint| endpoint.is_busy() && now >= endpoint.heard_at + limit)
-        });
+        let is_stalled = |rail: &mut Self, lane| {
+            rail.endpoint(lane).is_some_and(|endpoint| endpoint.is_busy() && now >= endpoint.heard_at + limit)
+        };
+        lanes.retain(|&lane| is_stalled(self, lane));
+        // It may be this process that was stopped, with the answers waiting unread.
+        while !lanes.is_empty() && self.reap(now) {
+            lanes.retain(|&lane| is_stalled(self, lane));
+        }
         if !lanes.is_empty() {
             // The others would each wait for a credit, and only then begin a silence of their own.
             if self.flow.is_exhausted() {
