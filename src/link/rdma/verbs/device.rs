@@ -62,9 +62,10 @@ impl Nic for Device {
         let (context, mut address) = (&self.context, pair::address(&self.info, &self.options, gid, lid));
         // SAFETY: the domain is alive, and `address` outlives the call.
         match created(unsafe { (context.verbs.ibv_create_ah)(context.domain, &mut address) }) {
-            // SAFETY: the handle was just made, and nothing uses it.
             Ok(handle) => {
-                context.log_if_leaked("an address handle", unsafe { (context.verbs.ibv_destroy_ah)(handle) })
+                // SAFETY: the handle was just made, and nothing uses it.
+                let code = unsafe { (context.verbs.ibv_destroy_ah)(handle) };
+                context.log_if_leaked("an address handle", code);
             }
             Err(cause) if cause.raw_os_error() == Some(libc::ETIMEDOUT) => {
                 let failure = format_args!("{} gets no answer from its next hop", self.info.name);
