@@ -2,10 +2,12 @@
 //!
 //! It has a thread of its own, so that no client and no long report holds up a handshake.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::Engine;
@@ -17,7 +19,7 @@ use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
 use crate::directory::server::listen;
 
-/// One more takes the place of the oldest, so that clients that linger cannot keep a scraper out.
+/// One more takes another's place, so that clients that linger cannot keep a scraper out.
 const CLIENTS_MAX: usize = 16;
 const REQUEST_MAX_BYTES: usize = 8 << 10;
 /// Prometheus' own default for a scrape.
@@ -26,6 +28,26 @@ const CLIENT_LIMIT: Duration = Duration::from_secs(10);
 pub struct MetricsPort {
     pub number: u16,
     runtime: Runtime,
+}
+
+struct Client {
+    address: IpAddr,
+    is_being_answered: Arc<AtomicBool>,
+    dismissal: Promise<()>,
+}
+
+/// Dismisses one from the address that has the most: if possible one that is idle, and else the oldest.
+fn make_room(clients: &mut Vec<Client>) {
+    clients.retain(|client| !client.dismissal.is_abandoned());
+    let claim = |client: &Client| {
+        let seats = clients.iter().filter(|other| other.address == client.address).count();
+        (Reverse(seats), client.is_being_answered.load(Relaxed))
+    };
+    if let Some(weakest) = (0..clients.len()).min_by_key(|&place| claim(&clients[place]))
+        && clients.len() >= CLIENTS_MAX
+    {
+        clients.remove(weakest).dismissal.set(());
+    }
 }
 
 impl MetricsPort {
@@ -56,7 +78,7 @@ impl Engine {
     }
 
     async fn accept_clients(self: Arc<Self>, listener: Socket, runtime: Runtime) {
-        let (mut clients, mut has_refused) = (VecDeque::<Promise<()>>::new(), false);
+        let (mut clients, mut has_refused) = (Vec::new(), false);
         loop {
             let Ok(socket) = when_ready(&listener, || listener.accept()).await else {
                 sleep(Duration::from_millis(100)).await;
@@ -64,14 +86,16 @@ impl Engine {
             };
             match socket.peer_address().ok().flatten().map(|address| address.ip().to_canonical()) {
                 Some(address) if self.directory.allows(address) => {
-                    clients.retain(|dismissal| !dismissal.is_abandoned());
-                    if clients.len() == CLIENTS_MAX {
-                        clients.pop_front().inspect(|oldest| oldest.set(()));
-                    }
+                    make_room(&mut clients);
+                    let answering = Arc::<AtomicBool>::default();
                     let (engine, dismissal) = (self.clone(), Promise::default());
-                    clients.push_back(dismissal.clone());
+                    clients.push(Client {
+                        address,
+                        is_being_answered: answering.clone(),
+                        dismissal: dismissal.clone(),
+                    });
                     runtime.spawn(unless(dismissal, async move {
-                        within(CLIENT_LIMIT, engine.answer_client(socket)).await;
+                        within(CLIENT_LIMIT, engine.answer_client(socket, &answering)).await;
                     }));
                 }
                 Some(address) => {
@@ -89,7 +113,7 @@ impl Engine {
         }
     }
 
-    async fn answer_client(&self, socket: Socket) -> io::Result<()> {
+    async fn answer_client(&self, socket: Socket, answering: &AtomicBool) -> io::Result<()> {
         const PLAIN: &str = "text/plain; charset=utf-8";
         let request = read_head(&socket).await?;
         let line = request.as_deref().and_then(|request| request.lines().next()).unwrap_or_default();
@@ -117,7 +141,9 @@ impl Engine {
              X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n",
             body.len()
         );
+        answering.store(true, Relaxed);
         send_all(&socket, (head + if method == Some("HEAD") { "" } else { &body }).as_bytes()).await?;
+        answering.store(false, Relaxed);
         sys::finish_sending(socket.as_raw_fd());
         // Closing with bytes unread would reset the connection, and the answer could be lost.
         for _ in 0..16 {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weir::base::error::ErrorKind;
-use weir::base::metrics::Figures;
+use weir::base::metrics::{Figures, LinkKind};
 use weir::engine::Span;
 use weir::wire::Op;
 
@@ -114,8 +114,8 @@ fn promtool_takes_the_text_whatever_a_peer_calls_itself() {
     node.transfer(peer.engine.name(), Op::Read, &node.blocks(&peer, 1024)).unwrap();
     node.transfer("127.0.0.1:1", Op::Read, &node.blocks(&peer, 1024)).unwrap_err();
     let (metrics, odd) = (node.engine.counters().metrics(), "a\"} 1\nweir_forged{b=\"\\ 鍵\0");
-    metrics.peer(odd).on(Some(weir::base::metrics::LinkKind::Tcp)).count_served(7);
-    metrics.conduit(Some(weir::base::metrics::LinkKind::Rdma), Some(odd)).meter.set_bytes_per_second(9);
+    metrics.peer(odd).on(Some(LinkKind::Tcp)).count_served(7);
+    metrics.conduit(Some(LinkKind::Rdma), Some(odd)).meter.set_bytes_per_second(9);
 
     let text = scrape(&node);
     let labels = format!("peer=\"{}\",link=\"tcp\"", peer.engine.name());
@@ -159,14 +159,23 @@ fn the_metrics_port_refuses_what_it_does_not_serve() {
 #[test]
 fn clients_that_linger_make_way_for_a_scraper() {
     let node = Node::new(&[PORTS], vec![0]);
+    // An answer larger than a connection's buffers.
+    for peer in 0..600 {
+        node.engine.counters().metrics().peer(&format!("{peer:250}")).on(Some(LinkKind::Tcp));
+    }
+    let (mut slow, mut answer) = (TcpStream::connect(("127.0.0.1", port_of(&node))).unwrap(), String::new());
+    slow.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    slow.read_exact(&mut [0]).unwrap();
     let idle = Vec::from_iter((0..40).map(|_| TcpStream::connect(("127.0.0.1", port_of(&node))).unwrap()));
-    assert!(scrape(&node).contains("weir_engine_info"));
+    assert!(ask("127.0.0.1", port_of(&node), "GET / HTTP/1.0\r\n\r\n").contains("404"));
+    slow.read_to_string(&mut answer).unwrap();
+    let (head, body) = answer.split_once("\r\n\r\n").unwrap();
+    assert!(head.contains(&format!("Length: {}\r", body.len())), "the answer was cut short");
     let is_open = |mut socket: &TcpStream| {
         socket.set_nonblocking(true).unwrap();
         socket.read(&mut [0]).is_err()
     };
-    // The scraper had the sixteenth place.
-    assert!(idle.iter().filter(|socket| is_open(socket)).count() <= 15);
+    assert!(idle.iter().filter(|socket| is_open(socket)).count() <= 16);
 }
 
 #[test]
