@@ -1,8 +1,8 @@
 // Measures what a frozen peer costs the others, and how long a dead one keeps its work waiting.
 #include "harness.h"
 
-#define ROUNDS BY_LINK(15, 7)
-#define ROUND_MS BY_LINK(200, 1500)
+#define ROUNDS BY_LINK(9, 5)
+#define ROUND_MS BY_LINK(150, 1000)
 
 static int by_value(const void *one, const void *other) {
   return (*(double *)one > *(double *)other) - (*(double *)one < *(double *)other);

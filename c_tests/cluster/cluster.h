@@ -44,8 +44,10 @@ typedef struct {
 typedef struct {
   // The router drops its packets.
   atomic_bool is_cut;
-  // Since when no answer can come; 0 if one can.
+  // Since when a fault has kept requests from being answered; 0 if none does.
   _Atomic int64_t silent_since_ms;
+  // When the router last delivered payload. The kernel of a host that is frozen or killed goes on sending.
+  _Atomic int64_t payload_ms;
   // No fault explains the failure of work that was submitted after this.
   _Atomic int64_t calm_from_ms;
   // Writes are numbered, across restarts.

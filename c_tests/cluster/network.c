@@ -6,6 +6,7 @@
 #include <linux/if_tun.h>
 #include <net/if.h>
 #include <netinet/ip.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/epoll.h>
@@ -26,7 +27,7 @@ static int home, arrivals;
 
 typedef struct {
   int64_t due_ms;
-  int to;
+  int from, to;
   ssize_t size;
   union {
     struct iphdr header;
@@ -44,6 +45,10 @@ const char *name_of(int host) {
 }
 
 static void deliver(const packet_t *packet) {
+  int ip_bytes = 4 * packet->header.ihl;
+  struct tcphdr tcp;
+  memcpy(&tcp, packet->bytes + ip_bytes, sizeof tcp);
+  if (packet->size > ip_bytes + 4 * tcp.doff) board->pairs[packet->from][packet->to].payload_ms = now_ms();
   // A device that is down refuses it.
   if (write(plugs[packet->to].device, packet->bytes, packet->size) < 0) board->tally.packets_dropped++;
 }
@@ -51,6 +56,7 @@ static void deliver(const packet_t *packet) {
 static void route(int from, packet_t *packet, uint64_t *dice) {
   uint32_t to = ntohl(packet->header.daddr) - FIRST_ADDRESS;
   if (packet->header.version != 4 || to >= HOSTS) return;
+  packet->from = from;
   packet->to = to;
   board->tally.packets++;
   unsigned loss = board->hosts[from].loss_percent + board->hosts[to].loss_percent, roll = draw(dice, 100);

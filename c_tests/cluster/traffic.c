@@ -1,4 +1,6 @@
 // A host's transfers, at most one with each peer, and the checks on their bytes and their ends.
+#include <sys/param.h>
+
 #include "cluster.h"
 
 // Fills a local buffer that Weir has given back, and a slot whose writer has been fenced off.
@@ -134,7 +136,8 @@ static void check_is_not_overdue(int peer) {
   int64_t began_ms = peers[peer].transfer.began_ms, since_ms = board->pairs[me][peer].silent_since_ms;
   if (now_ms() - began_ms > HANG_MS) FAIL("a transfer from host %d to %d hangs", me, peer);
   if (!since_ms || has_stalled_since(&board->hosts[me].pulse, began_ms)) return;
-  int64_t silence_ms = now_ms() - (began_ms > since_ms ? began_ms : since_ms);
+  int64_t heard_ms = board->pairs[peer][me].payload_ms;
+  int64_t silence_ms = now_ms() - MAX(MAX(began_ms, since_ms), heard_ms);
   CHECK_WITHIN(silence_ms, 0, DEADLINE_MS + LATENESS_MS);
   raise_to(&board->tally.silence_ms, silence_ms);
 }
