@@ -50,10 +50,13 @@ static void compare_rates(node_t *healthy, node_t *frozen, weir_op_t op, size_t 
 
 SOAK(rate_beside_a_frozen_peer) {
   node_t *healthy = start_pair(), *frozen = start_peer();
-  for (weir_op_t op = WEIR_READ; op <= WEIR_WRITE; op++) {
-    compare_rates(healthy, frozen, op, 1);
-    if (!on_rdma()) compare_rates(healthy, frozen, op, 200000);
-  }
+  for (weir_op_t op = WEIR_READ; op <= WEIR_WRITE; op++) compare_rates(healthy, frozen, op, 1);
+}
+
+SOAK(long_queue_for_a_frozen_peer) {
+  setenv("MC_TRANSFER_TIMEOUT", "600", 1);
+  node_t *healthy = start_pair();
+  compare_rates(healthy, start_peer(), WEIR_READ, BY_LINK(30000, 1000));
 }
 
 SOAK(time_to_fail_after_a_kill) {

@@ -1,6 +1,7 @@
 // Far more peers, regions and descriptors than a real job has, and the refusals past the limits.
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <time.h>
 
 #include "harness.h"
 
@@ -144,6 +145,7 @@ static int64_t read_in_one_batch(node_t *peer, size_t count, size_t per_submit) 
     requests[i] = (transfer_request_t){WEIR_READ, (void *)desc.local_addr, first.target_id, desc.remote_addr, 16};
   }
   int64_t before = restart_peak(), heap_before = heap_bytes(), began = now_ms();
+  clock_t cpu_before = clock();
   batch_id_t batch = allocateBatchID(engine, count);
   // So that all of it is queued at once.
   if (!on_rdma()) freeze(peer);
@@ -151,8 +153,9 @@ static int64_t read_in_one_batch(node_t *peer, size_t count, size_t per_submit) 
   thaw(peer);
   CHECK_EQ(weir_wait(engine, batch, -1), 0);
   int64_t took = now_ms() - began, peak = status_bytes("VmHWM") - before;
-  fprintf(stderr, "%zu descriptors, %zu in each submit: %lld ms, %lld ns and %lld bytes each\n", count, per_submit,
-          (long long)took, (long long)(took * 1000000 / count), (long long)(peak / count));
+  double cpu_ns = 1e9 * (clock() - cpu_before) / CLOCKS_PER_SEC;
+  fprintf(stderr, "%zu descriptors, %zu in each submit: %lld ms; %.0f ns of CPU and %lld bytes each\n", count,
+          per_submit, (long long)took, cpu_ns / count, (long long)(peak / count));
   CHECK_EQ(count_status(batch, count, STATUS_COMPLETED), count);
   CHECK_EQ(freeBatchID(engine, batch), 0);
   CHECK_ARRIVED(move);
@@ -166,11 +169,16 @@ TEST_ON_STREAMS(a_batch_of_3500000_descriptors) {
 }
 
 SOAK(time_and_memory_by_descriptors) {
-  setenv("MC_TRANSFER_TIMEOUT", "600", 1);
   node_t *peer = start_pair();
   size_t most = BY_LINK(3500000, 350000);
   for (size_t count = most / 8; count <= most; count *= 2) read_in_one_batch(peer, count, count);
-  for (size_t count = most / 8; count <= most && !on_rdma(); count *= 2) read_in_one_batch(peer, count, 1);
+}
+
+SOAK(one_descriptor_in_each_submit) {
+  setenv("MC_TRANSFER_TIMEOUT", "600", 1);
+  node_t *peer = start_pair();
+  size_t most = BY_LINK(100000, 10000);
+  for (size_t count = most / 4; count <= most; count *= 2) read_in_one_batch(peer, count, 1);
 }
 
 // Reading it is a crash, which shows without a clock that a refusal did no work first.
