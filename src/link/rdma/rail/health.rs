@@ -31,6 +31,9 @@ pub struct Health {
     failed_probes: u32,
     /// An attempt whose writes went unanswered. They can land until the peer has closed its end.
     pub unconfirmed: Option<u64>,
+    /// How long earlier pairs, which never even flushed, were silent. The peer can replace pairs
+    /// sooner than a stall shows.
+    pub unheard_for: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,7 +94,11 @@ impl Rail {
         let mut lanes = lanes.to_vec();
         lanes.retain(|&lane| self.mark_down(now, lane, why, symptom));
         self.close(now, &lanes);
-        lanes.into_iter().for_each(|lane| self.tend(lane));
+        for lane in lanes {
+            // A probe gets the whole wait.
+            self.route(lane).into_iter().for_each(|route| route.health.unheard_for = Duration::ZERO);
+            self.tend(lane);
+        }
     }
 
     /// The far NIC has answered a probe.
@@ -158,7 +165,9 @@ impl Rail {
         let mut lanes = self.flow.busy_lanes();
         lanes.extend(self.probing.iter().filter(|&&lane| !self.flow.has_work(lane)));
         let is_stalled = |rail: &mut Self, lane| {
-            rail.endpoint(lane).is_some_and(|endpoint| endpoint.is_busy() && now >= endpoint.heard_at + limit)
+            let left = limit
+                .saturating_sub(rail.route(lane).map_or(Duration::ZERO, |route| route.health.unheard_for));
+            rail.endpoint(lane).is_some_and(|endpoint| endpoint.is_busy() && now >= endpoint.heard_at + left)
         };
         lanes.retain(|&lane| is_stalled(self, lane));
         // It may be this process that was stopped, with the answers waiting unread.

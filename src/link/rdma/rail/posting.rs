@@ -1,6 +1,6 @@
 //! Posting chains under credits, and reaping their completions.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Rail;
 use crate::base::counters::Counter;
@@ -143,6 +143,7 @@ impl Rail {
         }
         let path = self.paths.get_mut(&lane).expect("a live endpoint has a path");
         let Some((endpoint, route)) = path.endpoint.as_mut().zip(path.route.as_mut()) else { return };
+        route.health.unheard_for = Duration::ZERO;
         endpoint.drained = id == request_id(endpoint.attempt, endpoint.sequence);
         let ends_here =
             |(_, chain): &mut (Burst, Chain)| chain.requests.last().is_some_and(|last| last.id == id);

@@ -65,6 +65,9 @@ impl Rail {
                 continue;
             };
             self.attempts.remove(&endpoint.attempt);
+            if let Some(route) = self.route(*lane).filter(|_| is_flushing(&endpoint)) {
+                route.health.unheard_for += now.saturating_duration_since(endpoint.heard_at);
+            }
             endpoint.probe.into_iter().for_each(|credit| self.flow.give_back_spare(credit));
             if endpoint.chains.iter().any(|(_, chain)| chain.requests[0].write) {
                 self.route(*lane)

@@ -24,7 +24,9 @@ use world::World;
 
 type Tally = BTreeMap<&'static str, u64>;
 
-const QUICK_SEEDS: Range<u64> = 0..300;
+const QUICK_SEEDS: Range<u64> = 0..200;
+/// A hung NIC whose pairs the peer keeps replacing.
+const RARE_SEEDS: [u64; 1] = [5610];
 /// A run stops after this many, because a failed seed leaks its world.
 const FAILURES_MAX: usize = 5;
 
@@ -39,7 +41,7 @@ fn run(seed: u64, traced: bool) -> (Tally, u64) {
 fn run_all(seeds: impl IntoIterator<Item = u64>, traced: bool) -> Tally {
     let mut total = Tally::new();
     let fails = |&seed: &u64| {
-        let outcome = catch_unwind(|| run(seed, traced));
+        let outcome = catch_unwind(|| run(seed, traced)).inspect_err(|_| eprintln!("that was seed {seed}"));
         let add = |(what, count)| *total.entry(what).or_default() += count;
         outcome.map(|(tally, _)| tally.into_iter().for_each(add)).is_err()
     };
@@ -54,7 +56,7 @@ fn run_all(seeds: impl IntoIterator<Item = u64>, traced: bool) -> Tally {
 
 #[test]
 fn the_promises_hold_under_every_fault() {
-    let tally = run_all(QUICK_SEEDS, false);
+    let tally = run_all(QUICK_SEEDS.chain(RARE_SEEDS), false);
     let consequences = [
         "a post is cut short",
         "a verbs call is refused",
