@@ -33,9 +33,9 @@ pub enum Conflict {
 }
 
 impl Aims {
-    /// Each success is followed by one `release`.
+    /// Each success is followed by one `release`, with the start of the whole registration.
     pub fn claim(&mut self, region: &RemoteRegion) -> Result<(), Conflict> {
-        let RemoteRegion { start, end, registration, .. } = *region;
+        let RemoteRegion { whole: (start, end), registration, .. } = *region;
         if self.horizon.is_some_and(|horizon| registration > horizon) {
             return Err(Conflict::Settled);
         }
@@ -62,12 +62,18 @@ impl Aims {
         claim.has_landed |= has_landed;
     }
 
+    /// Whether anything of the job has been posted to one of these regions.
+    pub fn touches(&self, regions: &RemoteMap) -> bool {
+        self.claims
+            .iter()
+            .any(|(&start, claim)| regions.overlapping(start, claim.end - start).next().is_some())
+    }
+
     /// The ranges, in order, of the regions that the job means and `map` lacks.
     pub fn lost_in(&self, map: &RemoteMap) -> Vec<(u64, u64)> {
         let is_lost = |&(&start, claim): &(&u64, &Claim)| {
-            let listed =
-                map.locate(start, 1, 0).map(|region| (region.start, region.end, region.registration));
-            claim.has_landed && listed != Some((start, claim.end, claim.registration))
+            let listed = map.locate(start, 1, 0).map(|region| (region.whole, region.registration));
+            claim.has_landed && listed != Some(((start, claim.end), claim.registration))
         };
         self.claims.iter().filter(is_lost).map(|(&start, claim)| (start, claim.end)).collect()
     }

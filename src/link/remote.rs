@@ -17,6 +17,8 @@ pub struct RemoteRegion {
     pub key: u32,
     /// Tells two registrations of one address apart, whatever the NIC: Weir's generation, or stock's first key.
     pub registration: u64,
+    /// The start and end of that registration. A Weir peer lists one that it has pinned in parts as several regions.
+    pub whole: (u64, u64),
     /// Its place in the descriptor.
     pub listed_at: u32,
     pub is_staged: bool,
@@ -78,6 +80,7 @@ impl RemoteMap {
                     .weir_generation
                     .or(buffer.rkey.first().map(|&key| key.into()))
                     .unwrap_or(0),
+                whole: (buffer.addr, end),
                 listed_at,
                 is_staged: buffer.weir_staged,
             })
@@ -85,6 +88,15 @@ impl RemoteMap {
         let mut regions: Vec<_> = usable.collect();
         regions.sort_by_key(|region| region.start);
         regions.dedup_by(|next, kept| next.start < kept.end);
+        let is_weirs = |region: &RemoteRegion| {
+            found.descriptor.buffers[region.listed_at as usize].weir_generation.is_some()
+        };
+        for parts in regions.chunk_by_mut(|one, next| {
+            one.end == next.start && one.registration == next.registration && is_weirs(one)
+        }) {
+            let whole = (parts[0].start, parts[parts.len() - 1].end);
+            parts.iter_mut().for_each(|part| part.whole = whole);
+        }
         Self { regions, last_hit: Cell::new(0), asked_at: found.asked_at }
     }
 
@@ -98,15 +110,20 @@ impl RemoteMap {
     /// The region that holds byte `offset` of a range, provided that the whole range is registered.
     pub fn locate(&self, address: u64, length: u64, offset: u64) -> Option<RemoteRegion> {
         let end = address.checked_add(length)?;
-        let (mut covered, mut holder) = (address, None);
-        for region in self.regions[self.index_of(address)?..].iter().take(RUN_REGIONS_MAX) {
-            if covered >= end || region.start > covered {
+        let first = &self.regions[self.index_of(address)?];
+        let mut covered = first.whole.1;
+        for _ in 1..RUN_REGIONS_MAX {
+            if covered >= end {
                 break;
             }
-            holder = holder.or(Some(*region).filter(|region| address + offset < region.end));
-            covered = region.end;
+            covered = self.regions[self.index_of(covered)?].whole.1;
         }
-        holder.filter(|_| covered >= end)
+        let holder = if address + offset < first.end {
+            first
+        } else {
+            &self.regions[self.index_of(address + offset)?]
+        };
+        (covered >= end).then_some(*holder)
     }
 
     /// The region where the slice starts, and the slice cut to end within it. Holds the job if a
@@ -170,6 +187,7 @@ impl RemoteMap {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::link::aims::{Aims, Conflict};
     use crate::wire::descriptor::{Buffer, Descriptor, Device};
 
     fn map(buffers: &[(u64, u64, u32)]) -> RemoteMap {
@@ -177,6 +195,7 @@ mod tests {
             addr,
             length,
             rkey: vec![0, key],
+            weir_generation: Some(key.into()),
             ..Buffer::default()
         };
         let devices = ["a", "b"].map(|name| Device { name: name.into(), ..Device::default() }).into();
@@ -203,6 +222,21 @@ mod tests {
         {
             assert_eq!(key(address, length, 0), None, "{address} {length}");
         }
+    }
+
+    #[test]
+    fn the_parts_of_a_registration_are_one_to_a_range_and_to_a_job() {
+        let in_parts =
+            |generation| map(&(1..=1000).map(|part| (10 * part, 10, generation)).collect::<Vec<_>>());
+        let (old, new, mut aims) = (in_parts(1), in_parts(2), Aims::default());
+        assert_eq!(old.locate(10, 10_000, 9999).map(|part| part.start), Some(10_000));
+        assert_eq!(old.locate(10, 10_001, 0), None);
+        let [first, last] = [(&old, 10), (&new, 10_000)].map(|(map, at)| map.locate(at, 1, 0).unwrap());
+        assert_eq!([aims.claim(&first), aims.claim(&last)], [Ok(()), Err(Conflict::Open)]);
+        aims.release(first.whole.0, true);
+        assert_eq!(aims.claim(&last), Err(Conflict::Settled));
+        assert_eq!((aims.lost_in(&old), aims.lost_in(&new)), (vec![], vec![(10, 10_010)]));
+        assert!(aims.touches(&old) && !aims.touches(&map(&[(20_000, 10, 3)])));
     }
 
     #[test]

@@ -114,7 +114,6 @@ fn under_load(near: &mut Node, far: &mut Node, fault: impl FnOnce() + Send, is_o
             has_struck && is_over(near)
         });
     });
-    assert_eq!(near.counter("descriptors.failed"), 0);
 }
 
 fn check_comes_back(
@@ -170,7 +169,14 @@ fn links_that_fall_silent_under_load_are_left_and_taken_back() {
     assert_eq!(over_tcp(near), 0);
     under_load(near, far, || cables.set_silent('b', true), |near| over_tcp(near) > 0);
     assert!(near.counter("slices.replayed") > 0);
-    check_comes_back(&cables, 'a', near, far, || cables.set_silent('a', false));
+
+    // Nothing is submitted meanwhile, so only the backlog on TCP has the path probed.
+    let backlog = near.start(far.engine.name(), Op::Read, &near.blocks(far, BYTES).repeat(100_000));
+    cables.set_silent('a', false);
+    eventually("the return", || near.counter("rdma.peers_on_tcp") == 0);
+    assert_eq!(near.counter("descriptors.failed"), 0);
+    near.engine.cancel(backlog).unwrap();
+    check_comes_back(&cables, 'a', near, far, || ());
 }
 
 #[test]

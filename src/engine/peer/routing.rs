@@ -154,7 +154,7 @@ impl Peer {
                 alarm.set(error!(Stale, "the paths to its device memory have changed"));
             }
         }
-        steered.pause
+        steered.pause.or_else(|| state.fan().filter(|_| stream.has_work(lane))?.linger())
     }
 
     /// The rail and the peer's NIC for a stream over RDMA, if any path may work.

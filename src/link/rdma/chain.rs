@@ -31,7 +31,7 @@ pub struct Chain {
     /// One for each slice of the burst.
     pub requests: Vec<WorkRequest>,
     leases: Vec<Lease>,
-    /// For each run of requests in one remote region: where it begins, and the start of the region.
+    /// For each run of requests in one remote registration: where it begins, and where that starts.
     pub claims: Vec<(usize, u64)>,
     pub block: Option<Block>,
     /// The user memory that `block` stands in for.
@@ -100,7 +100,7 @@ impl ChainBuilder<'_> {
                 return cut;
             }
         };
-        if self.chain.claims.last().is_some_and(|&(_, start)| start == remote.start) {
+        if self.chain.claims.last().is_some_and(|&(_, start)| start == remote.whole.0) {
             return self.add_request(job, slice, &remote);
         }
         match self.aims.claim(&remote) {
@@ -114,8 +114,8 @@ impl ChainBuilder<'_> {
         }
         let (place, cut) = (self.chain.requests.len(), self.add_request(job, slice, &remote));
         match cut {
-            Cut::Take(_) => self.chain.claims.push((place, remote.start)),
-            _ => self.aims.release(remote.start, false),
+            Cut::Take(_) => self.chain.claims.push((place, remote.whole.0)),
+            _ => self.aims.release(remote.whole.0, false),
         }
         cut
     }

@@ -3,24 +3,32 @@
 //! Connecting does that too, but waits a second for a neighbour that is silent, and would hold the
 //! rail and the control thread meanwhile. After a look-up it finds the answer in the kernel's cache.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 
-use super::nic::Nic;
+use super::nic::{Gid, Nic};
 use crate::base::error::Result;
+use crate::base::sync::lock;
 use crate::directory::blocking::Blocking;
 use crate::wire::descriptor::decode_gid;
 use crate::wire::handshake::Handshake;
 
+/// Then they are all forgotten.
+const SILENT_MAX: usize = 16_384;
+
+/// One for each NIC, so that a dead link holds up no other.
 #[derive(Clone)]
 pub struct Lookup {
     nic: Arc<dyn Nic>,
-    /// Apart for each NIC, so that a dead link holds up no other.
-    threads: Arc<Blocking>,
+    /// The second is for silent NICs, which are probed again and again, so that they hold up only each other.
+    threads: Arc<[Blocking; 2]>,
+    /// Those whose last look-up failed.
+    silent: Arc<Mutex<BTreeSet<Gid>>>,
 }
 
 impl Lookup {
     pub fn new(nic: Arc<dyn Nic>) -> Self {
-        Self { nic, threads: Arc::default() }
+        Self { nic, threads: Arc::default(), silent: Arc::default() }
     }
 
     /// Fails if the message offers queue pairs on a NIC that does not answer.
@@ -28,7 +36,17 @@ impl Lookup {
         let is_offer =
             message.reply_msg.is_empty() && !message.qp_num.is_empty() && message.ready_ack != Some(true);
         let Some(gid) = decode_gid(&message.local_gid).filter(|_| is_offer) else { return Ok(()) };
-        let (nic, lid) = (self.nic.clone(), message.local_lid);
-        self.threads.run(move || nic.find_route(gid, lid))?.get().await
+        let (nic, silent, lid) = (self.nic.clone(), self.silent.clone(), message.local_lid);
+        let threads = &self.threads[usize::from(lock(&silent).contains(&gid))];
+        let look_up = move || {
+            let (found, mut silent) = (nic.find_route(gid, lid), lock(&silent));
+            if found.is_ok() {
+                silent.remove(&gid);
+            } else if silent.insert(gid) && silent.len() > SILENT_MAX {
+                silent.clear();
+            }
+            found
+        };
+        threads.run(look_up)?.get().await
     }
 }

@@ -210,6 +210,7 @@ impl Fan {
         // A job that has been on a lane before must get its horizon there.
         if self.terms.has_stream && is_uniform && self.is_cut_off(class) && job.job.aims.get().is_none() {
             self.note_fallback(class);
+            self.watch.call();
             return Submitted::Stream(Box::new(job));
         }
         let (bytes, min_bytes) = (job.job.total_bytes(), self.terms.piece_min_bytes);

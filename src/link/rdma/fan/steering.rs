@@ -61,6 +61,11 @@ impl Fan {
         steered
     }
 
+    /// A pause for a steward that `steer` has let go, while the stream has work: paths are probed meanwhile.
+    pub fn linger(&self) -> Option<Duration> {
+        (self.on_stream.is_some() && self.watch.book()).then_some(PAUSE_MAX)
+    }
+
     /// Whether some of its work belongs on a better rank, or on a path with half as much to do.
     fn is_overloaded(&self, path: usize) -> bool {
         self.lanes[path].iter().flat_map(|lane| &lane.classes).any(|&class| {

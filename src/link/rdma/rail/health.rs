@@ -70,6 +70,7 @@ impl Rail {
     pub(super) fn mark_down(&mut self, now: Instant, lane: LaneId, why: &Error, symptom: Symptom) -> bool {
         let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return false };
         if !route.is_watched() {
+            route.health.wants_probe = false;
             return false;
         }
         let health = &mut route.health;
@@ -175,8 +176,8 @@ impl Rail {
             lanes.retain(|&lane| is_stalled(self, lane));
         }
         if !lanes.is_empty() {
-            // The others would each wait for a credit, and only then begin a silence of their own.
-            if self.flow.is_exhausted() {
+            // If the whole NIC is silent, the others would each wait for a credit, and only then begin a silence of their own.
+            if self.flow.is_exhausted() && self.answered_at.is_none_or(|at| now >= at + limit) {
                 for lane in self.flow.busy_lanes() {
                     let is_up = self.route(lane).is_some_and(|route| !route.health.is_down());
                     lanes.extend((is_up && !lanes.contains(&lane)).then_some(lane));

@@ -84,6 +84,8 @@ pub struct Rail {
     /// Lanes that want a probe, or have one out.
     probing: BTreeSet<LaneId>,
     completions: Vec<Completion>,
+    /// The last success on any path.
+    answered_at: Option<Instant>,
     moved_at: Option<Instant>,
     events_due: Option<Instant>,
     tick_due: Option<Instant>,
@@ -138,6 +140,7 @@ impl Rail {
             broken: Vec::new(),
             probing: BTreeSet::new(),
             completions: Vec::new(),
+            answered_at: None,
             moved_at: None,
             events_due: None,
             tick_due: None,

@@ -138,7 +138,9 @@ impl Rail {
 
     fn complete(&mut self, now: Instant, Completion { id, status }: Completion) {
         let Some(&lane) = self.attempts.get(&attempt_of(id)) else { return };
-        if status != Status::Success {
+        if status == Status::Success {
+            self.answered_at = Some(now);
+        } else {
             self.mark_broken(lane, Failure::Completion { id, status });
         }
         let path = self.paths.get_mut(&lane).expect("a live endpoint has a path");

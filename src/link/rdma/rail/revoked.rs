@@ -20,9 +20,13 @@ impl Rail {
         self.close(self.nic.now(), closed);
         let route = self.paths.get_mut(&lane).and_then(|path| path.route.as_mut());
         let route = route.expect("closing keeps the route");
-        // A revoked key can look like silence.
-        route.health.struck_at = None;
-        self.flow.visit(lane, |job| fail_in_revoked_regions(job, &route.remote));
+        self.flow.visit(lane, |job| {
+            // A revoked key can look like silence.
+            if job.job.aims.get().is_some_and(|aims| lock(aims).touches(missing)) {
+                route.health.struck_at = None;
+            }
+            fail_in_revoked_regions(job, &route.remote);
+        });
         self.reopen(closed);
     }
 }
