@@ -39,6 +39,8 @@ pub struct Spare(());
 pub(super) struct Share {
     slices: u32,
     bytes: u64,
+    /// What it may hold beyond `lane_bytes`, because its path is long.
+    pub path_bytes: u64,
 }
 
 impl Share {
@@ -76,7 +78,7 @@ impl Credits {
 
     /// How many slices the lane's next burst may have.
     pub fn room(&self, share: &Share) -> u32 {
-        if share.bytes + u64::from(self.limits.burst_bytes) > self.limits.lane_bytes {
+        if share.bytes + u64::from(self.limits.burst_bytes) > self.limits.lane_bytes + share.path_bytes {
             return 0;
         }
         let fair = fair_share(self.limits.pool_slices - self.in_use, share.slices);

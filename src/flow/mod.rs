@@ -207,6 +207,11 @@ impl<J: Job> Flow<J> {
         self.change(lane, |lane, _| lane.open = open);
     }
 
+    /// Lets the lane whose turn it is have `bytes` more out: those that are on the wire, and in nobody's way.
+    pub fn allow_for_path(&mut self, turn: &Turn, bytes: u64) {
+        self.lanes.entry(turn.lane).and_modify(|lane| lane.share.path_bytes = bytes);
+    }
+
     /// Lets the jobs that were held have turns again.
     pub fn release(&mut self, lane: LaneId) {
         self.change(lane, |lane, _| lane.release());

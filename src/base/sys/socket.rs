@@ -151,6 +151,25 @@ pub fn finish_sending(socket: RawFd) {
     unsafe { libc::shutdown(socket, libc::SHUT_WR) };
 }
 
+/// The shortest that a TCP connection has seen. `None` if the kernel does not tell.
+pub fn least_round_trip(socket: RawFd) -> Option<std::time::Duration> {
+    // SAFETY: all zeros is a valid value, and the kernel writes no more than `length` bytes of it.
+    let info = unsafe {
+        let (mut info, mut length) =
+            (zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as libc::socklen_t);
+        check(libc::getsockopt(
+            socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut length,
+        ))
+        .ok()?;
+        info
+    };
+    (info.tcpi_min_rtt != u32::MAX).then(|| std::time::Duration::from_micros(info.tcpi_min_rtt.into()))
+}
+
 /// What a TCP socket has sent, or holds, that the peer has not acknowledged. A FIN counts as one.
 pub fn unacknowledged_bytes(socket: RawFd) -> io::Result<libc::c_int> {
     let mut bytes: libc::c_int = 0;

@@ -10,6 +10,8 @@ use crate::wire::Op;
 
 /// Read past what is needed, so that a small frame and its payload take one call.
 const READ_AHEAD_BYTES: usize = 8 << 10;
+/// The same where a call costs less than copying the payload twice.
+const READ_AHEAD_IN_MEMORY_BYTES: usize = 128;
 /// Frames with no payload gather up to here, and then leave in one call.
 const HEADS_MAX_BYTES: usize = 32 << 10;
 
@@ -20,6 +22,7 @@ pub struct Channel {
     heads_sent: usize,
     pub outgoing: Chunk,
     ahead: Vec<u8>,
+    ahead_bytes: usize,
     unread: std::ops::Range<usize>,
     pub incoming: Chunk,
     pub dock: Dock,
@@ -50,13 +53,14 @@ fn blame(fault: &mut Option<Op>, op: Op, failure: io::Error) -> Error {
 impl Channel {
     pub fn new(pipe: Box<dyn Pipe>, dock: Dock) -> Self {
         let (heads, outgoing, incoming) = Default::default();
-        let ahead = vec![0; READ_AHEAD_BYTES];
+        let ahead_bytes = if pipe.is_in_memory() { READ_AHEAD_IN_MEMORY_BYTES } else { READ_AHEAD_BYTES };
         Self {
             pipe,
             heads,
             heads_sent: 0,
             outgoing,
-            ahead,
+            ahead: vec![0; ahead_bytes],
+            ahead_bytes,
             unread: 0..0,
             incoming,
             dock,
@@ -130,7 +134,7 @@ impl Channel {
         while self.unread.len() < bytes && self.may_receive() {
             self.ahead.copy_within(self.unread.clone(), 0);
             self.unread = 0..self.unread.len();
-            self.ahead.resize(bytes.max(READ_AHEAD_BYTES), 0);
+            self.ahead.resize(bytes.max(self.ahead_bytes), 0);
             self.ahead.shrink_to(READ_AHEAD_BYTES);
             let room = &mut self.ahead[self.unread.end..];
             // SAFETY: the one vector is `room`.
@@ -174,7 +178,7 @@ impl Channel {
         while self.incoming.remaining() > 0 && self.may_receive() {
             let mut vectors = Vec::new();
             if self.incoming.vectors(&mut vectors) {
-                vectors.push(vector(self.ahead.as_mut_ptr(), READ_AHEAD_BYTES));
+                vectors.push(vector(self.ahead.as_mut_ptr(), self.ahead_bytes));
             }
             // SAFETY: the vectors are the chunk's and `ahead`, and neither changes before the call returns.
             let received = unsafe { self.pipe.receive(&vectors) }

@@ -6,6 +6,7 @@ pub mod switchboard;
 
 use std::io;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use super::transfer::{LinkKind, Selection, Transfer, locally_unregistered};
 use crate::base::error::Error;
@@ -49,6 +50,16 @@ pub trait Pipe: Send {
 
     /// The socket.
     fn fd(&self) -> RawFd;
+
+    /// With nothing queued.
+    fn round_trip(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Whether it moves bytes, and knows of them, without a system call.
+    fn is_in_memory(&self) -> bool {
+        false
+    }
 
     /// They raise edge-triggered events for `handle_event`.
     fn event_fds(&self) -> Vec<RawFd> {

@@ -19,12 +19,15 @@ use crate::memory::Staging;
 
 /// That one turn serves, which bounds how long the lock is held however many peers are busy.
 const TURN_LINES: usize = 16;
+/// How long other events may wait while only lines that need none are awake.
+const EVENTS_DELAY: Duration = Duration::from_micros(20);
 /// How long a silent peer may keep staging blocks that others are waiting for.
 const STALL_MAX: Duration = Duration::from_secs(1);
 
 pub struct Switchboard<S> {
     poll: Poll,
     events: Events,
+    polled_at: Instant,
     pub lines: BTreeMap<u64, Line<S>>,
     /// In the order of their turns.
     awake: VecDeque<u64>,
@@ -49,6 +52,7 @@ impl<S> Switchboard<S> {
         Ok(Self {
             poll: Poll::new()?,
             events: Events::with_capacity(256),
+            polled_at: Instant::now(),
             lines: BTreeMap::new(),
             awake: VecDeque::new(),
             holding: BTreeMap::new(),
@@ -93,8 +97,13 @@ impl<S> Switchboard<S> {
         Some(line)
     }
 
-    /// Takes the waiting events, and gives the lines to serve in this turn.
-    pub fn begin_turn(&mut self, now: Instant) -> Vec<u64> {
+    fn take_events(&mut self, now: Instant) {
+        let needs_none = |id: &u64| self.lines[id].channel.pipe.is_in_memory();
+        if now < self.polled_at + EVENTS_DELAY && !self.awake.is_empty() && self.awake.iter().all(needs_none)
+        {
+            return;
+        }
+        self.polled_at = now;
         // The only failure is EINTR, which leaves no events.
         let _ = self.poll.poll(&mut self.events, Some(Duration::ZERO));
         for event in &self.events {
@@ -104,6 +113,11 @@ impl<S> Switchboard<S> {
                 self.awake.extend(line.moved_at.replace(now).is_none().then_some(id));
             }
         }
+    }
+
+    /// Takes the waiting events, and gives the lines to serve in this turn.
+    pub fn begin_turn(&mut self, now: Instant) -> Vec<u64> {
+        self.take_events(now);
         self.wake_ups.take().into_iter().for_each(|id| _ = self.wake(now, id));
         self.evict_stalled(now);
         let chosen: Vec<u64> = self.awake.iter().copied().take(TURN_LINES).collect();

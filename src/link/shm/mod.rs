@@ -74,6 +74,10 @@ impl Pipe for ShmPipe {
         self.socket.as_raw_fd()
     }
 
+    fn is_in_memory(&self) -> bool {
+        true
+    }
+
     unsafe fn send(&mut self, vectors: &[libc::iovec]) -> io::Result<usize> {
         // SAFETY: the caller's contract.
         match unsafe { self.rings.send(vectors, || wake_peer(&self.socket)) }? {

@@ -12,7 +12,7 @@ use super::next_frame;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
-use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Outcome, Turn};
+use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Limits, Outcome, Turn};
 use crate::link::pipe::loading::Loading;
 use crate::link::pipe::switchboard::{Line, Switchboard};
 use crate::link::pipe::{self, LIMITS, STAGED_AHEAD, TURN_BURSTS};
@@ -29,6 +29,12 @@ const _: () = assert!(
 );
 
 const _: () = assert!(LIMITS.lane_slices as u64 <= wire::UNANSWERED_MAX);
+
+/// What a small transfer may have to wait behind. It keeps a device busy, and the wire as well.
+const QUEUED_BYTES: u64 = (STAGED_AHEAD as u64 + 1) * LIMITS.burst_bytes as u64;
+/// About what one core sends. So much more may be out for each microsecond of a round trip, up to the limit.
+const PATH_BYTES_PER_MICROSECOND: u64 = 4096;
+const PATH_MAX_BYTES: u64 = 60 << 20;
 
 /// Waiting to be sent to one peer.
 const NOTICES_MAX: usize = 65_536;
@@ -52,6 +58,7 @@ struct Connection {
     storing: VecDeque<(Burst, Vec<Outcome>, Chunk)>,
     notices: VecDeque<(Notice, Delivery)>,
     alarm: Promise<Error>,
+    path_bytes: u64,
     /// Reads and writes sent so far.
     requests: u64,
     /// The newest generation that the target is known to have had.
@@ -63,10 +70,15 @@ enum Awaited {
     Notice(Delivery),
 }
 
+fn path_bytes(round_trip: Duration) -> u64 {
+    (round_trip.as_micros() as u64).saturating_mul(PATH_BYTES_PER_MICROSECOND).min(PATH_MAX_BYTES)
+}
+
 impl Initiator {
     pub fn new(patience: Duration, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
         let gauges = Gauges { in_use: Some(Counter::StreamCreditsInUse), high_water: None };
-        let flow = Flow::new(LIMITS, patience, counters.clone(), gauges);
+        let flow =
+            Flow::new(Limits { lane_bytes: QUEUED_BYTES, ..LIMITS }, patience, counters.clone(), gauges);
         Ok(Self { board: Switchboard::new(staging, counters.clone())?, flow, counters })
     }
 
@@ -81,6 +93,7 @@ impl Initiator {
             receiving: None,
             notices: VecDeque::new(),
             alarm: alarm.clone(),
+            path_bytes: path_bytes(pipe.round_trip()),
             requests: 0,
             horizon,
         };
@@ -192,6 +205,7 @@ impl Line<Connection> {
     }
 
     fn post(&mut self, now: Instant, flow: &mut Flow<Transfer>, turn: Turn) -> Result<()> {
+        flow.allow_for_path(&turn, self.state.path_bytes);
         let chunk = &mut self.state.loading.next;
         let burst = flow.cut(now, turn, |job, slice| match job.op {
             Op::Write if !job.add_local(chunk, 0, slice) => Cut::Refuse(locally_unregistered()),

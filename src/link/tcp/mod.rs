@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
 
 use super::pipe::{Needs, Pipe};
 use super::transfer::LinkKind;
@@ -37,6 +38,10 @@ impl Pipe for TcpPipe {
 
     fn fd(&self) -> RawFd {
         self.socket.as_raw_fd()
+    }
+
+    fn round_trip(&self) -> Duration {
+        sys::least_round_trip(self.fd()).unwrap_or_default()
     }
 
     unsafe fn send(&mut self, vectors: &[libc::iovec]) -> io::Result<usize> {

@@ -189,6 +189,7 @@ impl Chunk {
     /// They stay valid until the chunk is next changed. Gives whether that was all of them.
     pub fn vectors(&mut self, vectors: &mut Vec<libc::iovec>) -> bool {
         let end = self.parts.len().min(self.next + VECTORS_MAX - 1 - vectors.len());
+        vectors.reserve(end - self.next + 1);
         for index in self.next..end {
             let (start, bytes) = self.piece(index);
             vectors.push(vector(start, bytes));
