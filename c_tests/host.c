@@ -50,6 +50,11 @@ TEST_ON_STREAMS(a_fault_that_repeats_does_not_flood_the_log) {
   CHECK(log.matches > 0);
 }
 
+static bool is_forked_child;
+
+// A child has its parent's memory but not the threads that hold it, which LeakSanitizer would take for leaks.
+int __lsan_is_turned_off(void) { return is_forked_child; }
+
 TEST_BOTH_WAYS(fork_in_mid_transfer) {
   node_t *peer = start_pair();
   move_t busy = new_large_move(self, peer, op), later = new_move(self, peer, op, 8, 4 * KIB);
@@ -57,6 +62,7 @@ TEST_BOTH_WAYS(fork_in_mid_transfer) {
   pid_t child = fork();
   CHECK(child >= 0);
   if (child == 0) {
+    is_forked_child = true;
     CHECK_FAILS(move_sync(later, PATIENCE_MS), WEIR_SYNC_PARAM_INVALID, "fork");
     CHECK_FAILS(weir_cancel(engine, batch), WEIR_ERR_INVALID, "fork");
     CHECK_FAILS(unregisterLocalMemory(engine, busy.local.start), -1, "fork");

@@ -48,8 +48,9 @@ TEST(to_oneself) {
 }
 
 static char *long_text(size_t length) {
-  char *text = calloc(length + 1, 1);
-  CHECK(text);
+  static char text[2 * MIB + 1];
+  CHECK(length < sizeof text);
+  text[length] = 0;
   for (size_t i = 0; i < length; i++) text[i] = (char)(1 + i % 251);
   return text;
 }

@@ -28,6 +28,8 @@ pub struct Settings {
     /// What peers must prove that they hold.
     pub key: Option<Key>,
     pub same_host: bool,
+    /// Workers for streams in each direction, and so the most streams to one peer.
+    pub lanes: usize,
     pub force_tcp: bool,
     pub force_rdma: bool,
     /// Answer for a peer's buffers from its last descriptor.
@@ -105,6 +107,13 @@ pub struct NicOptions {
     pub relaxed_ordering: bool,
 }
 
+/// A host runs an engine for each of its eight accelerators.
+const CORES_PER_LANE: usize = 8;
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 /// Looks a variable up.
 struct Source<'a>(&'a dyn Fn(&str) -> Option<String>);
 
@@ -165,6 +174,9 @@ impl Settings {
                 .then(|| Key::load(&source.text("WEIR_KEY_FILE").unwrap_or_default()))
                 .transpose()?,
             same_host: source.switch("WEIR_SAME_HOST")?.unwrap_or(true),
+            lanes: source
+                .number("WEIR_LANES", 1..=32)?
+                .unwrap_or_else(|| (cores() / CORES_PER_LANE).clamp(1, 16)),
             force_tcp: source.is_set("MC_FORCE_TCP"),
             force_rdma: source.is_set("MC_FORCE_HCA"),
             keep_descriptions: !source.is_set("MC_DISABLE_METACACHE"),

@@ -1,23 +1,25 @@
 //! The engine's workers, and what must reach all of them.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock, RwLock};
 
 use crate::base::error::Error;
 use crate::base::runtime::destroyed;
 use crate::base::settings::Settings;
 use crate::base::sync::read;
+use crate::base::sys;
 use crate::link::local::Local;
 use crate::link::mooncake_tcp;
 use crate::link::rdma::Rdma;
+use crate::link::rdma::sysfs::Sysfs;
 use crate::link::stream::initiator::Initiator;
 use crate::link::stream::target::{Served, Target};
 use crate::link::transfer::Selection;
 use crate::link::worker::{Driven, Machine, Worker};
 
-/// Workers of each kind over pipes: one for this many cores, up to the limit.
-const CORES_PER_WORKER: usize = 8;
-const WORKERS_MAX: usize = 4;
+/// In each direction. A stock peer is served by only one.
+const STOCK_WORKERS_MAX: usize = 4;
 
 pub struct Links {
     pub local: Pool<Local>,
@@ -51,6 +53,10 @@ impl<M: Machine> Pool<M> {
         self.0.iter().map(|worker| &**worker)
     }
 
+    fn keep_on(&self, cpus: &[usize]) {
+        self.each().for_each(|worker| worker.keep_on(cpus));
+    }
+
     fn driven(&self) -> impl Iterator<Item = &dyn Driven> {
         self.each().map(|worker| worker as &dyn Driven)
     }
@@ -64,8 +70,7 @@ impl<M: Machine> Drop for Pool<M> {
 
 impl Links {
     pub fn start(served: &Served, settings: &Settings) -> io::Result<Self> {
-        let count = (std::thread::available_parallelism().map_or(1, usize::from) / CORES_PER_WORKER)
-            .clamp(1, WORKERS_MAX);
+        let (count, stock_count) = (settings.lanes, settings.lanes.min(STOCK_WORKERS_MAX));
         let (regions, counters) = (|| served.regions.clone(), || served.counters.clone());
         let staging = || served.staging.clone();
         Ok(Self {
@@ -74,15 +79,27 @@ impl Links {
                 Initiator::new(settings.patience, staging(), counters())
             })?,
             targets: Pool::start("weir-target", count, || Target::new(served.clone()))?,
-            stock_initiators: Pool::start("weir-to-stock", count, || {
+            stock_initiators: Pool::start("weir-to-stock", stock_count, || {
                 mooncake_tcp::initiator::Initiator::new(settings, staging(), counters())
             })?,
-            stock_targets: Pool::start("weir-from-stock", count, || {
+            stock_targets: Pool::start("weir-from-stock", stock_count, || {
                 mooncake_tcp::target::Target::new(regions(), staging(), counters())
             })?,
             rdma: OnceLock::new(),
             moving: RwLock::new(()),
         })
+    }
+
+    /// Keeps the threads that move TCP's bytes on the NUMA node of the NIC that has this address, if one has.
+    pub fn keep_near(&self, host: &str) {
+        let (sysfs, Ok(host)) = (Sysfs::default(), host.parse::<IpAddr>()) else { return };
+        let interface = sys::interface_addresses(|_| true).into_iter().find(|(_, address)| *address == host);
+        let Some(node) = interface.and_then(|(name, _)| sysfs.node_of_interface(&name)) else { return };
+        let cpus = sysfs.cpus_of(node);
+        self.initiators.keep_on(&cpus);
+        self.targets.keep_on(&cpus);
+        self.stock_initiators.keep_on(&cpus);
+        self.stock_targets.keep_on(&cpus);
     }
 
     fn carriers(&self) -> impl Iterator<Item = &dyn Driven> {

@@ -141,6 +141,7 @@ impl Engine {
             counters: counters.clone(),
         };
         let links = Links::start(&served, &settings).map_err(cannot_start)?;
+        links.keep_near(&address.host);
         let engine = Arc::new(Self {
             peers: RwLock::new(PeerTable::new(&own.name, &links)),
             own,

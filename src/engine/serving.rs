@@ -72,11 +72,14 @@ impl Engine {
     }
 
     fn accept(self: &Arc<Self>, caller: Caller) -> Result<()> {
+        if caller.hello.extra && !self.has_room_for_lanes() {
+            return caller.refuse("the engine has too many streams to take an extra lane");
+        }
         let presence = Box::new(self.presence_of(caller.hello.identity));
-        // All connections from one engine meet in one worker, so that a new one can close the old.
+        // All connections of one channel meet in one worker, so that a new one can close the old.
         self.links
             .targets
-            .of(caller.hello.identity.0 as u64)
+            .of((caller.hello.identity.0 as u64).wrapping_add(caller.hello.channel))
             .with(|target| target.accept(caller, presence))?
     }
 

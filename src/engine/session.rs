@@ -19,7 +19,7 @@ use crate::directory::Found;
 use crate::link::mooncake_tcp::Dialect;
 use crate::link::remote::Staged;
 use crate::link::stream::greeting::{Welcomed, dial_shm, dial_tcp};
-use crate::link::transfer::LinkKind;
+use crate::link::transfer::{LinkKind, restarted};
 use crate::wire::descriptor::Descriptor;
 use crate::wire::rpc::Kind;
 use crate::wire::stream::{Hello, VERSION};
@@ -107,7 +107,7 @@ async fn stay_connected(
 
 /// A healthy stream is replaced when its peer first has staged memory, and that must lose no notice.
 async fn hang_up_between_notices(engine: &Engine, peer: &Peer, session: u64, why: &Error) -> Result<()> {
-    let initiator = engine.links.initiators.of(peer.key);
+    let initiator = peer.initiator(engine);
     while peer.has_session(session)
         && !initiator.with(|initiator| initiator.disconnect_between_notices(Instant::now(), peer.key, why))?
     {
@@ -119,7 +119,10 @@ async fn hang_up_between_notices(engine: &Engine, peer: &Peer, session: u64, why
 async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     let attempt = engine.last_attempt.fetch_add(1, Relaxed) + 1;
     let found = engine.directory.find(&peer.name, &engine.introduction()).await?;
-    let over_rdma = engine.links.rdma.get().is_some() && found.descriptor.offers_rdma();
+    if peer.rank > 0 && found.descriptor.identity().is_none_or(|identity| identity == engine.own.identity) {
+        return Err(restarted());
+    }
+    let over_rdma = peer.rank == 0 && engine.links.rdma.get().is_some() && found.descriptor.offers_rdma();
     let Some(weir) = found.descriptor.weir.clone() else {
         let way = if over_rdma { Way::Rdma } else { way_to_stock(engine, &found).await? };
         match way {
@@ -147,8 +150,9 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
         versions: vec![VERSION],
         name,
         identity,
-        channel: channel.finish(),
+        channel: channel.finish().wrapping_add(peer.rank),
         attempt,
+        extra: peer.is_spare(),
         auth: Vec::new(),
         ring,
     };
@@ -175,7 +179,9 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
         );
     }
     let link = if over_rdma { LinkKind::Rdma } else { stream.pipe.kind() };
-    note_choice(engine, peer, &found, link, shm_failure);
+    if peer.rank == 0 {
+        note_choice(engine, peer, &found, link, shm_failure);
+    }
     Ok(Connected { found, stream: Some(stream), way: if over_rdma { Way::Rdma } else { Way::Stream } })
 }
 

@@ -54,6 +54,7 @@ impl Plan {
             outcomes: batch.clone(),
             aims: Default::default(),
             ticket: None,
+            part: None,
         };
         self.jobs.push((peer, transfer));
         self.jobs.len() - 1
@@ -122,7 +123,7 @@ impl Plan {
         for (peer, mut job) in self.jobs.into_iter().filter(|(_, job)| !job.descriptors.is_empty()) {
             job.descriptors.iter_mut().for_each(|descriptor| descriptor.task += first);
             job.descriptors.shrink_to_fit();
-            batch.note_link(peer.submit(engine, job.into()));
+            peer.spread(engine, batch, job);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::aims::Aims;
 use super::spread::Ticket;
+use super::stream::part::Part;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, error};
 pub use crate::base::metrics::LinkKind;
@@ -40,6 +41,8 @@ pub struct Transfer {
     pub bindings: Bindings,
     /// The target's newest generation when it first answered. Regions after it are not what the submitter meant.
     pub horizon: u64,
+    /// Until its first reply, if the rest of its submit is on other lanes.
+    pub part: Option<Part>,
     pub outcomes: Arc<dyn Outcomes>,
     /// Made at first need, and shared by the pieces of a job.
     pub aims: OnceLock<Arc<Mutex<Aims>>>,

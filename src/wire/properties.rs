@@ -238,7 +238,7 @@ proptest! {
         for answer in [welcome, Answer::Refusal { reason: name.clone() }] {
             check_json(greeting_in(&stream::encode_greeting(&answer), stream::MAGIC), &answer, &damage)?;
         }
-        let hello = Hello { versions, name, identity, channel, attempt, auth, ring };
+        let hello = Hello { versions, name, identity, channel, attempt, extra: attempt % 2 == 0, auth, ring };
         check_json(greeting_in(&stream::encode_greeting(&hello), stream::MAGIC), &hello, &damage)?;
     }
 

@@ -30,6 +30,9 @@ pub struct Hello {
     /// The target keeps one connection for each identity and channel: the one with the highest attempt.
     pub channel: u64,
     pub attempt: u64,
+    /// The caller has another connection, so a busy target may refuse this one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub extra: bool,
     /// Reserved, and empty. A key is proved before the hello.
     #[serde(default)]
     pub auth: Vec<String>,

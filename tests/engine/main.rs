@@ -3,6 +3,7 @@
 mod accelerator;
 mod access;
 mod every_link;
+mod lanes;
 mod metrics;
 mod node;
 mod port;

@@ -190,6 +190,11 @@ pub fn first_lan_address(ipv6: bool) -> Option<IpAddr> {
 
 /// Those of the interfaces whose flags are `chosen`.
 pub fn host_addresses(chosen: impl Fn(libc::c_int) -> bool) -> Vec<IpAddr> {
+    interface_addresses(chosen).into_iter().map(|(_, address)| address).collect()
+}
+
+/// The same, each with its interface's name.
+pub fn interface_addresses(chosen: impl Fn(libc::c_int) -> bool) -> Vec<(String, IpAddr)> {
     let mut list = std::ptr::null_mut();
     // SAFETY: the list is the C library's until it is freed, and each address is null or as long as its family needs.
     unsafe {
@@ -198,7 +203,10 @@ pub fn host_addresses(chosen: impl Fn(libc::c_int) -> bool) -> Vec<IpAddr> {
         }
         let entries = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref());
         let entries = entries.filter(|entry| chosen(entry.ifa_flags as libc::c_int));
-        let found = entries.filter_map(|entry| Some(internet_address(entry.ifa_addr)?.ip())).collect();
+        let name =
+            |entry: &libc::ifaddrs| std::ffi::CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned();
+        let found =
+            entries.filter_map(|entry| Some((name(entry), internet_address(entry.ifa_addr)?.ip()))).collect();
         libc::freeifaddrs(list);
         found
     }

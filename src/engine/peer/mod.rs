@@ -1,11 +1,13 @@
 //! One peer by name: where its work goes, and whom that work is bound to.
 
+mod extra_lanes;
 mod routing;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
+use extra_lanes::ExtraLanes;
 use routing::Route;
 
 use super::Engine;
@@ -21,14 +23,18 @@ use crate::directory::Found;
 use crate::flow::Tracked;
 use crate::link::rdma::fan::Connection;
 use crate::link::remote::Staged;
+use crate::link::stream::initiator::Initiator;
 use crate::link::transfer::{Selection, Transfer, fenced, restarted};
-use crate::link::worker::Link;
+use crate::link::worker::{Link, Worker};
 use crate::wire::Identity;
 
 pub struct Peer {
     /// Never reused. Also the peer's lane in its stream worker.
     pub key: u64,
     pub name: Arc<str>,
+    /// 0, or which of its peer's extra lanes this is.
+    pub rank: u64,
+    extra_lanes: Mutex<ExtraLanes>,
     state: Mutex<State>,
     pub(super) described: Mutex<Described>,
     meters: OnceLock<Arc<PeerMeters>>,
@@ -126,6 +132,8 @@ impl Peer {
         Self {
             key,
             name: name.into(),
+            rank: 0,
+            extra_lanes: Mutex::default(),
             state: Mutex::default(),
             described: Mutex::default(),
             meters: OnceLock::new(),
@@ -155,6 +163,7 @@ impl Peer {
 
     /// Has the peer looked up again. A stock one may have gone with no connection to show it.
     pub fn suspect(&self, why: &Error) {
+        self.extra_lanes().iter().for_each(|lane| lane.suspect(why));
         if let Some((_, alarm)) = lock(&self.state).session.as_ref().and_then(|session| session.up.as_ref()) {
             alarm.set(why.with_kind(ErrorKind::PeerLost));
         }
@@ -165,7 +174,11 @@ impl Peer {
     }
 
     pub fn is_at_rest(&self) -> bool {
-        lock(&self.state).session.is_none()
+        lock(&self.state).session.is_none() && self.extra_lanes().iter().all(|lane| lane.is_at_rest())
+    }
+
+    pub(super) fn initiator<'a>(&self, engine: &'a Engine) -> &'a Arc<Worker<Initiator>> {
+        engine.links.initiators.of(self.key + self.rank)
     }
 
     fn withdraw(&self, engine: &Engine, state: &State, selection: Selection, why: &Error) {
@@ -202,7 +215,9 @@ impl Peer {
     }
 
     pub(super) fn progress_at(&self, engine: &Engine) -> Option<Instant> {
-        self.lanes(engine, &lock(&self.state)).filter_map(|(link, lane)| link.progress_at(lane)).max()
+        let own =
+            self.lanes(engine, &lock(&self.state)).filter_map(|(link, lane)| link.progress_at(lane)).max();
+        self.extra_lanes().iter().map(|lane| lane.progress_at(engine)).fold(own, Option::max)
     }
 
     fn has_work(&self, engine: &Engine, state: &State) -> bool {
@@ -210,11 +225,7 @@ impl Peer {
     }
 
     fn disconnect(&self, engine: &Engine, why: &Error) {
-        let _ = engine
-            .links
-            .initiators
-            .of(self.key)
-            .with(|initiator| initiator.disconnect(Instant::now(), self.key, why));
+        let _ = self.initiator(engine).with(|initiator| initiator.disconnect(Instant::now(), self.key, why));
     }
 
     fn unbind(&self, engine: &Engine, state: &mut State, why: &Error) {
@@ -242,6 +253,7 @@ impl Peer {
 
     pub fn abandon(&self, engine: &Engine, why: &Error) {
         self.reset(engine, &mut lock(&self.state), why);
+        self.extra_lanes().iter().for_each(|lane| lane.abandon(engine, why));
     }
 
     /// Lets a peer that is on the stream choose its link again, if that disturbs no work.
@@ -254,9 +266,12 @@ impl Peer {
 
     /// Takes note of a fresh descriptor.
     pub fn refresh(&self, engine: &Engine, found: &Found) {
+        self.extra_lanes().iter().for_each(|lane| lane.refresh(engine, found));
         let mut state = lock(&self.state);
         if state.bound.as_ref().is_some_and(|bound| bound.start != Start::of(found)) {
             self.reset(engine, &mut state, &restarted());
+        } else if self.rank > 0 {
+            // It takes only the stream, which caches nothing.
         } else if found.descriptor.weir.is_none() && !found.descriptor.offers_rdma() {
             let _ = engine.links.stock_initiators.of(self.key).with(|link| link.refresh(self.key, found));
         } else if let Some(rdma) = engine.links.rdma.get().filter(|_| found.descriptor.offers_rdma()) {
@@ -302,7 +317,7 @@ impl Peer {
             _presence: identity.map(|identity| engine.presence_of(identity)),
         });
 
-        let (alarm, initiator) = (Promise::default(), engine.links.initiators.of(self.key));
+        let (alarm, initiator) = (Promise::default(), self.initiator(engine));
         match &way {
             Way::Local => self.reroute(engine, state, Route::Lane(engine.links.local.of(0).clone(), 0)),
             Way::Rdma => {

@@ -62,7 +62,7 @@ impl State {
 
 impl Peer {
     fn stream(&self, engine: &Engine) -> (Arc<dyn Link>, LaneId) {
-        (engine.links.initiators.of(self.key).clone(), self.key)
+        (self.initiator(engine).clone(), self.key)
     }
 
     /// Every lane that can hold work for this peer.
@@ -182,8 +182,7 @@ impl Peer {
         let (state, alarm) = (&mut *lock(&self.state), Promise::default());
         state.session.as_ref().filter(|current| current.id == session)?;
         let epoch = state.bound.as_ref().filter(|bound| bound.start == Start::of(found))?.epoch;
-        let renewed =
-            engine.links.initiators.of(self.key).with(|initiator| initiator.renew_alarm(self.key, &alarm));
+        let renewed = self.initiator(engine).with(|initiator| initiator.renew_alarm(self.key, &alarm));
         if renewed != Ok(true) || !found.descriptor.offers_rdma() {
             return None;
         }

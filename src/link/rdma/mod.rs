@@ -19,7 +19,7 @@ mod rail;
 #[cfg(test)]
 mod simulation;
 pub mod survey;
-mod sysfs;
+pub mod sysfs;
 pub mod verbs;
 mod watch;
 

@@ -41,6 +41,18 @@ impl Sysfs {
         site(&self.0.join("class/infiniband").join(name).join("device"))
     }
 
+    /// Of the NICs under a network interface, such as a bond or a VLAN, if they are all on one.
+    pub fn node_of_interface(&self, name: &str) -> Option<u32> {
+        // An alias is spelt `eth0:1`.
+        let folder = self.0.join("class/net").join(name.split(':').next()?);
+        let entries = std::fs::read_dir(&folder).ok()?.flatten();
+        let mut lower = entries.filter_map(|entry| {
+            Some(self.node_of_interface(entry.file_name().to_str()?.strip_prefix("lower_")?))
+        });
+        let Some(first) = lower.next() else { return site(&folder.join("device")).node };
+        first.filter(|_| lower.all(|other| other == first))
+    }
+
     /// `address` is like `0000:1B:00.0`.
     pub fn pci_device(&self, address: &str) -> Site {
         site(&self.0.join("bus/pci/devices").join(address.to_ascii_lowercase()))
@@ -62,5 +74,34 @@ impl Site {
     pub fn closeness(&self, other: &Self) -> (usize, bool) {
         let shared = self.hops.iter().zip(&other.hops).take_while(|(one, other)| one == other).count();
         (shared, self.node.is_some() && self.node == other.node)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interface_is_on_the_node_of_all_its_nics() {
+        let sysfs = Sysfs(std::env::temp_dir().join(format!("weir-interfaces-{}", std::process::id())));
+        for (file, text) in [
+            ("a/device/numa_node", "1\n"),
+            ("b/device/numa_node", "1\n"),
+            ("c/device/numa_node", "0\n"),
+            ("virtual/device/numa_node", "-1\n"),
+            ("near/lower_a", ""),
+            ("near/lower_b", ""),
+            ("vlan/lower_near", ""),
+            ("apart/lower_a", ""),
+            ("apart/lower_c", ""),
+        ] {
+            let path = sysfs.0.join("class/net").join(file);
+            std::fs::create_dir_all(path.parent().unwrap())
+                .and_then(|()| std::fs::write(path, text))
+                .unwrap();
+        }
+        let nodes = ["c:1", "vlan", "apart", "virtual", "absent"].map(|name| sysfs.node_of_interface(name));
+        std::fs::remove_dir_all(&sysfs.0).unwrap();
+        assert_eq!(nodes, [Some(0), Some(1), None, None, None]);
     }
 }

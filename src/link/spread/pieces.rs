@@ -72,6 +72,7 @@ impl Piece {
             outcomes: whole.outcomes.clone(),
             aims: whole.aims().clone().into(),
             ticket: None,
+            part: None,
             ..*whole
         };
         Self { class, job, bytes: 0, has_part: false }

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use super::greeting::Welcomed;
 use super::next_frame;
+use super::part::{Clearance, Parts};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
-use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Limits, Outcome, Turn};
+use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Limits, Outcome, Slice, Turn};
 use crate::link::pipe::loading::Loading;
 use crate::link::pipe::switchboard::{Line, Switchboard};
 use crate::link::pipe::{self, LIMITS, STAGED_AHEAD, TURN_BURSTS};
@@ -36,6 +37,9 @@ const QUEUED_BYTES: u64 = (STAGED_AHEAD as u64 + 1) * LIMITS.burst_bytes as u64;
 const PATH_BYTES_PER_MICROSECOND: u64 = 4096;
 const PATH_MAX_BYTES: u64 = 60 << 20;
 
+/// Of the first request of a part that others wait for.
+const LEADING_BYTES: u32 = 4096;
+
 /// Waiting to be sent to one peer.
 const NOTICES_MAX: usize = 65_536;
 
@@ -57,6 +61,8 @@ struct Connection {
     /// Reads that have arrived, and are on their way to a device.
     storing: VecDeque<(Burst, Vec<Outcome>, Chunk)>,
     notices: VecDeque<(Notice, Delivery)>,
+    /// Submits of which a part is held here until another lane has their horizon.
+    held: Vec<Parts>,
     alarm: Promise<Error>,
     path_bytes: u64,
     /// Reads and writes sent so far.
@@ -92,6 +98,7 @@ impl Initiator {
             awaited: VecDeque::new(),
             receiving: None,
             notices: VecDeque::new(),
+            held: Vec::new(),
             alarm: alarm.clone(),
             path_bytes: path_bytes(pipe.round_trip()),
             requests: 0,
@@ -113,6 +120,7 @@ impl Initiator {
         let culprit = channel.faulty_burst(connection.awaited.len());
         drop(channel);
         self.flow.set_open(lane, false);
+        self.flow.release(lane);
         self.flow.set_link(lane, None);
         connection.loading.take_back(now, &mut self.flow, Selection::All);
         // Every copy stops before any descriptor ends.
@@ -206,10 +214,23 @@ impl Line<Connection> {
 
     fn post(&mut self, now: Instant, flow: &mut Flow<Transfer>, turn: Turn) -> Result<()> {
         flow.allow_for_path(&turn, self.state.path_bytes);
+        let part = flow.job_of(&turn).job.part.as_ref();
+        let clearance = part.map_or(Clearance::Go, |part| part.clearance(&self.channel.dock.waker));
+        self.state.held.extend(part.filter(|_| clearance == Clearance::Wait).map(|part| part.parts.clone()));
         let chunk = &mut self.state.loading.next;
-        let burst = flow.cut(now, turn, |job, slice| match job.op {
-            Op::Write if !job.add_local(chunk, 0, slice) => Cut::Refuse(locally_unregistered()),
-            _ => Cut::Take(slice.bytes),
+        let mut room = if clearance == Clearance::Lead { LEADING_BYTES } else { u32::MAX };
+        let burst = flow.cut(now, turn, |job, slice| {
+            let slice = Slice { bytes: slice.bytes.min(room), ..slice };
+            if clearance == Clearance::Wait {
+                Cut::Hold
+            } else if room == 0 {
+                Cut::Full
+            } else if job.op == Op::Write && !job.add_local(chunk, 0, slice) {
+                Cut::Refuse(locally_unregistered())
+            } else {
+                room -= slice.bytes;
+                Cut::Take(slice.bytes)
+            }
         });
         burst.into_iter().for_each(|burst| self.state.loading.push(burst));
         self.send_loaded(now, flow)
@@ -224,7 +245,8 @@ impl Line<Connection> {
 
     fn send(&mut self, flow: &mut Flow<Transfer>, burst: Burst) -> Result<()> {
         let job = flow.job_mut(&burst);
-        job.horizon = job.horizon.min(wire::HORIZON_OF_REQUEST | self.state.requests);
+        let shared = job.part.as_ref().and_then(|part| part.parts.horizon());
+        job.horizon = job.horizon.min(shared.unwrap_or(wire::HORIZON_OF_REQUEST | self.state.requests));
         self.state.requests += 1;
         let kind = if job.op == Op::Write { Kind::Write } else { Kind::Read };
         wire::encode_request(
@@ -263,8 +285,9 @@ impl Line<Connection> {
                 self.state.awaited.pop_front();
             }
             Some(Awaited::Burst(burst)) if verdicts.len() == burst.slices().len() => {
-                let horizon = &mut flow.job_mut(burst).horizon;
-                *horizon = header.horizon.min(*horizon);
+                let job = flow.job_mut(burst);
+                job.horizon = header.horizon.min(job.horizon);
+                job.part.take().into_iter().for_each(|part| part.learn(job.horizon));
                 self.state.horizon = header.horizon.max(self.state.horizon);
                 let (job, chunk) = (flow.job(burst), &mut self.channel.incoming);
                 let outcomes =
@@ -347,6 +370,9 @@ impl Machine for Initiator {
         let mut lanes = self.board.begin_turn(now);
         for &lane in &lanes {
             self.on_line(now, lane, |line, flow, counters| {
+                if line.state.held.extract_if(.., |parts| !parts.is_awaited()).count() > 0 {
+                    flow.release(lane);
+                }
                 line.send_notices()?;
                 line.send_loaded(now, flow)?;
                 line.receive(now, flow, counters)

@@ -6,6 +6,7 @@
 pub mod greeting;
 mod horizon;
 pub mod initiator;
+pub mod part;
 mod replies;
 pub mod target;
 

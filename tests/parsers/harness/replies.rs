@@ -59,6 +59,9 @@ fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
             bindings,
             horizon: NO_HORIZON,
             outcomes: ended.clone(),
+            aims: Default::default(),
+            ticket: None,
+            part: None,
         };
         initiator.enqueue(LANE, transfer.into());
     }

@@ -63,7 +63,7 @@ pub fn run(input: &[u8]) -> bool {
 
 pub fn hello() -> Hello {
     let (versions, name, auth) = (vec![VERSION], "caller".into(), Vec::new());
-    Hello { versions, name, identity: Identity(2), channel: 0, attempt: 1, auth, ring: None }
+    Hello { versions, name, identity: Identity(2), channel: 0, attempt: 1, extra: false, auth, ring: None }
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -57,6 +57,7 @@ fn a_name_that_is_behind_neither_attaches_nor_brings_its_writes() {
             outcomes: outcomes.clone(),
             aims: Default::default(),
             ticket: None,
+            part: None,
         };
         engine.with(&world, 0, |rail| rail.take_over(lane, epoch, [job.into()]));
         lock(&outcomes.0).as_ref().is_some_and(|why| why.message().contains(fenced().message()))

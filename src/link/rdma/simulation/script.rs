@@ -219,6 +219,7 @@ pub fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, expires: bool
         outcomes: Arc::new(Reports(world.fabric.clone())),
         aims: Default::default(),
         ticket: None,
+        part: None,
     };
     routing::submit(world, engine, peer, transfer);
 }
