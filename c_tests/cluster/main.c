@@ -53,6 +53,8 @@ int main(int argc, char **argv) {
   clear_settings();
   setenv("WEIR_LOG", "error", 0);
   setenv("MC_TRANSFER_TIMEOUT", "2", 1);
+  // It counts connections, whatever the number of cores.
+  setenv("WEIR_LANES", "1", 1);
   // The hosts share a kernel, but no namespace.
   setenv("WEIR_SAME_HOST", "off", 1);
   board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
@@ -46,6 +47,12 @@ pub enum Holder {
 }
 
 impl Sender {
+    /// A stock peer, told from its neighbours by the name that it gives.
+    pub fn named(origin: Origin, name: &str) -> Self {
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(name);
+        Self { origin, identity: Some(Identity(hash.into())) }
+    }
+
     /// What counts against it counts against each of these.
     pub fn holders(self) -> [Holder; 3] {
         [Holder::Peer(self), Holder::Address(self.origin), Holder::All]
@@ -81,7 +88,7 @@ impl Resource {
             Self::Requests => ("unfinished requests", [NONE, 2048, 8192]),
             Self::RequestBytes => ("bytes of unfinished requests", [NONE, 256 << 20, 1 << 30]),
             // Each may hold a descriptor of 128 MiB.
-            Self::LookUps => ("look-ups on its behalf", [NONE, 2, 8]),
+            Self::LookUps => ("look-ups on its behalf", [1, 4, 16]),
             Self::Streams => ("streams", [64, 4096, NONE]),
             Self::Rings => ("RDMA rings", [8, 128, NONE]),
             Self::Refusals => ("connections that are being told of a refusal", [NONE, 16, 64]),
@@ -155,17 +162,17 @@ mod tests {
     use crate::base::runtime::{Runtime, within};
 
     #[test]
-    fn a_third_look_up_for_one_address_waits_for_an_earlier_one() {
+    fn a_second_look_up_of_one_name_waits_and_its_neighbours_do_not() {
         let runtime = Runtime::start().unwrap();
         let waits = runtime.block_on(async {
             let shares = Shares::default();
-            let wait =
-                |host| shares.wait_for(Resource::LookUps, Origin::Address([10, 0, 0, host].into()).into());
-            let (first, _second, _of_another) = (wait(1).await, wait(1).await, wait(2).await);
-            let mut third = Box::pin(wait(1));
-            let waits = within(Duration::from_millis(30), &mut third).await.is_none();
+            let origin = Origin::Address([10, 0, 0, 1].into());
+            let wait = |name| shares.wait_for(Resource::LookUps, Sender::named(origin, name));
+            let (first, _of_another) = (wait("a").await, wait("b").await);
+            let mut second = Box::pin(wait("a"));
+            let waits = within(Duration::from_millis(30), &mut second).await.is_none();
             drop(first);
-            Ok(waits && within(Duration::from_secs(60), third).await.is_some())
+            Ok(waits && within(Duration::from_secs(60), second).await.is_some())
         });
         runtime.stop();
         assert_eq!(waits, Ok(true));

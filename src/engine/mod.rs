@@ -1,6 +1,6 @@
 //! The Rust API that the C faces convert to: registration, peers, batches, notices and the fence.
 //!
-//! Lock order: a peer, then `Links::moving`, then one worker, then a batch or the region table.
+//! Lock order: a peer, then its extra lanes, then `Links::moving`, then one worker, then a batch or the region table.
 
 mod batch;
 mod batch_table;
@@ -80,6 +80,8 @@ pub struct Engine {
     batches: BatchTable,
     inbox: Arc<Inbox>,
     last_attempt: AtomicU64,
+    /// Has a clone for each extra lane that is being dialled.
+    lane_dials: Arc<()>,
     started: Instant,
     metrics_port: OnceLock<MetricsPort>,
 }
@@ -161,6 +163,7 @@ impl Engine {
             batches: BatchTable::default(),
             inbox,
             last_attempt: AtomicU64::new(0),
+            lane_dials: Arc::default(),
             started: Instant::now(),
             metrics_port: OnceLock::new(),
             settings,

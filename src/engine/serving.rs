@@ -11,7 +11,7 @@ use crate::base::sync::lock;
 use crate::base::sys::Socket;
 use crate::directory::gate::{Gate, Visitor};
 use crate::directory::server::{self, Handlers};
-use crate::directory::shares::{Origin, Resource};
+use crate::directory::shares::{Origin, Resource, Sender};
 use crate::link::shm;
 use crate::link::stream::greeting::{self, Caller};
 use crate::link::stream::target::Inbox;
@@ -115,7 +115,7 @@ impl Server {
     async fn fill_in_address(&self, origin: Origin, request: &mut Handshake) -> Result<()> {
         let (name, device) = split_nic_path(&request.local_nic_path).unwrap_or_default();
         self.engine.directory.check_name(name)?;
-        let _turn = self.gate.shares.wait_for(Resource::LookUps, origin.into()).await;
+        let _turn = self.gate.shares.wait_for(Resource::LookUps, Sender::named(origin, name)).await;
         let found = self.engine.directory.find(name, &self.engine.introduction()).await?;
         let listed = found.descriptor.devices.into_iter().find(|listed| listed.name == device);
         let listed =

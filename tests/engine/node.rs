@@ -44,6 +44,8 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 
 impl Node {
     pub fn new(variables: &[(&str, &str)], mut memory: Vec<u8>) -> Self {
+        // The same on any number of cores.
+        let variables = [variables, &[("WEIR_LANES", "1")]].concat();
         let lookup = |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
         let engine =
             Engine::create("P2PHANDSHAKE", "127.0.0.1", Settings::from_source(&lookup).unwrap()).unwrap();

@@ -35,7 +35,9 @@ pub struct ExtraLanes {
 
 impl Engine {
     pub(in crate::engine) fn has_room_for_lanes(&self) -> bool {
-        self.counters.get(Counter::StreamConnections) < STREAMS_MAX.min(sys::open_files_max() / 4) as u64
+        let dials = Arc::strong_count(&self.lane_dials) - 1;
+        self.counters.get(Counter::StreamConnections) as usize + dials
+            < STREAMS_MAX.min(sys::open_files_max() / 4)
     }
 }
 
@@ -66,17 +68,25 @@ impl Peer {
         let bytes = job.total_bytes();
         let is_alone = engine.counters.get(Counter::DescriptorsWaiting) <= job.descriptors.len() as u64;
         let is_worth_it = bytes >= if is_alone { 2 * PART_MIN_BYTES } else { QUEUED_MIN_BYTES };
-        let Some(era) = is_worth_it.then(|| lock(&self.state).era_on_stream()).flatten() else {
+        // Held until each part is in a lane, so that a fence or a restart that this lane learns of finds them all.
+        let mut state = lock(&self.state);
+        let Some(era) = state.era_on_stream().filter(|_| is_worth_it) else {
+            drop(state);
             return on_first_lane(job.into());
         };
         let lanes = self.lanes_in_turn(engine);
         let count = (bytes / PART_MIN_BYTES).clamp(1, lanes.len() as u64);
-        let mut own_parts = Vec::new();
+        let mut own_link = None;
         for (lane, part) in lanes.iter().cycle().zip(split(job.into(), bytes, count)) {
-            own_parts.extend(if lane.rank == 0 { Some(part) } else { lane.offer(engine, &era, part) });
+            let own_part = if lane.rank == 0 { Some(part) } else { lane.offer(engine, &era, part) };
+            own_link = own_part.map(|part| self.dispatch(engine, &mut state, part)).or(own_link);
         }
-        // Last, because the caller takes a turn there.
-        own_parts.into_iter().for_each(on_first_lane);
+        drop(state);
+        // The caller drives only this one, or the other lanes' threads would leave their work to it.
+        if let Some(link) = own_link {
+            link.assist();
+            batch.note_link(link);
+        }
     }
 
     /// Gives the job back unless this lane is connected in `era`.
@@ -100,8 +110,14 @@ impl Peer {
             lanes.peers.iter().cloned().partition(|lane| lock(&lane.state).era_on_stream().is_some());
         if !down.is_empty() && lanes.dialled_at.is_none_or(|at| at.elapsed() > REDIAL_PAUSE) {
             lanes.dialled_at = Some(Instant::now());
-            if engine.has_room_for_lanes() {
-                down.iter().filter(|lane| lane.is_at_rest()).for_each(|lane| drop(lane.reach(engine)));
+            for lane in
+                down.iter().filter(|lane| lane.is_at_rest()).take_while(|_| engine.has_room_for_lanes())
+            {
+                let (dial, answer) = (engine.lane_dials.clone(), lane.reach(engine));
+                engine.runtime.spawn(async move {
+                    let _ = answer.get().await;
+                    drop(dial);
+                });
             }
         }
         up.push(self.clone());

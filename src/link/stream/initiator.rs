@@ -370,7 +370,9 @@ impl Machine for Initiator {
         let mut lanes = self.board.begin_turn(now);
         for &lane in &lanes {
             self.on_line(now, lane, |line, flow, counters| {
-                if line.state.held.extract_if(.., |parts| !parts.is_awaited()).count() > 0 {
+                if line.state.held.extract_if(.., |parts| !parts.is_awaited(&line.channel.dock.waker)).count()
+                    > 0
+                {
                     flow.release(lane);
                 }
                 line.send_notices()?;

@@ -29,14 +29,23 @@ pub enum Clearance {
     /// It leads from now on, so its first request should be one that is quickly answered.
     Lead,
     Go,
-    /// The waker is called when `is_awaited` turns false.
     Wait,
 }
 
+impl Shared {
+    fn is_awaited(&mut self, waker: &Waker) -> bool {
+        let is_awaited = self.horizon.is_none() && self.leader.is_some();
+        if is_awaited && !self.waiting.iter().any(|known| known.will_wake(waker)) {
+            self.waiting.push(waker.clone());
+        }
+        is_awaited
+    }
+}
+
 impl Parts {
-    pub fn is_awaited(&self) -> bool {
-        let shared = lock(&self.0);
-        shared.horizon.is_none() && shared.leader.is_some()
+    /// Whether a part leads and has yet to learn the horizon. If so, `waker` is called when that part is done.
+    pub fn is_awaited(&self, waker: &Waker) -> bool {
+        lock(&self.0).is_awaited(waker)
     }
 
     pub fn horizon(&self) -> Option<u64> {
@@ -49,13 +58,11 @@ impl Part {
         let shared = &mut *lock(&self.parts.0);
         if shared.horizon.is_some() || shared.leader == Some(self.number) {
             Clearance::Go
-        } else if shared.leader.is_none() {
+        } else if shared.is_awaited(waker) {
+            Clearance::Wait
+        } else {
             shared.leader = Some(self.number);
             Clearance::Lead
-        } else {
-            shared.waiting.retain(|known| !known.will_wake(waker));
-            shared.waiting.push(waker.clone());
-            Clearance::Wait
         }
     }
 
@@ -75,18 +82,30 @@ impl Drop for Part {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    use std::task::Wake;
+
     use super::*;
 
+    struct Count(AtomicUsize);
+
+    impl Wake for Count {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Relaxed);
+        }
+    }
+
     #[test]
-    fn parts_wait_for_one_that_leads_until_it_learns_or_leaves() {
-        let parts = Parts::default();
+    fn a_part_waits_for_each_that_leads_and_is_woken_by_each() {
+        let (parts, wakes) = (Parts::default(), Arc::new(Count(0.into())));
         let [first, second, third] = [0, 1, 2].map(|number| Part { parts: parts.clone(), number });
-        let ask = |part: &Part| part.clearance(Waker::noop());
+        let waker = Waker::from(wakes.clone());
+        let ask = |part: &Part| part.clearance(&waker);
         assert_eq!([&second, &first, &second].map(ask), [Clearance::Lead, Clearance::Wait, Clearance::Go]);
         drop(second);
-        assert!(!parts.is_awaited());
-        assert_eq!([&third, &first].map(ask), [Clearance::Lead, Clearance::Wait]);
+        assert_eq!((wakes.0.load(Relaxed), ask(&third)), (1, Clearance::Lead));
+        assert!(parts.is_awaited(&waker));
         third.learn(7);
-        assert_eq!((ask(&first), parts.horizon(), parts.is_awaited()), (Clearance::Go, Some(7), false));
+        assert_eq!((wakes.0.load(Relaxed), ask(&first), parts.horizon()), (2, Clearance::Go, Some(7)));
     }
 }

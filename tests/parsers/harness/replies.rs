@@ -50,8 +50,6 @@ fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
             peer: LANE,
             peer_name: "target".into(),
             peer_meters: Arc::default(),
-            aims: Default::default(),
-            ticket: None,
             batch: 1,
             submitted: Instant::now(),
             expires: true,
