@@ -119,10 +119,10 @@ static void allow_files(int count) {
 
 // Each step of starting an engine is the one that fails, once.
 TEST_ON_STREAMS(a_start_that_fails_gives_all_back) {
-  int bare_descriptors = descriptors();
+  int bare_descriptors = descriptors(), bare_threads = threads();
   for (int files = 0; !engine; files++) {
     CHECK_EQ(descriptors(), bare_descriptors);
-    EVENTUALLY(threads() == 1);
+    EVENTUALLY(threads() == bare_threads);
     allow_files(files);
     engine = createTransferEngine("P2PHANDSHAKE", "127.0.0.1", "", 0, 0);
     allow_files(1024);

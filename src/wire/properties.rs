@@ -140,7 +140,7 @@ proptest! {
         weir in maybe((identity(), number(), any::<u32>(), number())),
         damage in damage(),
     ) {
-        let weir = weir.map(|(identity, attempt, mtu, epoch)| handshake::Extension { identity, attempt, mtu, epoch, closes: u64::is_multiple_of(attempt, 2) });
+        let weir = weir.map(|(identity, attempt, mtu, epoch)| handshake::Extension { identity, attempt, mtu, epoch, psn: mtu, closes: u64::is_multiple_of(attempt, 2) });
         let message = Handshake { local_nic_path, peer_nic_path, qp_num, local_gid, local_lid, ready_ack, reply_msg, weir };
         check_json(body_of(&rpc::encode(rpc::Kind::Handshake, &message), rpc::Kind::Handshake), &message, &damage)?;
     }

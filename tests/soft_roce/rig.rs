@@ -63,7 +63,13 @@ impl Side {
         // SAFETY: `memory` is dropped after the pin.
         let pin = unsafe { nic.pin(memory.as_mut_ptr() as u64, memory.len() as u64, remote) }.unwrap();
         let info = nic.info();
-        let far_end = FarEnd { gid: info.gid, lid: info.lid, number: pair.number, mtu_bytes: info.mtu_bytes };
+        let far_end = FarEnd {
+            gid: info.gid,
+            lid: info.lid,
+            number: pair.number,
+            mtu_bytes: info.mtu_bytes,
+            first_packets: Default::default(),
+        };
         let (local_key, remote_key) = (pin.local_key(), pin.remote_key());
         Self { queues, pin: Some(pin), memory, pair, local_key, remote_key, far_end }
     }

@@ -92,6 +92,14 @@ pub struct FarEnd {
     pub lid: u16,
     pub number: u32,
     pub mtu_bytes: u32,
+    pub first_packets: FirstPackets,
+}
+
+/// Sequence numbers, of which 24 bits count. Mooncake's handshake carries none, so with stock both are 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FirstPackets {
+    pub sent: u32,
+    pub received: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -101,7 +101,16 @@ impl Rings {
         let gid = decode_gid(&far.gid).filter(|_| far.address.checked_add(RING_BYTES).is_some());
         let gid = gid.ok_or_else(|| error!(Protocol, "it offered a ring with a bad GID or address"))?;
         self.far = (far.address, far.key);
-        self.queues.connect(self.pair, &FarEnd { gid, lid: far.lid, number: far.pair, mtu_bytes: far.mtu })
+        self.queues.connect(
+            self.pair,
+            &FarEnd {
+                gid,
+                lid: far.lid,
+                number: far.pair,
+                mtu_bytes: far.mtu,
+                first_packets: Default::default(),
+            },
+        )
     }
 
     pub fn wake_fds(&self) -> Vec<RawFd> {

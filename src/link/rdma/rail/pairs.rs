@@ -9,9 +9,10 @@ use super::Rail;
 use crate::base::counters::Counter;
 use crate::base::error::{Result, error};
 use crate::flow::LaneId;
-use crate::link::rdma::nic::FarEnd;
+use crate::link::rdma::nic::{FarEnd, FirstPackets};
 use crate::link::rdma::path::{Endpoint, Far};
 use crate::link::transfer::fenced;
+use crate::wire::Identity;
 use crate::wire::descriptor::{decode_gid, encode_gid};
 use crate::wire::handshake::{Extension, Handshake, nic_path};
 
@@ -63,13 +64,20 @@ impl Rail {
 
     pub(super) fn message(&self, lane: LaneId, attempt: u64, closes: bool) -> Handshake {
         let (path, nic) = (&self.paths[&lane], self.nic.info());
-        let epoch = self.own.epoch_of(path.key.split().0);
+        let (epoch, psn) = (self.own.epoch_of(path.key.split().0), first_packet(self.own.identity, attempt));
         Handshake {
             local_nic_path: nic_path(&self.own.name, &nic.name),
             peer_nic_path: path.key.nic_path.clone(),
             local_gid: encode_gid(&nic.gid),
             local_lid: nic.lid,
-            weir: Some(Extension { identity: self.own.identity, attempt, mtu: nic.mtu_bytes, epoch, closes }),
+            weir: Some(Extension {
+                identity: self.own.identity,
+                attempt,
+                mtu: nic.mtu_bytes,
+                epoch,
+                psn,
+                closes,
+            }),
             ..Handshake::default()
         }
     }
@@ -83,11 +91,14 @@ impl Rail {
             path.route.as_ref().and_then(|route| Some((decode_gid(&route.device.gid)?, route.device.lid)));
         let address = decode_gid(&message.local_gid).map(|gid| (gid, message.local_lid)).or(listed);
         let mtu_bytes = message.weir.map_or(self.nic.info().mtu_bytes, |weir| weir.mtu);
+        let sent = first_packet(self.own.identity, endpoint.attempt);
+        let first_packets =
+            message.weir.map(|weir| FirstPackets { sent, received: weir.psn }).unwrap_or_default();
         let joined = address.ok_or_else(|| error!(Unsupported, "the handshake carries no GID")).and_then(
             |(gid, lid)| {
                 let mut pairs = endpoint.pairs.iter().zip(&message.qp_num);
                 pairs.try_for_each(|(&pair, &number)| {
-                    self.queues.connect(pair, &FarEnd { gid, lid, number, mtu_bytes })
+                    self.queues.connect(pair, &FarEnd { gid, lid, number, mtu_bytes, first_packets })
                 })
             },
         );
@@ -108,6 +119,14 @@ impl Rail {
         self.counters.add(Counter::RdmaHandshakes, 1);
         Ok(())
     }
+}
+
+/// A closed pair's number can go to a new one while the old far end still sends, say after a fence. The NIC tells
+/// the two senders apart only by sequence number, so each start and each attempt begins far from the others.
+fn first_packet(own: Identity, attempt: u64) -> u32 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    let seed = (own.0 as u64).wrapping_mul(GOLDEN_RATIO).rotate_left(32).wrapping_add(attempt);
+    (seed.wrapping_mul(GOLDEN_RATIO) >> 40) as u32
 }
 
 pub fn far_of(message: &Handshake) -> Far {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::dice::Dice;
 use super::ledger::{INJECTED, Ledger, bytes_at};
 use crate::base::counters::{Counter, Counters};
-use crate::link::rdma::nic::{Completion, Event, Status, WorkRequest};
+use crate::link::rdma::nic::{Completion, Event, FirstPackets, Status, WorkRequest};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provider {
@@ -94,6 +94,8 @@ pub struct Pair {
     pub stage: Stage,
     /// A device and a number on it.
     pub far: (usize, u32),
+    /// Sequence numbers count from these.
+    pub first_packets: FirstPackets,
     /// Posted and not finished.
     pub work: VecDeque<Work>,
     pub posted: u64,
@@ -240,7 +242,12 @@ impl Fabric {
         let pair = &self.pairs[id];
         let now_there = || self.devices[pair.far.0].numbers.get(&pair.far.1).copied();
         let responder = if pair.stage == Stage::Ready { now_there() } else { pair.last_responder };
-        responder.filter(|&far| self.pairs[far].stage == Stage::Ready && self.pairs[far].far.0 == pair.device)
+        responder.filter(|&far| {
+            let far = &self.pairs[far];
+            far.stage == Stage::Ready
+                && far.far.0 == pair.device
+                && far.first_packets.received == pair.first_packets.sent
+        })
     }
 
     fn deliver(&mut self, id: usize) -> bool {

@@ -25,8 +25,8 @@ use world::World;
 type Tally = BTreeMap<&'static str, u64>;
 
 const QUICK_SEEDS: Range<u64> = 0..200;
-/// A hung NIC whose pairs the peer keeps replacing.
-const RARE_SEEDS: [u64; 1] = [5610];
+/// A hung NIC whose pairs the peer keeps replacing, and a fenced pair's number that is used again.
+const RARE_SEEDS: [u64; 2] = [5610, 28284];
 /// A run stops after this many, because a failed seed leaks its world.
 const FAILURES_MAX: usize = 5;
 

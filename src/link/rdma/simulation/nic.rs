@@ -168,6 +168,7 @@ impl Queues for SimulatedQueues {
 
     fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()> {
         let mut fabric = self.0.enter_or_refuse("connect a queue pair")?;
+        let first_packets = far.first_packets;
         let (id, far) = (self.0.pair(&fabric, pair), (far.gid[0].into(), far.number));
         fabric.trace(format_args!("pair {id} connects to number {} of device {}", far.1, far.0));
         let pair = &mut fabric.pairs[id];
@@ -175,7 +176,7 @@ impl Queues for SimulatedQueues {
             return Err(error!(Device, "the queue pair is in the error state: {INJECTED}"));
         }
         assert_eq!(pair.stage, Stage::Unconnected, "a queue pair was connected twice");
-        (pair.stage, pair.far) = (Stage::Ready, far);
+        (pair.stage, pair.far, pair.first_packets) = (Stage::Ready, far, first_packets);
         Ok(())
     }
 

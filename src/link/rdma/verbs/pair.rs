@@ -8,9 +8,8 @@ use super::port::mtu_code;
 use crate::base::error::{Error, Result, error};
 use crate::link::rdma::nic::{FarEnd, Gid, NicInfo, NicOptions};
 
-/// Mooncake's handshake carries no packet sequence number: both ends start at 0.
-const FIRST_PSN: u32 = 0;
-/// Nor does it carry this: a Mooncake peer issues and accepts 16 READs at once.
+const PSN_MASK: u32 = (1 << 24) - 1;
+/// Mooncake's handshake does not carry this: a Mooncake peer issues and accepts 16 READs at once.
 const READS_IN_FLIGHT: c_int = 16;
 /// 4.096 µs × 2^14, or 67 ms, for each attempt.
 const ACK_TIMEOUT_CODE: u8 = 14;
@@ -87,7 +86,7 @@ pub fn to_receive(
             qp_state: abi::IBV_QPS_RTR,
             path_mtu,
             dest_qp_num: far.number,
-            rq_psn: FIRST_PSN,
+            rq_psn: far.first_packets.received & PSN_MASK,
             max_dest_rd_atomic: reads_in_flight(limits.max_qp_rd_atom),
             min_rnr_timer: RNR_TIMER_CODE,
             ah_attr: address(info, options, far.gid, far.lid),
@@ -103,12 +102,12 @@ pub fn to_receive(
     })
 }
 
-pub fn to_send(limits: &DeviceAttr) -> Transition {
+pub fn to_send(limits: &DeviceAttr, far: &FarEnd) -> Transition {
     Transition {
         state_name: "ready-to-send",
         attributes: QpAttr {
             qp_state: abi::IBV_QPS_RTS,
-            sq_psn: FIRST_PSN,
+            sq_psn: far.first_packets.sent & PSN_MASK,
             timeout: ACK_TIMEOUT_CODE,
             retry_cnt: RETRY_COUNT,
             rnr_retry: RNR_RETRY_COUNT,
@@ -139,6 +138,7 @@ fn reads_in_flight(device_max: c_int) -> u8 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::link::rdma::nic::FirstPackets;
 
     fn receive(limits: &DeviceAttr, number: u32, mtu_bytes: u32) -> Result<QpAttr> {
         let info = NicInfo { mtu_bytes: 2048, ..NicInfo::default() };
@@ -151,7 +151,7 @@ mod tests {
             service_level: 0,
             relaxed_ordering: true,
         };
-        let far = FarEnd { gid: [1; 16], lid: 0, number, mtu_bytes };
+        let far = FarEnd { gid: [1; 16], lid: 0, number, mtu_bytes, first_packets: Default::default() };
         to_receive(&info, &options, limits, &far).map(|transition| transition.attributes)
     }
 
@@ -159,7 +159,10 @@ mod tests {
     fn reads_in_flight_are_clamped_to_the_device_in_each_direction() {
         let limits = DeviceAttr { max_qp_rd_atom: 256, max_qp_init_rd_atom: 4, ..DeviceAttr::default() };
         assert_eq!(receive(&limits, 7, 4096).unwrap().max_dest_rd_atomic, 16);
-        assert_eq!(to_send(&limits).attributes.max_rd_atomic, 4);
+        let first_packets = FirstPackets { sent: 1 << 24 | 5, received: 7 };
+        let far = FarEnd { gid: [1; 16], lid: 0, number: 1, mtu_bytes: 1024, first_packets };
+        let QpAttr { max_rd_atomic, sq_psn, .. } = to_send(&limits, &far).attributes;
+        assert_eq!((max_rd_atomic, sq_psn), (4, 5));
     }
 
     #[test]

@@ -159,7 +159,8 @@ impl Queues for VerbsQueues {
 
     fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()> {
         let Device { info, options, limits, .. } = &self.device;
-        let (to_receive, to_send) = (pair::to_receive(info, options, limits, far)?, pair::to_send(limits));
+        let (to_receive, to_send) =
+            (pair::to_receive(info, options, limits, far)?, pair::to_send(limits, far));
         self.find(pair)?;
         // This is the step at which the kernel looks for a route to the peer.
         self.modify(pair, to_receive)
