@@ -142,12 +142,14 @@ impl Engine {
             inbox: inbox.clone(),
             counters: counters.clone(),
         };
+        // Before the links take their files, so that an engine that is short of them does not start without it.
+        let host = same_host.is_some().then(sys::host_id);
         let links = Links::start(&served, &settings).map_err(cannot_start)?;
         links.keep_near(&address.host);
         let engine = Arc::new(Self {
             peers: RwLock::new(PeerTable::new(&own.name, &links)),
             own,
-            host: same_host.is_some().then(sys::host_id),
+            host,
             address,
             data_port,
             publisher: OnceLock::new(),

@@ -155,6 +155,7 @@ fn links_go_down_and_come_back_under_load() {
     let cut_both = || ['a', 'b'].into_iter().for_each(|cable| cables.set(cable, "down"));
     under_load(near, far, cut_both, |near| over_tcp(near) > 2 * BYTES as u64);
     assert_eq!((near.counter("rdma.peers_on_tcp"), near.counter("rdma.tcp_fallbacks")), (1, 1));
+    assert!(near.engine.metrics().to_json().contains("no RDMA path works"));
     assert_eq!(write_staged(near, far, 2), BYTES as u64);
     check_comes_back(&cables, 'b', near, far, || cables.set('b', "up"));
     eventually("the ring", || write_staged(near, far, 3) == 0);

@@ -18,6 +18,7 @@ use super::rail::Rail;
 use super::watch::Watch;
 use crate::base::counters::{Counter, Counters, Held};
 use crate::base::error::{Error, Result};
+use crate::base::metrics::{Choice, LinkKind};
 use crate::base::promise::Promise;
 use crate::directory::Found;
 use crate::flow::{LaneId, Tracked};
@@ -309,9 +310,15 @@ impl Fan {
             let outage = self.readings[self.classes.ranks[class][0][0]].outage.as_ref();
             let why = &outage.expect("the class is cut off").why;
             log::warn!("using TCP to {}, because no RDMA path works: {why}", self.classes.found.name);
+            self.note_choice(LinkKind::Tcp, format!("no RDMA path works: {why}"));
             self.terms.counters.add(Counter::RdmaTcpFallbacks, 1);
             self.on_stream = Some(self.terms.counters.hold(Counter::RdmaPeersOnTcp));
         }
+    }
+
+    fn note_choice(&self, link: LinkKind, why: String) {
+        let meters = self.terms.counters.metrics().peer(&self.classes.found.name);
+        meters.note_choice(Choice { link, is_stock: false, why });
     }
 
     /// The rail and the peer's NIC for a stream over RDMA, unless every path is down.

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Fan, Rails};
 use crate::base::error::{Error, ErrorKind};
+use crate::base::metrics::LinkKind;
 use crate::flow::Tracked;
 use crate::link::spread::drain_times;
 use crate::link::transfer::Transfer;
@@ -53,6 +54,7 @@ impl Fan {
         self.probe_due(rails, now);
         if self.on_stream.is_some() && (0..self.classes.ranks.len()).all(|class| !self.is_cut_off(class)) {
             log::warn!("using RDMA to {} again", self.classes.found.name);
+            self.note_choice(LinkKind::Rdma, "an RDMA path works again".into());
             (self.on_stream, steered.has_changed) = (None, true);
         }
         self.pause = if has_moved || !has_backlog { Duration::ZERO } else { self.pause };
