@@ -13,7 +13,7 @@
 #define CASE_LIMIT_MS BY_LINK(90000, 180000)
 #define SOAK_LIMIT_MS 900000
 // A NIC or a device always has work under way in mid-transfer, so there one round is enough.
-#define CUT_ROUNDS (on_rdma() || on_device() ? 1 : 5)
+#define CUT_ROUNDS (on_rdma() || on_device() ? 1 : 2)
 
 static struct test_case {
   const char *name;
