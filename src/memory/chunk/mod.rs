@@ -142,6 +142,8 @@ impl Chunk {
         self.bytes += bytes;
         match place {
             Place::Device(_) => self.device_bytes += bytes,
+            // Fresh zeroed pages cost less than filling, and most of what is refused comes in one piece.
+            Place::Detached if self.aside.is_empty() => self.aside = vec![0; self.bytes],
             Place::Detached => self.aside.resize(self.bytes, 0),
             Place::Host | Place::Framing(_) => {}
         }
