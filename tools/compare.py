@@ -76,11 +76,12 @@ def markdown(table: Table, figures: list[Figures]) -> str:
 
 
 def put_in_page(name: str, text: str) -> None:
-    """Replaces the table that follows the comment with its name."""
-    page, count = re.subn(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda old: f"{old[1]}{text}\n", PAGE.read_text())
-    if count != 1:
-        sys.exit(f"{PAGE} must have the line <!-- {name} --> once, and then an empty one")
-    PAGE.write_text(page)
+    """Replaces the table that follows the comment with its name. A new one goes after the last such table."""
+    page, mark = PAGE.read_text(), f"<!-- {name} -->\n\n"
+    if mark not in page:
+        end = list(re.finditer(r"<!-- \S+ -->\n\n(\|.*\n)*", page))[-1].end()
+        page = f"{page[:end]}\n### {name.capitalize()}\n\n{mark}{page[end:]}"
+    PAGE.write_text(re.sub(rf"{mark}(\|.*\n)*", lambda _: f"{mark}{text}\n", page))
 
 
 def main() -> None:
