@@ -179,7 +179,7 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
         );
     }
     let link = if over_rdma { LinkKind::Rdma } else { stream.pipe.kind() };
-    if peer.rank == 0 {
+    if peer.rank == 0 && !peer.has_fallen_back() {
         note_choice(engine, peer, &found, link, shm_failure);
     }
     Ok(Connected { found, stream: Some(stream), way: if over_rdma { Way::Rdma } else { Way::Stream } })

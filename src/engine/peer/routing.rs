@@ -167,6 +167,11 @@ impl Peer {
         }
     }
 
+    /// Whether it is on TCP because no RDMA path works.
+    pub(in crate::engine) fn has_fallen_back(&self) -> bool {
+        lock(&self.state).fan().is_some_and(|fan| fan.has_fallen_back())
+    }
+
     /// Whether some work goes over the stream although the peer is on RDMA.
     pub(in crate::engine) fn has_staged_memory(&self) -> bool {
         !lock(&self.state).staged.is_empty()

@@ -316,6 +316,10 @@ impl Fan {
         }
     }
 
+    pub fn has_fallen_back(&self) -> bool {
+        self.on_stream.is_some()
+    }
+
     fn note_choice(&self, link: LinkKind, why: String) {
         let meters = self.terms.counters.metrics().peer(&self.classes.found.name);
         meters.note_choice(Choice { link, is_stock: false, why });
