@@ -12,9 +12,8 @@ mod engine;
 mod rig;
 
 use std::net::Ipv4Addr;
-use std::process::Command;
 
-use rig::{OPTIONS, Rig, Side, in_guest, open, pattern, wait_until};
+use rig::{OPTIONS, Rig, Side, has_passed_with_memlock, in_guest, open, pattern, wait_until};
 use weir::base::error::ErrorKind;
 use weir::link::rdma::nic::{Completion, Event, NicOptions, Status};
 use weir::link::rdma::verbs;
@@ -88,17 +87,7 @@ fn depths_are_clamped_to_the_device_and_one_queue_takes_its_events() {
 
 #[test]
 fn a_pin_over_the_locked_memory_limit_says_so() {
-    const LIMITED: &str = "WEIR_TEST_MEMLOCK_IS_LIMITED";
-    if std::env::var_os(LIMITED).is_none() {
-        // Root ignores the limit, so the test runs again without that right.
-        let output = Command::new("setpriv")
-            .args(["--bounding-set=-ipc_lock", "prlimit", "--memlock=65536"])
-            .arg(std::env::current_exe().unwrap())
-            .args(["--exact", "a_pin_over_the_locked_memory_limit_says_so"])
-            .env(LIMITED, "1")
-            .output()
-            .unwrap();
-        assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+    if has_passed_with_memlock("a_pin_over_the_locked_memory_limit_says_so", 65536) {
         return;
     }
     let mut memory = vec![0u8; 1 << 20];

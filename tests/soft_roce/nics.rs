@@ -1,6 +1,5 @@
 //! Engines with two NICs each: spreading, failover, the way over TCP, and pins in parts.
 
-use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -16,7 +15,7 @@ use weir::wire::topology::Topology;
 use super::accelerator::{Accelerator, DEVICE_START};
 use super::node::{Node, eventually, pattern};
 use super::{Fault, FaultyNic, IS_HOLDING, SMALL_PIN_BYTES, exchange};
-use crate::rig::{OPTIONS, in_guest, open};
+use crate::rig::{OPTIONS, has_passed_with_memlock, in_guest, open};
 
 const BYTES: usize = 1 << 20;
 /// Pieces of 64 KiB.
@@ -240,17 +239,8 @@ fn a_region_above_the_limit_of_a_nic_is_pinned_in_parts() {
 
 #[test]
 fn a_locked_memory_limit_that_only_one_nic_fits_in_leaves_nothing_pinned() {
-    const LIMITED: &str = "WEIR_TEST_MEMLOCK_IS_LIMITED";
-    if std::env::var_os(LIMITED).is_none() {
-        // Root ignores the limit, so the test runs again without that right.
-        let output = Command::new("setpriv")
-            .args(["--bounding-set=-ipc_lock", "prlimit", "--memlock=1572864"])
-            .arg(std::env::current_exe().unwrap())
-            .arg("a_locked_memory_limit_that_only_one_nic_fits_in")
-            .env(LIMITED, "1")
-            .output()
-            .unwrap();
-        return assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+    if has_passed_with_memlock("a_locked_memory_limit_that_only_one_nic_fits_in", 1572864) {
+        return;
     }
     let mut memory = vec![0u8; BYTES];
     let [mut near, mut far] = [(); 2].map(|()| node_with([Fault::None; 2], BOTH, &[], vec![0; 16384]));

@@ -153,3 +153,21 @@ impl Rig {
         })
     }
 }
+
+/// Root ignores the locked-memory limit, so this runs the one test that matches again without that right,
+/// and checks that it passes. Gives `false` inside that run.
+pub fn has_passed_with_memlock(test: &str, limit_bytes: u64) -> bool {
+    const LIMITED: &str = "WEIR_TEST_MEMLOCK_IS_LIMITED";
+    if std::env::var_os(LIMITED).is_some() {
+        return false;
+    }
+    let output = std::process::Command::new("setpriv")
+        .args(["--bounding-set=-ipc_lock", "prlimit", &format!("--memlock={limit_bytes}")])
+        .arg(std::env::current_exe().unwrap())
+        .arg(test)
+        .env(LIMITED, "1")
+        .output()
+        .unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+    true
+}
