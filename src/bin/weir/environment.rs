@@ -39,7 +39,7 @@ pub unsafe fn prepare(dropped: &[&str], set: &[(&str, &str)]) -> Variables {
         dropped.iter().for_each(|name| env::remove_var(name));
         set.iter().for_each(|(name, value)| env::set_var(name, value));
         // The engine warns of each call that fails, and the command would then say it again.
-        if ["WEIR_LOG", "MC_TE_METRIC"].iter().all(|name| env::var_os(name).is_none()) {
+        if ["WEIR_LOG", "MC_LOG_LEVEL", "MC_TE_METRIC"].iter().all(|name| env::var_os(name).is_none()) {
             env::set_var("WEIR_LOG", "error");
         }
     }

@@ -33,7 +33,7 @@ Exit codes:
   0  the peer answered, and every read worked
   1  a read failed, or a setting is bad
   2  bad usage
-  3  the two have no link in common, or not the one named in --link
+  3  the two have no link in common, or the one in --link carried no read
   5  the peer cannot be reached, or refused";
 
 #[derive(Args)]
@@ -83,6 +83,9 @@ unsafe fn start_engine(options: &Options) -> Result<Engine> {
 /// # Safety
 /// The process has one thread.
 pub unsafe fn run(options: &Options, format: Format) -> Result<()> {
+    if options.link.is_some() && options.count == 0 {
+        return Err(failure!(Usage, "--link needs a read to show the link; give --count 1 or more"));
+    }
     // SAFETY: the same contract.
     let (engine, peer) = (unsafe { start_engine(options) }?, c_text(&options.peer));
     let say = |text: String| if format == Format::Text { line(&printable(&text)) } else { Ok(()) };
@@ -115,19 +118,25 @@ pub unsafe fn run(options: &Options, format: Format) -> Result<()> {
     let region = region.map(|&(address, length)| (address, length.min(READ_BYTES)));
     let times = region.map_or(Ok(Vec::new()), |region| read(&engine, &peer, region, options))?;
     let report = engine.metrics()?;
+    // The engine may have fallen back since it chose.
+    let (first_link, chosen) = (chosen.link.clone(), engine.chosen_link()?.unwrap_or(chosen));
+    if chosen.link != first_link {
+        say(format!("link     then {}, because {}", chosen.link, chosen.why))?;
+    }
     let carriers =
         Vec::from_iter(report.links.iter().filter(|link| link.1.read_bytes > 0).map(|link| link.0.as_str()));
     let nics = Vec::from_iter(
         report.nics.iter().filter(|nic| nic.1.figures.read_bytes > 0).map(|nic| nic.0.as_str()),
     );
-    // The engine may have fallen back since it chose.
-    if options.link.is_some() && carriers.iter().any(|&link| link != chosen.link) {
-        return Err(failure!(
-            Unavailable,
-            "{} was chosen, but {} carried the bytes; WEIR_LOG=info shows why",
-            chosen.link,
-            carriers.join(" and ")
-        ));
+    if options.link.is_some() && carriers != [first_link.as_str()] {
+        return Err(match carriers.is_empty() {
+            true => {
+                failure!(Unavailable, "{first_link} is untried, as the peer has opened no memory to read")
+            }
+            false => {
+                failure!(Unavailable, "{} carried the bytes, because {}", carriers.join(" and "), chosen.why)
+            }
+        });
     }
     let read_bytes = region.map_or(0, |region| region.1);
     if let Some((first, later)) = times.split_first() {

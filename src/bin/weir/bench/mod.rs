@@ -116,6 +116,7 @@ pub unsafe fn run(options: &Options, format: Format) -> Result<()> {
     let mut table = Table::introduce(shape, options.rounds, options.peer.as_deref(), &variables, format)?;
     for link in chosen(Link::ALL, &options.link).filter(|&link| !is_remote || link != Link::Shm) {
         match run_link(&Setup { link, shape }, options, &mut table) {
+            Err(why) if why.message.contains(remote::BUSY) => return Err(why),
             // Any machine has TCP, so a run that succeeds has measured something.
             Err(why) if why.kind == Kind::Unavailable && options.link.is_empty() && link != Link::Tcp => {
                 table.leave_out(link, &why);
@@ -148,11 +149,15 @@ fn run_link(setup: &Setup, options: &Options, table: &mut Table) -> Result<()> {
 /// Makes sure of the link before either side spends memory.
 fn call<'engine>(engine: &'engine Engine, peer: &str, setup: &Setup) -> Result<Remote<'engine>> {
     let name = c_text(peer);
-    engine.open(&name)?;
+    let regions = engine.describe(engine.open(&name)?)?.regions;
     match engine.chosen_link()?.filter(|chosen| !chosen.stock) {
         None => Err(failure!(Unreachable, "{peer} is a stock Mooncake engine; run `weir serve` there")),
         Some(chosen) if chosen.link != setup.link.to_string() => {
             Err(failure!(Unavailable, "the engine chose {}, because {}", chosen.link, chosen.why))
+        }
+        // The greeting is a notice, which a serving engine's program would not expect.
+        Some(_) if !regions.iter().any(|region| region.1 == serve::PING_BYTES as u64) => {
+            Err(failure!(Unreachable, "{peer} is some other program's engine; run `weir serve` there"))
         }
         Some(_) => Remote::call(engine, &name, setup),
     }

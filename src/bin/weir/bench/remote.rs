@@ -9,6 +9,7 @@ use crate::failure::{Result, failure};
 
 /// Opens each conversation. The answer is a `Result<()>`, and a `Setup` follows.
 pub const HELLO: &str = "weir bench 1";
+pub const BUSY: &str = "the peer is busy";
 /// Rare enough to take nothing measurable from the transfers.
 pub const POLL_EVERY: Duration = Duration::from_millis(5);
 pub const GREETING_LIMIT: Duration = Duration::from_secs(10);
@@ -47,8 +48,7 @@ impl<'engine> Remote<'engine> {
     }
 
     fn turn_away(&self, other: &CStr) {
-        let busy =
-            failure!(Unavailable, "the peer is busy with {}; try again later", self.name.to_string_lossy());
+        let busy = failure!(Unavailable, "{BUSY} with {}; try again later", self.name.to_string_lossy());
         let _ =
             (&mut Self::caller(self.engine, other.into()) as &mut dyn Control).send(&Result::<()>::Err(busy));
         self.engine.forget(other);

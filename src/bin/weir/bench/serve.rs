@@ -14,10 +14,13 @@ use super::remote::{HELLO, POLL_EVERY, Remote};
 use super::target::lend;
 use super::{Caches, check_memory};
 use crate::engine::{Engine, NO_STORE};
-use crate::environment;
-use crate::failure::{Result, failure};
+use crate::failure::{Kind, Result, failure};
+use crate::link::Link;
 use crate::memory::Access;
 use crate::output::{self, Format, size};
+
+/// Its one lasting region, which is also how a bench knows it.
+pub const PING_BYTES: usize = 4096;
 
 pub const ABOUT: &str = "\
 Be the other end of `bench --peer` and `ping`
@@ -34,7 +37,8 @@ Examples:
 Exit codes:
   0  the idle limit was reached
   1  the engine could not start
-  2  bad usage";
+  2  bad usage
+  3  MC_FORCE_HCA is set, and no NIC works";
 
 #[derive(Args)]
 pub struct Options {
@@ -51,11 +55,7 @@ fn tell(format: Format, text: &str, event: &Value) -> Result<()> {
     if format == Format::Json { output::json(event) } else { output::line(&printable(text)) }
 }
 
-/// # Safety
-/// The process has one thread.
-pub unsafe fn run(options: &Options, format: Format) -> Result<()> {
-    // SAFETY: the same contract.
-    unsafe { environment::prepare(&[], &[]) };
+pub fn run(options: &Options, format: Format) -> Result<()> {
     let mut wanted = Name::parse(&options.address).map_err(|why| failure!(Usage, "{why}"))?;
     if wanted.literal().is_some_and(|address| address.ip().is_unspecified()) {
         return Err(failure!(
@@ -67,7 +67,7 @@ pub unsafe fn run(options: &Options, format: Format) -> Result<()> {
     let settings = Settings::from_environment().map_err(|why| failure!(Failed, "{why}"))?;
     wanted.port.get_or_insert(settings.default_port);
     let engine = Engine::create(NO_STORE, &wanted.to_string())?.with(None)?;
-    let _for_pings = engine.allocate(4096, Access::OpenToPeers)?;
+    let _for_pings = engine.allocate(PING_BYTES, Access::OpenToPeers)?;
     announce(&engine, &wanted, format)?;
 
     let mut idle_since = Instant::now();
@@ -117,7 +117,18 @@ fn serve_one(engine: &Engine, caller: CString, format: Format) -> Result<()> {
             )?;
             // The caller fills or checks its own cache, and moves it, between two orders.
             remote.patience = 4 * shape.patience();
-            lend(engine, shape, &mut remote)
+            lend(engine, shape, &mut remote).map_err(|why| match link {
+                Link::Tcp
+                    if why.kind == Kind::Unavailable && engine.nics().is_ok_and(|nics| !nics.is_empty()) =>
+                {
+                    failure!(
+                        Unavailable,
+                        "{}; for TCP alone, start `weir serve` with MC_FORCE_TCP=1",
+                        why.message
+                    )
+                }
+                _ => why,
+            })
         }
         Err(why) => Err(why),
     };

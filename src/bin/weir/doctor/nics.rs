@@ -5,6 +5,7 @@ use std::net::Ipv6Addr;
 use std::path::Path;
 
 use weir::base::settings::Settings;
+use weir::link::rdma::discover::read_topology;
 
 use super::finding::{Finding, Level};
 use super::{read, trial};
@@ -19,9 +20,17 @@ const DEVICES: &str = "/sys/class/infiniband";
 pub struct Wishes {
     is_required: bool,
     is_off: bool,
+    /// The NICs to use, if not all.
     filter: Vec<String>,
+    is_by_file: bool,
     has_topology: bool,
     mtu_bound: u32,
+}
+
+fn nics_in(file: &str) -> Option<Vec<String>> {
+    let topology = read_topology(file).ok()?;
+    Some(Vec::from_iter(topology.devices().iter().map(|name| name.to_string())))
+        .filter(|names| !names.is_empty())
 }
 
 impl Wishes {
@@ -33,11 +42,17 @@ impl Wishes {
             |Settings { force_rdma, force_tcp, rdma, .. }| Self {
                 is_required: force_rdma,
                 is_off: force_tcp,
-                filter: rdma.device_filter,
+                // As in the engine, a file that names NICs overrules the filter.
+                filter: rdma.topology_file.as_deref().and_then(nics_in).unwrap_or(rdma.device_filter),
+                is_by_file: rdma.topology_file.as_deref().and_then(nics_in).is_some(),
                 has_topology: rdma.topology_file.is_some(),
                 mtu_bound: rdma.nic.mtu_bytes,
             },
         )
+    }
+
+    fn chooser(&self) -> &'static str {
+        if self.is_by_file { "MC_CUSTOM_TOPO_JSON" } else { "MC_TE_FILTERS" }
     }
 
     fn allows(&self, device: &str) -> bool {
@@ -82,7 +97,7 @@ pub fn check(wishes: &Wishes) -> (Vec<Finding>, bool) {
         findings.push(Finding::new(
             Level::Warn,
             "rdma",
-            format!("MC_TE_FILTERS names {name}, which is not here"),
+            format!("{} names {name}, which is not here", wishes.chooser()),
             fix,
         ));
     }
@@ -117,7 +132,7 @@ pub fn check(wishes: &Wishes) -> (Vec<Finding>, bool) {
     let mut unopened = Vec::new();
     for device in &present {
         if !wishes.allows(device) {
-            findings.push(Finding::ok(device, "left out by MC_TE_FILTERS"));
+            findings.push(Finding::ok(device, format!("left out by {}", wishes.chooser())));
             continue;
         }
         match examine(device, wishes, &mut findings) {

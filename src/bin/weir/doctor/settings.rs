@@ -21,7 +21,8 @@ fn value(name: &str) -> Option<String> {
 /// Also gives the variables that keep an engine from starting.
 pub fn check() -> (Vec<Finding>, Vec<String>) {
     let (set, mut findings, mut bad) = (environment::names(), Vec::new(), Vec::<String>::new());
-    let known = RefCell::new(BTreeSet::from(["WEIR_ADXL_VENDOR".to_owned()]));
+    // These are not always looked up.
+    let known = RefCell::new(BTreeSet::from(["WEIR_ADXL_VENDOR", "NCCL_IB_GID_INDEX"].map(String::from)));
     // The library stops at the first bad value, so each is left out in turn.
     let settings = loop {
         let asked = RefCell::new(Vec::new());
@@ -119,18 +120,23 @@ fn distance(one: &str, other: &str) -> usize {
 fn pitfalls(settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut add = |level, found: String, fix: &str| findings.push(Finding::new(level, SUBJECT, found, fix));
+    let is_off =
+        |text: &String| ["", "0", "off", "no", "false"].contains(&text.trim().to_lowercase().as_str());
     for name in
         ["MC_FORCE_TCP", "MC_FORCE_HCA", "MC_DISABLE_METACACHE", "MC_LEGACY_RPC_PORT_BINDING", "MC_USE_IPV6"]
     {
-        let means_off =
-            |text: &String| ["", "0", "off", "no", "false"].contains(&text.trim().to_lowercase().as_str());
-        if let Some(text) = value(name).filter(means_off) {
+        if let Some(text) = value(name).filter(is_off) {
             add(
                 Level::Warn,
                 format!("{name} is {text:?}, but any value turns it on"),
                 "unset it to turn it off",
             );
         }
+    }
+    if let Some(text) =
+        value("MC_TE_METRIC").filter(|text| settings.metrics_log_interval.is_none() && !is_off(text))
+    {
+        add(Level::Warn, format!("MC_TE_METRIC is {text:?}, which means off"), "set it to 1 to log metrics");
     }
     if let Some(address) = settings.bind.filter(|&address| UdpSocket::bind((address, 0)).is_err()) {
         add(

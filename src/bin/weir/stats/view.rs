@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use weir::base::counters::is_gauge;
 use weir::base::error::printable;
-use weir::base::metrics::{Figures, Report};
+use weir::base::metrics::{Figures, PeerReport, Report};
 
 use crate::output::{count, table};
 
@@ -74,9 +74,10 @@ impl<'a> Row<'a> {
             latency(0.99),
             total.credits_in_use.to_string(),
             total.credits_high_water.to_string(),
+            // Each lane, NIC and peer adds its own wait.
             shown(
                 change.credit_wait_seconds,
-                format!("{:.0}%", 100.0 * change.credit_wait_seconds / seconds),
+                format!("{:.0}%", 100.0 * (change.credit_wait_seconds / seconds).min(1.0)),
             ),
             total.failed().to_string(),
         ]
@@ -134,6 +135,7 @@ pub fn draw(before: &Report, after: &Report, peers_max: usize) -> Vec<String> {
         rows.iter()
             .filter(|row| row.name != "all" || row.link == "none")
             .flat_map(notes_on)
+            .chain(unlinked(before, after).take(peers_max))
             .chain(events(after)),
     );
     lines.extend((!notes.is_empty()).then(String::new));
@@ -147,6 +149,20 @@ fn notes_on(row: &Row<'_>) -> impl Iterator<Item = String> + use<> {
     let causes = Vec::from_iter(total.failures.iter().map(|(cause, count)| format!("{count} {cause}")));
     let failures = (!causes.is_empty()).then(|| format!("{name} on {link} failed: {}", causes.join(", ")));
     row.is_stalled().then_some(stall).into_iter().chain(failures)
+}
+
+/// The peers whose work has waited throughout with none in flight. Their rows, if any, would look idle.
+fn unlinked<'a>(before: &'a Report, after: &'a Report) -> impl Iterator<Item = String> + 'a {
+    let stuck_at = |peer: &PeerReport| {
+        let is_stuck =
+            peer.waiting_descriptors > 0 && peer.links.values().all(|link| link.credits_in_use == 0);
+        is_stuck.then(|| Vec::from_iter(peer.links.values().map(|link| (link.read_bytes, link.write_bytes))))
+    };
+    after.peers.iter().filter_map(move |(name, peer)| {
+        let waiting = count(peer.waiting_descriptors as usize, "descriptor");
+        (stuck_at(before.peers.get(name)?)? == stuck_at(peer)?)
+            .then(|| format!("{name}: {waiting} waiting and none in flight; try `weir ping`"))
+    })
 }
 
 /// The counters that the table does not show, a few on each line.
@@ -163,14 +179,12 @@ fn events(report: &Report) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use weir::base::metrics::PeerReport;
-
     use super::*;
 
     fn report(uptime_seconds: f64, peers: &[(&str, u64, u64)]) -> Report {
         let peer = |&(name, read_bytes, credits_in_use): &(&str, u64, u64)| {
             let figures = Figures { read_bytes, credits_in_use, ..Figures::default() };
-            (name.into(), PeerReport { chosen: None, links: [("tcp".into(), figures)].into() })
+            (name.into(), PeerReport { links: [("tcp".into(), figures)].into(), ..PeerReport::default() })
         };
         Report { uptime_seconds, peers: peers.iter().map(peer).collect(), ..Report::default() }
     }
@@ -184,6 +198,19 @@ mod tests {
         assert_eq!([starts(3), starts(4)], [["stuck\\u{1b}[2J", "tcp", "-"], ["busy", "tcp", "4.0"]]);
         assert_eq!(lines[5], "and 1 more; see --top");
         assert!(lines[7].contains("nothing moved") && !lines.concat().contains('\x1b'), "{lines:?}");
+    }
+
+    #[test]
+    fn work_that_waits_for_a_connection_is_pointed_out() {
+        let [before, after] = [(1.0, 5), (2.0, 6)].map(|(uptime, read_bytes)| {
+            let mut report = report(uptime, &[("cut off", 9, 0), ("moving", read_bytes, 0)]);
+            report.peers.values_mut().for_each(|peer| peer.waiting_descriptors = 3);
+            report
+        });
+        assert_eq!(
+            draw(&before, &after, 9)[6..],
+            ["cut off: 3 descriptors waiting and none in flight; try `weir ping`"]
+        );
     }
 
     #[test]
