@@ -49,6 +49,9 @@ static int enter_new_end(const char *name, const char *host) {
   char key[64], text[160];
   snprintf(text, sizeof text, "ip address add %s/24 dev line && ip link set line mtu 9000 qlen 4096 up", host);
   REQUIRE(!system(text), "`ip` failed");
+  /* BBR takes seconds to find the rate of a line that jitters so much, and every kernel allows Reno. */
+  int control = open("/proc/sys/net/ipv4/tcp_congestion_control", O_WRONLY);
+  REQUIRE(write(control, "reno", 4) == 4 && !close(control), "cannot choose the congestion control");
   snprintf(key, sizeof key, "DELAY_LINE_%s_HOST", name);
   setenv(key, host, 1);
   snprintf(key, sizeof key, "DELAY_LINE_%s_NETWORK", name);
