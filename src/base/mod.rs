@@ -9,9 +9,11 @@ pub mod metrics;
 #[cfg(test)]
 pub mod model;
 pub mod name;
+pub mod prefetch;
 pub mod promise;
 pub mod ranges;
 pub mod runtime;
 pub mod settings;
+pub mod spin;
 pub mod sync;
 pub mod sys;

@@ -11,6 +11,7 @@ use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::promise::Promise;
 use crate::base::runtime::{destroyed, unless};
+use crate::base::spin::Spin;
 use crate::base::sys;
 use crate::link::transfer::Outcomes;
 use crate::link::worker::Link;
@@ -45,6 +46,7 @@ pub struct Batch {
     tasks: Mutex<Tasks>,
     finished: Condvar,
     logged: AtomicBool,
+    freed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -107,7 +109,7 @@ impl Tasks {
 
 impl Batch {
     pub fn new(engine: &Arc<Engine>, capacity: usize) -> Arc<Self> {
-        let (counters, engine, (tasks, finished, logged)) =
+        let (counters, engine, (tasks, finished, logged, freed)) =
             (engine.counters.clone(), Arc::downgrade(engine), Default::default());
         Arc::new_cyclic(|me| Self {
             id: next_id(),
@@ -118,7 +120,17 @@ impl Batch {
             tasks,
             finished,
             logged,
+            freed,
         })
+    }
+
+    /// Its id is no longer valid. Whoever has heard of that from this thread sees the mark too.
+    pub fn mark_freed(&self) {
+        self.freed.store(true, Relaxed);
+    }
+
+    pub fn is_freed(&self) -> bool {
+        self.freed.load(Relaxed)
     }
 
     /// Adds all the tasks or none, and gives the number of the first. Each must then be ended once.
@@ -227,7 +239,7 @@ impl Batch {
 
     /// The first failure, if any, once every task has ended. `None` if `deadline` comes first.
     pub fn wait(&self, deadline: Option<Instant>) -> Option<Result<()>> {
-        let mut moved_at = sync::now();
+        let (mut moved_at, mut spin) = (sync::now(), Spin::default());
         let mut tasks = lock(&self.tasks);
         while tasks.waiting > 0 {
             let link = tasks.link_to_drive();
@@ -237,7 +249,7 @@ impl Batch {
             if moved {
                 moved_at = now;
             } else {
-                std::thread::yield_now();
+                spin.pause();
             }
             tasks = lock(&self.tasks);
             if deadline.is_some_and(|deadline| now >= deadline) {

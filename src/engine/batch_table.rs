@@ -31,7 +31,7 @@ impl BatchTable {
     }
 
     pub fn remove(&self, id: u64) -> Result<()> {
-        write(&self.0).remove(&id).map(drop).ok_or_else(|| unknown(id))
+        write(&self.0).remove(&id).map(|(batch, _)| batch.mark_freed()).ok_or_else(|| unknown(id))
     }
 
     pub fn all(&self) -> Vec<Arc<Batch>> {
@@ -39,7 +39,9 @@ impl BatchTable {
     }
 
     pub fn clear(&self) {
-        write(&self.0).clear();
+        let mut batches = write(&self.0);
+        batches.values().for_each(|(batch, _)| batch.mark_freed());
+        batches.clear();
     }
 }
 

@@ -10,7 +10,10 @@ use crate::directory::Found;
 pub fn note_choice(engine: &Engine, peer: &Peer, found: &Found, link: LinkKind, shm_failure: Option<Error>) {
     let has_rdma = engine.links.rdma.get().is_some();
     let no_rdma = match (has_rdma, found.descriptor.offers_rdma()) {
-        (false, _) => "this engine has not installed \"rdma\"",
+        (false, _) => {
+            let obstacle = engine.rdma_obstacle.get().map(|why| format!(" ({why})"));
+            &format!("this engine has not installed \"rdma\"{}", obstacle.unwrap_or_default())
+        }
         (true, false) => "the peer has not installed \"rdma\"",
         (true, true) => "no NIC reaches the peer",
     };

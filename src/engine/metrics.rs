@@ -101,11 +101,11 @@ mod tests {
     fn the_log_line_has_only_what_happened_since_the_last() {
         let counters = Counters::default();
         let meter = &counters.metrics().conduit(Some(LinkKind::Tcp), None).meter;
-        meter.count_moved(true, 1 << 30, 1);
+        meter.count_moved(true, 1 << 30);
         meter.count_failures(ErrorKind::Refused, 9);
         let (before, time) = (Report::of_links(&counters), Duration::from_secs(2));
         assert_eq!(summarise(&before, &before, time), None);
-        meter.count_moved(false, 5 << 20, 1);
+        meter.count_moved(false, 5 << 20);
         meter.count_transfer(Duration::from_micros(100));
         meter.count_failures(ErrorKind::Timeout, 3);
         assert_eq!(

@@ -29,7 +29,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::Instant;
 
-pub use batch::TaskState;
+pub use batch::{Batch, TaskState};
 pub use notices::check_notice_size;
 pub use overview::find_nics;
 pub use transfers::{Request, Span, Spans};
@@ -84,6 +84,8 @@ pub struct Engine {
     lane_dials: Arc<()>,
     started: Instant,
     metrics_port: OnceLock<MetricsPort>,
+    /// Why auto-discovery did not install RDMA, unless the host simply has no device.
+    rdma_obstacle: OnceLock<String>,
 }
 
 fn cannot_start(why: std::io::Error) -> Error {
@@ -168,6 +170,7 @@ impl Engine {
             lane_dials: Arc::default(),
             started: Instant::now(),
             metrics_port: OnceLock::new(),
+            rdma_obstacle: OnceLock::new(),
             settings,
             counters,
         });

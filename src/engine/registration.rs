@@ -126,6 +126,7 @@ impl Engine {
 
     pub(super) fn install_best_of(&self, nics: impl FnOnce() -> Result<Topology>) -> Result<()> {
         if self.settings.force_tcp {
+            self.rdma_obstacle.get_or_init(|| "MC_FORCE_TCP is set".into());
             return Ok(());
         }
         if let Err(why) = nics().and_then(|nics| self.install_rdma(nics)) {
@@ -139,6 +140,9 @@ impl Engine {
                 if has_device { log::Level::Warn } else { log::Level::Info },
                 "using TCP, not RDMA: {why}"
             );
+            if has_device {
+                self.rdma_obstacle.get_or_init(|| why.to_string());
+            }
             self.install_tcp();
         }
         Ok(())

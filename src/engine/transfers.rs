@@ -1,7 +1,7 @@
 //! Submitting transfers, and waiting for, cancelling and freeing their batches.
 
 use std::cell::LazyCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -44,7 +44,7 @@ impl Plan {
             op,
             peer: peer.key,
             peer_name: peer.name.clone(),
-            peer_meters: peer.meters(&batch.counters).clone(),
+            peer_meters: peer.meters(&batch.counters),
             batch: batch.id,
             submitted: Instant::now(),
             expires,
@@ -121,7 +121,9 @@ impl Plan {
             }
         }
         for (peer, mut job) in self.jobs.into_iter().filter(|(_, job)| !job.descriptors.is_empty()) {
-            job.descriptors.iter_mut().for_each(|descriptor| descriptor.task += first);
+            if first > 0 {
+                job.descriptors.iter_mut().for_each(|descriptor| descriptor.task += first);
+            }
             job.descriptors.shrink_to_fit();
             peer.spread(engine, batch, job);
         }
@@ -152,7 +154,7 @@ impl Engine {
                 "no transport is installed; call installTransport, or create the engine with auto_discover"
             ));
         }
-        let (mut plan, mut places, mut last) = (Plan::default(), HashMap::new(), None);
+        let (mut plan, mut places, mut last) = (Plan::default(), BTreeMap::new(), None);
         let mut jobs = Vec::with_capacity(requests.len());
         for request in requests.clone() {
             let Request { op, segment, .. } = request?;
@@ -166,7 +168,11 @@ impl Engine {
                     // Nearly every submit has one job.
                     let room = if plan.jobs.is_empty() { requests.len() } else { 0 };
                     let place = plan.add_job(&batch, self.segment(segment)?, op, true, room);
-                    *places.entry((segment, op)).or_insert(place)
+                    // The first job goes into the map only when there is a second.
+                    if place > 0 {
+                        places.extend(last.into_iter().chain([((segment, op), place)]));
+                    }
+                    place
                 }
             };
             last = Some(((segment, op), place));
@@ -239,6 +245,10 @@ impl Engine {
                 _ => error!(Timeout, "{why} Before that, {first}"),
             })
         })
+    }
+
+    pub fn batch(&self, batch: u64) -> Result<Arc<Batch>> {
+        self.batches.get(batch)
     }
 
     pub fn task_state(&self, batch: u64, task: usize) -> Result<TaskState> {

@@ -62,6 +62,14 @@ pub fn insert(engine: Arc<Engine>) -> transfer_engine_t {
     std::ptr::without_provenance_mut(table.last_handle)
 }
 
+/// A handle, and the table that it is looked up in. So it differs after a fork.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Key(usize, usize);
+
+pub fn key(handle: transfer_engine_t) -> Key {
+    Key(handle.addr(), TABLE.load(Ordering::Relaxed).addr())
+}
+
 pub fn get(handle: transfer_engine_t) -> Result<Arc<Engine>> {
     read(table()).engines.get(&handle.addr()).cloned().ok_or_else(|| unknown(handle))
 }

@@ -15,5 +15,6 @@ mod codes;
 mod handles;
 pub mod mooncake;
 mod parcel;
+mod polled;
 mod signals;
 pub mod weir;

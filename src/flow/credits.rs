@@ -68,10 +68,6 @@ impl Credits {
         self.in_use == self.limits.pool_slices
     }
 
-    pub fn is_unused(&self) -> bool {
-        self.in_use == 0
-    }
-
     pub fn burst_bytes(&self) -> u32 {
         self.limits.burst_bytes
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::credits::{Credits, Share};
-use super::metering::Obstacle;
+use super::obstacle::Obstacle;
 use super::progress::{Standing, Tracked};
 use super::{Job, JobId};
 use crate::base::error::Error;

@@ -12,11 +12,12 @@
 
 mod credits;
 mod lane;
-mod metering;
+mod obstacle;
 mod progress;
 #[cfg(test)]
 mod tests;
 mod ticker;
+mod whole;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -25,7 +26,6 @@ use std::time::{Duration, Instant};
 use credits::Credits;
 pub use credits::{Gauges, Limits, Spare, fair_share};
 use lane::Lane;
-use metering::Rate;
 use progress::Standing;
 pub use progress::Tracked;
 use ticker::Ticker;
@@ -41,6 +41,9 @@ pub type LaneId = u64;
 /// The job's group and then its number, so that a group's jobs lie together.
 type JobId = (u64, u64);
 
+/// Hears how many descriptors have ended, and why if they failed.
+pub type Count<'a> = &'a dyn Fn(usize, Option<&Error>);
+
 /// The descriptors of one submit, to one peer, in one direction.
 pub trait Job {
     fn descriptors(&self) -> usize;
@@ -51,7 +54,8 @@ pub trait Job {
     fn submitted(&self) -> Instant;
     /// False if the submitter keeps its own time.
     fn expires(&self) -> bool;
-    fn report(&self, descriptors: &[u32], failure: Option<&Error>);
+    /// First calls `count` for the submitter's descriptors that end by this. One may have parts in other jobs.
+    fn report(&self, descriptors: &[u32], failure: Option<&Error>, count: Count);
 
     fn peer_meters(&self) -> Option<&PeerMeters> {
         None
@@ -122,7 +126,6 @@ pub struct Flow<J: Job> {
     /// What carries the lanes that are not in `conduits`.
     conduit: Arc<Conduit>,
     conduits: BTreeMap<LaneId, Arc<Conduit>>,
-    rate: Rate,
     /// The latest time that the link has told.
     clock: Option<Instant>,
 }
@@ -141,7 +144,7 @@ impl<J: Job> Flow<J> {
     pub fn new(limits: Limits, patience: Duration, counters: Counters, gauges: Gauges) -> Self {
         let conduit = counters.metrics().conduit(None, None);
         let credits = Credits::new(limits, counters, gauges);
-        let (lanes, ready, conduits, rate, clock) = Default::default();
+        let (lanes, ready, conduits, clock) = Default::default();
         Self {
             credits,
             patience,
@@ -152,7 +155,6 @@ impl<J: Job> Flow<J> {
             ticker: Ticker::default(),
             conduit,
             conduits,
-            rate,
             clock,
         }
     }
@@ -165,11 +167,11 @@ impl<J: Job> Flow<J> {
     }
 
     /// As `over`, for one lane. `None` forgets it, but the jobs that are there still count under it.
-    pub fn set_link(&mut self, lane: LaneId, link: Option<LinkKind>) {
+    pub fn set_link(&mut self, lane: LaneId, link: Option<LinkKind>, nic: Option<&str>) {
         if link.is_none() {
             return drop(self.conduits.remove(&lane));
         }
-        let conduit = self.credits.counters.metrics().conduit(link, None);
+        let conduit = self.credits.counters.metrics().conduit(link, nic);
         let jobs = self.lanes.get_mut(&lane).into_iter().flat_map(|lane| lane.jobs.values_mut());
         // Credits go back to the meter that they came from.
         jobs.filter(|job| !job.has_bursts_out()).for_each(|job| job.conduit = Some(conduit.clone()));
@@ -260,13 +262,11 @@ impl<J: Job> Flow<J> {
     /// Offers `link` the job's next slices, as far as the credits reach. `None` if it took none.
     pub fn cut(&mut self, now: Instant, turn: Turn, link: impl FnMut(&J, Slice) -> Cut) -> Option<Burst> {
         self.clock = Some(now);
-        if self.credits.is_unused() {
-            self.rate.resume(now);
-        }
         self.change(turn.lane, |lane, credits| {
             lane.end_credit_wait(now);
             let mut burst = Burst { lane: turn.lane, job: turn.job, slices: Vec::new(), bytes: 0 };
             let job = lane.jobs.get_mut(&turn.job).expect("the turn names a job");
+            job.conduit.iter().for_each(|conduit| conduit.note_start(now));
             let held = job.cut(&mut burst, credits.room(&lane.share), credits.burst_bytes(), link);
             if lane.share.is_empty() {
                 lane.holding_since = Some(now);
@@ -281,10 +281,11 @@ impl<J: Job> Flow<J> {
     /// `outcome` is asked about each slice by its place in the burst.
     pub fn retire(&mut self, now: Instant, burst: Burst, outcome: impl Fn(usize) -> Outcome) {
         self.clock = Some(now);
-        let moved_bytes = self.change(burst.lane, |lane, credits| {
+        self.change(burst.lane, |lane, credits| {
             credits.give_back(&mut lane.share, &burst);
             let job = lane.jobs.get_mut(&burst.job).expect("a job stays while it has a burst out");
             let (again, moved_bytes) = job.retire(&burst, outcome, &credits.counters);
+            job.conduit.iter().for_each(|conduit| conduit.note_end(now, moved_bytes));
             let left_in_line = job.has_ended() && job.standing != Standing::Aside;
             if again < burst.slices.len() {
                 lane.progress_at = Some(now);
@@ -294,11 +295,7 @@ impl<J: Job> Flow<J> {
             if left_in_line {
                 lane.visit(Some(burst.job.0), |_| ());
             }
-            moved_bytes
         });
-        if self.conduit.nic.is_some() {
-            self.rate.count(now, moved_bytes, &self.conduit.meter);
-        }
     }
 
     /// A credit for a request that belongs to no job. Its lane must have nothing else out.

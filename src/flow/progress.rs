@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::metering::Obstacle;
+use super::obstacle::Obstacle;
+use super::whole::Whole;
 use super::{Burst, Cut, Job, Outcome, Slice};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, error};
@@ -30,6 +32,8 @@ pub struct Tracked<J: Job> {
     /// As of the last `note_obstacle`.
     obstacle: Obstacle,
     has_failures: bool,
+    /// If it is a piece of a job.
+    whole: Option<Arc<Whole>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,6 +59,21 @@ enum State {
 
 impl<J: Job> From<J> for Tracked<J> {
     fn from(job: J) -> Self {
+        job.peer_meters().inspect(|meters| _ = meters.waiting.fetch_add(job.descriptors() as u64, Relaxed));
+        Self::new(job, None)
+    }
+}
+
+impl<J: Job> Drop for Tracked<J> {
+    fn drop(&mut self) {
+        if !self.has_ended() {
+            self.abandon(&error!(Cancelled, "the engine has stopped"), |_, _| true);
+        }
+    }
+}
+
+impl<J: Job> Tracked<J> {
+    fn new(job: J, whole: Option<Arc<Whole>>) -> Self {
         let unended = job.descriptors();
         let start = |index| Progress { bytes_left: job.bytes(index), slices_out: 0, state: State::Live };
         let descriptors = (0..unended as u32).map(start).collect();
@@ -73,19 +92,10 @@ impl<J: Job> From<J> for Tracked<J> {
             slices_out: 0,
             obstacle: Obstacle::Connection,
             has_failures: false,
+            whole,
         }
     }
-}
 
-impl<J: Job> Drop for Tracked<J> {
-    fn drop(&mut self) {
-        if !self.has_ended() {
-            self.abandon(&error!(Cancelled, "the engine has stopped"), |_, _| true);
-        }
-    }
-}
-
-impl<J: Job> Tracked<J> {
     pub fn has_ended(&self) -> bool {
         self.unended == 0
     }
@@ -104,7 +114,10 @@ impl<J: Job> Tracked<J> {
     pub fn give_way_to(mut self, pieces: Vec<J>) -> Vec<Self> {
         assert!(self.is_untouched(), "only an untouched job is split");
         self.unended = 0;
-        let mut pieces: Vec<Self> = pieces.into_iter().map(Self::from).collect();
+        let whole = self.whole.take().unwrap_or_else(|| Arc::new(Whole::new(self.bytes())));
+        whole.replace_piece(pieces.len());
+        let mut pieces: Vec<Self> =
+            pieces.into_iter().map(|job| Self::new(job, Some(whole.clone()))).collect();
         pieces.iter_mut().for_each(|piece| piece.progress_at = self.progress_at);
         pieces
     }
@@ -143,14 +156,20 @@ impl<J: Job> Tracked<J> {
         };
     }
 
+    fn bytes(&self) -> u128 {
+        (0..self.descriptors.len() as u32).map(|index| u128::from(self.job.bytes(index))).sum()
+    }
+
     /// Adds to a timeout how far the job got, by which way, and what it was waiting for.
     fn explain(&self, why: &Error) -> Error {
         if why.kind() != ErrorKind::Timeout {
             return why.clone();
         }
-        let lengths = (0..self.descriptors.len() as u32).map(|index| u128::from(self.job.bytes(index)));
         let left: u128 = self.descriptors.iter().map(|progress| u128::from(progress.bytes_left)).sum();
-        let all: u128 = lengths.sum();
+        let (moved, all) = match &self.whole {
+            Some(whole) => (whole.moved_bytes.load(Relaxed).into(), whole.bytes),
+            None => (self.bytes() - left, self.bytes()),
+        };
         let way = match self.conduit.as_deref() {
             Some(Conduit { link: Some(link), nic: Some(nic), .. }) => {
                 format!(" over {} on {nic}", link.name())
@@ -161,9 +180,7 @@ impl<J: Job> Tracked<J> {
         let stop = if why.message().ends_with(['?', '.']) { "" } else { "." };
         error!(
             Timeout,
-            "{why}{stop} It had moved {} of {all} bytes{way}, and was waiting for {}",
-            all - left,
-            self.obstacle
+            "{why}{stop} It had moved {moved} of {all} bytes{way}, and was waiting for {}", self.obstacle
         )
     }
 
@@ -201,18 +218,25 @@ impl<J: Job> Tracked<J> {
     }
 
     fn report(&mut self, ended: &[u32], failure: Option<&Error>) {
-        if !ended.is_empty() {
-            self.unended -= ended.len();
-            // Before the report, so that a caller who sees the end sees it counted.
-            if let Some(why) = failure {
-                self.has_failures = true;
-                self.meters().for_each(|meter| meter.count_failures(why.kind(), ended.len() as u64));
-            } else if self.has_ended() && !self.has_failures {
-                let latency = self.job.age();
-                self.meters().for_each(|meter| meter.count_transfer(latency));
-            }
-            self.job.report(ended, failure);
+        if ended.is_empty() {
+            return;
         }
+        self.unended -= ended.len();
+        self.has_failures |= failure.is_some();
+        // The meters come before the report, so that a caller who sees the end sees it counted.
+        if self.has_ended()
+            && self.whole.as_ref().map_or(!self.has_failures, |whole| whole.end_piece(self.has_failures))
+        {
+            let latency = self.job.age();
+            self.meters().for_each(|meter| meter.count_transfer(latency));
+        }
+        self.job.report(ended, failure, &|count, failure| {
+            self.job.peer_meters().inspect(|meters| _ = meters.waiting.fetch_sub(count as u64, Relaxed));
+            self.meters().for_each(|meter| match failure {
+                Some(why) => meter.count_failures(why.kind(), count as u64),
+                None => meter.count_completed(count as u64),
+            });
+        });
     }
 
     /// Marks a descriptor as failed if `why` is given, and ends a failed one that has no slice out.
@@ -238,6 +262,7 @@ impl<J: Job> Tracked<J> {
     }
 
     /// The next slice of a live descriptor, cut to `bytes_max`.
+    #[inline(always)]
     fn peek(&mut self, bytes_max: u32) -> Option<Slice> {
         let is_live = |index: u32| self.descriptors[index as usize].state == State::Live;
         while let Some(&slice) = self.replay.front() {
@@ -258,6 +283,7 @@ impl<J: Job> Tracked<J> {
     }
 
     /// Moves past the first `bytes` of what `peek` gave.
+    #[inline]
     fn consume(&mut self, bytes: u32) {
         match self.replay.front_mut() {
             Some(slice) if slice.bytes == bytes => drop(self.replay.pop_front()),
@@ -342,12 +368,12 @@ impl<J: Job> Tracked<J> {
             if progress.state == State::Live && progress.bytes_left == 0 {
                 progress.state = State::Ended;
                 completed.push(slice.descriptor);
-            } else {
+            } else if failure.is_some() || progress.state == State::Failing {
                 self.settle_failure(slice.descriptor, failure);
             }
         }
-        self.meters()
-            .for_each(|meter| meter.count_moved(self.job.is_write(), moved_bytes, completed.len() as u64));
+        self.meters().for_each(|meter| meter.count_moved(self.job.is_write(), moved_bytes));
+        self.whole.iter().for_each(|whole| _ = whole.moved_bytes.fetch_add(moved_bytes, Relaxed));
         self.report(&completed, None);
         (unanswered, moved_bytes)
     }

@@ -38,7 +38,8 @@ impl Job for Fake {
     fn expires(&self) -> bool {
         true
     }
-    fn report(&self, descriptors: &[u32], failure: Option<&Error>) {
+    fn report(&self, descriptors: &[u32], failure: Option<&Error>, count: Count) {
+        count(descriptors.len(), failure);
         for &index in descriptors {
             assert_eq!(
                 self.ends.borrow_mut()[index as usize].replace(failure.is_none()),

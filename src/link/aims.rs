@@ -11,13 +11,21 @@ use crate::wire::stream::HORIZON_OF_REQUEST;
 
 #[derive(Default)]
 pub struct Aims {
-    /// By start. They do not overlap.
-    claims: BTreeMap<u64, Claim>,
+    /// In the order in which they were made. One that has given way stays, emptied, so that ids hold.
+    claims: Vec<Claim>,
+    /// The others. They do not overlap.
+    by_start: BTreeMap<u64, usize>,
+    last: usize,
     /// Once a piece has gone to the stream: the newest generation that the job can mean.
     horizon: Option<u64>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClaimId(usize);
+
+#[derive(Default)]
 struct Claim {
+    start: u64,
     end: u64,
     registration: u64,
     bursts_out: u32,
@@ -32,50 +40,70 @@ pub enum Conflict {
     Open,
 }
 
+impl Claim {
+    fn is_of(&self, region: &RemoteRegion) -> bool {
+        ((self.start, self.end), self.registration) == (region.whole, region.registration)
+    }
+}
+
 impl Aims {
-    /// Each success is followed by one `release`, with the start of the whole registration.
-    pub fn claim(&mut self, region: &RemoteRegion) -> Result<(), Conflict> {
-        let RemoteRegion { whole: (start, end), registration, .. } = *region;
-        if self.horizon.is_some_and(|horizon| registration > horizon) {
+    /// Each success is followed by one `release`.
+    #[inline]
+    pub fn claim(&mut self, region: &RemoteRegion) -> Result<ClaimId, Conflict> {
+        if self.horizon.is_some_and(|horizon| region.registration > horizon) {
             return Err(Conflict::Settled);
         }
-        while let Some((&other, claim)) =
-            self.claims.range_mut(..end).next_back().filter(|(_, claim)| claim.end > start)
+        // A job stays in a region, or goes round its regions in the same order again and again.
+        let is_its = |&place: &usize| self.claims.get(place).is_some_and(|claim| claim.is_of(region));
+        let guess = [self.last, self.last + 1].into_iter().find(is_its);
+        self.last = if let Some(place) = guess { place } else { self.find_or_add(region)? };
+        self.claims[self.last].bursts_out += 1;
+        Ok(ClaimId(self.last))
+    }
+
+    fn find_or_add(&mut self, region: &RemoteRegion) -> Result<usize, Conflict> {
+        let RemoteRegion { whole: (start, end), registration, .. } = *region;
+        while let Some((_, &place)) =
+            self.by_start.range(..end).next_back().filter(|&(_, &place)| self.claims[place].end > start)
         {
-            if (other, claim.end, claim.registration) == (start, end, registration) {
-                claim.bursts_out += 1;
-                return Ok(());
+            let claim = &mut self.claims[place];
+            if claim.is_of(region) {
+                return Ok(place);
             } else if claim.has_landed {
                 return Err(Conflict::Settled);
             } else if claim.bursts_out > 0 {
                 return Err(Conflict::Open);
             }
-            self.claims.remove(&other);
+            self.by_start.remove(&std::mem::take(claim).start);
         }
-        self.claims.insert(start, Claim { end, registration, bursts_out: 1, has_landed: false });
-        Ok(())
+        self.by_start.insert(start, self.claims.len());
+        self.claims.push(Claim { start, end, registration, ..Claim::default() });
+        Ok(self.claims.len() - 1)
     }
 
-    pub fn release(&mut self, start: u64, has_landed: bool) {
-        let claim = self.claims.get_mut(&start).expect("a claim stays while it has a burst out");
+    #[inline]
+    pub fn release(&mut self, ClaimId(place): ClaimId, has_landed: bool) {
+        let claim = &mut self.claims[place];
         claim.bursts_out -= 1;
         claim.has_landed |= has_landed;
     }
 
+    fn in_order(&self) -> impl Iterator<Item = &Claim> {
+        self.by_start.values().map(|&place| &self.claims[place])
+    }
+
     /// Whether anything of the job has been posted to one of these regions.
     pub fn touches(&self, regions: &RemoteMap) -> bool {
-        self.claims
-            .iter()
-            .any(|(&start, claim)| regions.overlapping(start, claim.end - start).next().is_some())
+        self.in_order()
+            .any(|claim| regions.overlapping(claim.start, claim.end - claim.start).next().is_some())
     }
 
     /// The ranges, in order, of the regions that the job means and `map` lacks.
     pub fn lost_in(&self, map: &RemoteMap) -> Vec<(u64, u64)> {
-        let is_lost = |&(&start, claim): &(&u64, &Claim)| {
-            let listed = map.locate(start, 1, 0).map(|region| (region.whole, region.registration));
-            claim.has_landed && listed != Some(((start, claim.end), claim.registration))
+        let is_lost = |claim: &&Claim| {
+            claim.has_landed && !map.locate(claim.start, 1, 0).is_some_and(|region| claim.is_of(region))
         };
-        self.claims.iter().filter(is_lost).map(|(&start, claim)| (start, claim.end)).collect()
+        self.in_order().filter(is_lost).map(|claim| (claim.start, claim.end)).collect()
     }
 
     /// Gives the horizon for a piece that goes on over the stream. `map` is from after the submit.

@@ -28,6 +28,8 @@ pub struct RemoteMap {
     /// Sorted, and without overlaps whatever the peer said.
     regions: Vec<RemoteRegion>,
     last_hit: Cell<usize>,
+    /// For each region, the one that was last asked for after it: callers go round them in a fixed order.
+    followers: Vec<Cell<usize>>,
     /// Every registration that returned before this is in the map.
     pub asked_at: Instant,
 }
@@ -65,6 +67,15 @@ impl RemoteRegion {
     }
 }
 
+#[cold]
+fn not_listed() -> Error {
+    error!(
+        Refused,
+        "the remote range is not, or no longer, inside memory that the peer has registered as \
+         remote_accessible; check its address and length. {OFFLOAD_HINT}"
+    )
+}
+
 impl RemoteMap {
     /// With a `device`, only the regions that have a key on that NIC of the peer.
     pub fn new(found: &Found, device: Option<&str>) -> Self {
@@ -97,18 +108,32 @@ impl RemoteMap {
             let whole = (parts[0].start, parts[parts.len() - 1].end);
             parts.iter_mut().for_each(|part| part.whole = whole);
         }
-        Self { regions, last_hit: Cell::new(0), asked_at: found.asked_at }
+        Self::of(regions, found.asked_at)
     }
 
+    fn of(regions: Vec<RemoteRegion>, asked_at: Instant) -> Self {
+        Self { followers: vec![Cell::new(0); regions.len()], regions, last_hit: Cell::new(0), asked_at }
+    }
+
+    #[inline]
     fn index_of(&self, address: u64) -> Option<usize> {
-        let holds =
-            |index: &usize| self.regions.get(*index).is_some_and(|region| region.overlaps(address, 1));
-        let search = || Some(self.regions.partition_point(|region| region.end <= address)).filter(holds);
-        Some(self.last_hit.get()).filter(holds).or_else(search).inspect(|&index| self.last_hit.set(index))
+        let holds = |index: usize| {
+            self.regions.get(index).is_some_and(|region| (region.start..region.end).contains(&address))
+        };
+        if !holds(self.last_hit.get()) {
+            let follower = self.followers.get(self.last_hit.get())?;
+            if !holds(follower.get()) {
+                let index = self.regions.partition_point(|region| region.end <= address);
+                follower.set(holds(index).then_some(index)?);
+            }
+            self.last_hit.set(follower.get());
+        }
+        Some(self.last_hit.get())
     }
 
     /// The region that holds byte `offset` of a range, provided that the whole range is registered.
-    pub fn locate(&self, address: u64, length: u64, offset: u64) -> Option<RemoteRegion> {
+    #[inline]
+    pub fn locate(&self, address: u64, length: u64, offset: u64) -> Option<&RemoteRegion> {
         let end = address.checked_add(length)?;
         let first = &self.regions[self.index_of(address)?];
         let mut covered = first.whole.1;
@@ -123,12 +148,13 @@ impl RemoteMap {
         } else {
             &self.regions[self.index_of(address + offset)?]
         };
-        (covered >= end).then_some(*holder)
+        (covered >= end).then_some(holder)
     }
 
     /// The region where the slice starts, and the slice cut to end within it. Holds the job if a
     /// descriptor fetched since its submit might know more.
-    pub fn place(&self, job: &Transfer, slice: Slice) -> Result<(RemoteRegion, Slice), Cut> {
+    #[inline]
+    pub fn place(&self, job: &Transfer, slice: Slice) -> Result<(&RemoteRegion, Slice), Cut> {
         let descriptor = job.descriptor(slice.descriptor);
         match self.locate(descriptor.remote, descriptor.length, slice.offset) {
             Some(region) => {
@@ -136,11 +162,7 @@ impl RemoteMap {
                 Ok((region, Slice { bytes: room.min(slice.bytes.into()) as u32, ..slice }))
             }
             None if self.asked_at < job.submitted => Err(Cut::Hold),
-            None => Err(Cut::Refuse(error!(
-                Refused,
-                "the remote range is not, or no longer, inside memory that the peer has registered as \
-                 remote_accessible; check its address and length. {OFFLOAD_HINT}"
-            ))),
+            None => Err(Cut::Refuse(not_listed())),
         }
     }
 
@@ -164,10 +186,9 @@ impl RemoteMap {
     pub fn missing_from(&self, newer: &Self) -> Self {
         let is_missing = |region: &RemoteRegion| {
             let same = newer.locate(region.start, 1, 0);
-            same.map(|same| RemoteRegion { listed_at: region.listed_at, ..same }) != Some(*region)
+            same.map(|same| RemoteRegion { listed_at: region.listed_at, ..*same }) != Some(*region)
         };
-        let regions = self.regions.iter().copied().filter(is_missing).collect();
-        Self { regions, last_hit: Cell::new(0), asked_at: self.asked_at }
+        Self::of(self.regions.iter().copied().filter(is_missing).collect(), self.asked_at)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -232,9 +253,10 @@ mod tests {
         assert_eq!(old.locate(10, 10_000, 9999).map(|part| part.start), Some(10_000));
         assert_eq!(old.locate(10, 10_001, 0), None);
         let [first, last] = [(&old, 10), (&new, 10_000)].map(|(map, at)| map.locate(at, 1, 0).unwrap());
-        assert_eq!([aims.claim(&first), aims.claim(&last)], [Ok(()), Err(Conflict::Open)]);
-        aims.release(first.whole.0, true);
-        assert_eq!(aims.claim(&last), Err(Conflict::Settled));
+        let claim = aims.claim(first).unwrap();
+        assert_eq!(aims.claim(last), Err(Conflict::Open));
+        aims.release(claim, true);
+        assert_eq!(aims.claim(last), Err(Conflict::Settled));
         assert_eq!((aims.lost_in(&old), aims.lost_in(&new)), (vec![], vec![(10, 10_010)]));
         assert!(aims.touches(&old) && !aims.touches(&map(&[(20_000, 10, 3)])));
     }

@@ -10,7 +10,7 @@ use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, error};
 pub use crate::base::metrics::LinkKind;
 use crate::base::metrics::PeerMeters;
-use crate::flow::{Burst, Flow, Job, LaneId, Outcome, Slice};
+use crate::flow::{Burst, Count, Flow, Job, LaneId, Outcome, Slice};
 use crate::memory::{Binding, Bindings, Chunk};
 use crate::wire::Op;
 use crate::wire::stream::{Entry, Verdict};
@@ -18,6 +18,17 @@ use crate::wire::stream::{Entry, Verdict};
 /// Takes the final states of a batch's tasks. Called under a link's lock, so it calls no link.
 pub trait Outcomes: Send + Sync {
     fn end(&self, tasks: &mut dyn ExactSizeIterator<Item = u32>, failure: Option<Error>);
+
+    /// As `end`, but first tells `count` of the tasks that become final by it.
+    fn count_and_end(
+        &self,
+        tasks: &mut dyn ExactSizeIterator<Item = u32>,
+        failure: Option<Error>,
+        count: Count,
+    ) {
+        count(tasks.len(), failure.as_ref());
+        self.end(tasks, failure);
+    }
 }
 
 pub struct Descriptor {
@@ -118,6 +129,7 @@ impl Job for Transfer {
         self.descriptors.len()
     }
 
+    #[inline]
     fn bytes(&self, descriptor: u32) -> u64 {
         self.descriptor(descriptor).length
     }
@@ -134,10 +146,11 @@ impl Job for Transfer {
         self.expires
     }
 
-    fn report(&self, descriptors: &[u32], failure: Option<&Error>) {
+    fn report(&self, descriptors: &[u32], failure: Option<&Error>, count: Count) {
         let verb = if self.op == Op::Read { "read from" } else { "write to" };
         let failure = failure.map(|why| why.context(format_args!("{verb} {}", self.peer_name)));
-        self.outcomes.end(&mut descriptors.iter().map(|&index| self.descriptor(index).task), failure);
+        let tasks = &mut descriptors.iter().map(|&index| self.descriptor(index).task);
+        self.outcomes.count_and_end(tasks, failure, count);
     }
 
     fn peer_meters(&self) -> Option<&PeerMeters> {

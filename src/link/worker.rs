@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use super::transfer::{Selection, Transfer};
 use crate::base::error::{Error, Result, error};
+use crate::base::spin::Spin;
 use crate::base::sync::lock;
 use crate::base::sys::{self, Bell};
 use crate::flow::{DEADLINE_TICK, Flow, LaneId, Tracked};
@@ -167,6 +168,7 @@ impl<M: Machine> Worker<M> {
     }
 
     fn run(&self, wake_fds: &[RawFd]) {
+        let mut spin = Spin::default();
         loop {
             let began = Instant::now();
             if self.attendance.is_attended(began) {
@@ -182,7 +184,7 @@ impl<M: Machine> Worker<M> {
             drop(slot);
             match pace {
                 Pace::Moved => {}
-                Pace::Watching => yield_now(),
+                Pace::Watching => spin.pause(),
                 Pace::Asleep(limit) => self.bell.wait(wake_fds, limit),
                 Pace::Off => self.bell.wait(&[], None),
             }

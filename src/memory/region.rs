@@ -36,6 +36,7 @@ pub struct KeyTable {
 
 impl KeyTable {
     /// The keys for the byte at `offset` in the region, and how far from there its part can go on.
+    #[inline]
     pub fn at(&self, offset: u64) -> (&[Keys], u64) {
         // Nearly every region has one part, and a division is slow.
         let part = if offset < self.part_bytes { 0 } else { offset / self.part_bytes };
@@ -107,6 +108,7 @@ impl Region {
     }
 
     /// `None` once the region is closed.
+    #[inline]
     pub fn lease(self: &Arc<Self>) -> Option<Lease> {
         let add_one = |state| (state & CLOSED == 0).then_some(state + 1);
         self.state

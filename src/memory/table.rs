@@ -38,7 +38,11 @@ pub enum Miss {
 
 /// The regions that some ranges lay in when they were bound. Later registrations change nothing here.
 #[derive(Default)]
-pub struct Bindings(Vec<Arc<Region>>);
+pub struct Bindings {
+    regions: Vec<Arc<Region>>,
+    /// Where the last range was bound.
+    last: usize,
+}
 
 /// Where a range's run of adjacent regions starts in its [`Bindings`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,55 +131,70 @@ impl Binding {
 
 impl Binder<'_> {
     /// Binds a non-empty range, which may run through adjacent regions.
+    #[inline]
     pub fn bind(&self, into: &mut Bindings, address: u64, length: u64) -> std::result::Result<Binding, Miss> {
         let end = address.checked_add(length).filter(|_| address != 0).ok_or(Miss::Malformed)?;
-        let known = into.0.len();
-        // Neighbouring descriptors nearly always share a region.
-        if into.0.last().is_some_and(|last| last.start() <= address && end <= last.end() && !last.is_closed())
-        {
-            return Ok(Binding(known as u32 - 1));
-        }
+        let holds = |region: &Region| region.start() <= address && end <= region.end() && !region.is_closed();
+        let known = into.guess(holds);
+        into.last = if let Some(place) = known { place } else { self.look_up(into, address, end)? };
+        Ok(Binding(into.last as u32))
+    }
+
+    /// Appends the range's regions, and gives the place of the first.
+    fn look_up(&self, into: &mut Bindings, address: u64, end: u64) -> std::result::Result<usize, Miss> {
+        let known = into.regions.len();
         let mut covered = address;
         while covered < end {
             let Some(region) =
                 last_starting_below(&self.0, covered + 1).filter(|region| covered < region.end())
             else {
-                into.0.truncate(known);
+                into.regions.truncate(known);
                 let touches = last_starting_below(&self.0, end).is_some_and(|region| address < region.end());
                 return Err(if touches { Miss::Partial } else { Miss::Outside });
             };
-            if into.0.len() - known == RUN_REGIONS_MAX {
-                into.0.truncate(known);
+            if into.regions.len() - known == RUN_REGIONS_MAX {
+                into.regions.truncate(known);
                 return Err(Miss::Scattered);
             }
-            into.0.push(region.clone());
+            into.regions.push(region.clone());
             covered = region.end();
         }
-        Ok(Binding(known as u32))
+        Ok(known)
     }
 }
 
 impl Bindings {
+    /// Callers stay in a region, or go round their regions in the same order again and again.
+    #[inline]
+    fn guess(&self, suits: impl Fn(&Region) -> bool) -> Option<usize> {
+        [self.last, self.last + 1, 0]
+            .into_iter()
+            .find(|&place| self.regions.get(place).is_some_and(|region| suits(region)))
+    }
+
     /// Binds a range of device memory that is not registered, to a region that no table holds.
     pub fn bind_loose(&mut self, start: u64, length: u64, device: Arc<dyn Device>) -> Binding {
         let spec = RegionSpec { device: Some(device), ..RegionSpec::host(start, length, "", false) };
-        self.0.push(Arc::new(Region::new(spec, 0)));
-        Binding(self.0.len() as u32 - 1)
+        self.regions.push(Arc::new(Region::new(spec, 0)));
+        Binding(self.regions.len() as u32 - 1)
     }
 
     /// Binds a part of a range to the regions that `whole` has under it.
     pub fn adopt(&mut self, whole: &Self, binding: Binding, address: u64, bytes: u64) -> Binding {
         let mut run = whole.under(binding, address, bytes).peekable();
         let Some(&first) = run.peek() else { return Binding::UNREGISTERED };
-        let is_shared = self.0.last().is_some_and(|last| Arc::ptr_eq(last, first));
-        let start = self.0.len() - usize::from(is_shared);
-        self.0.extend(run.skip(usize::from(is_shared)).cloned());
-        Binding(start as u32)
+        let known = self.guess(|region| std::ptr::eq(region, &**first) && address + bytes <= region.end());
+        self.last = known.unwrap_or(self.regions.len());
+        if known.is_none() {
+            self.regions.extend(run.cloned());
+        }
+        Binding(self.last as u32)
     }
 
     /// The regions under `bytes` bytes at `address`, a part of the range that was bound.
+    #[inline]
     pub fn under(&self, binding: Binding, address: u64, bytes: u64) -> impl Iterator<Item = &Arc<Region>> {
-        let run = self.0.get(binding.0 as usize..).unwrap_or_default();
+        let run = self.regions.get(binding.0 as usize..).unwrap_or_default();
         let mut covered = address;
         run.iter()
             .skip_while(move |region| region.end() <= address)
@@ -183,7 +202,7 @@ impl Bindings {
     }
 
     pub fn any_closed(&self) -> bool {
-        self.0.iter().any(|region| region.is_closed())
+        self.regions.iter().any(|region| region.is_closed())
     }
 }
 

@@ -89,8 +89,11 @@ impl Meter {
         self.bytes_in_flight.fetch_sub(bytes, Relaxed);
     }
 
-    pub fn count_moved(&self, is_write: bool, bytes: u64, descriptors: u64) {
+    pub fn count_moved(&self, is_write: bool, bytes: u64) {
         (if is_write { &self.write_bytes } else { &self.read_bytes }).fetch_add(bytes, Relaxed);
+    }
+
+    pub fn count_completed(&self, descriptors: u64) {
         self.descriptors.fetch_add(descriptors, Relaxed);
     }
 
@@ -117,7 +120,7 @@ impl Meter {
         self.bytes_per_second.store(rate, Relaxed);
     }
 
-    /// The recent rate while there was work in flight. Only a NIC has one, and only once it has moved something.
+    /// The recent rate while there was work in flight. Only a NIC has one, and only once some has ended.
     pub fn bytes_per_second(&self) -> Option<u64> {
         Some(self.bytes_per_second.load(Relaxed)).filter(|&rate| rate > 0)
     }

@@ -6,15 +6,18 @@ mod figures;
 mod meter;
 mod peers;
 mod prometheus;
+mod rate;
 mod report;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 pub use figures::{Figures, Latency};
 pub use meter::{LATENCY_BOUNDS, Meter, latency_bound};
 use peers::PeerTable;
 pub use peers::{Choice, PeerMeters};
+use rate::Rate;
 pub use report::{Chosen, NicReport, PeerReport, Report};
 
 use super::sync::lock;
@@ -43,6 +46,25 @@ pub struct Conduit {
     pub link: Option<LinkKind>,
     pub nic: Option<String>,
     pub meter: Meter,
+    rate: Mutex<Rate>,
+}
+
+impl Conduit {
+    /// Before a burst takes its credits.
+    pub fn note_start(&self, now: Instant) {
+        if self.nic.is_some() && self.meter.bytes_in_flight() == 0 {
+            lock(&self.rate).resume(now);
+        }
+    }
+
+    pub fn note_end(&self, now: Instant, moved_bytes: u64) {
+        if self.nic.is_some()
+            && let Some(rate) = lock(&self.rate).count(now, moved_bytes)
+        {
+            // 0 would read as not yet measured, and so as the port's full speed.
+            self.meter.set_bytes_per_second(rate.max(1));
+        }
+    }
 }
 
 type ConduitKey = (Option<LinkKind>, Option<String>);
@@ -56,7 +78,7 @@ pub struct Metrics {
 impl Metrics {
     pub fn conduit(&self, link: Option<LinkKind>, nic: Option<&str>) -> Arc<Conduit> {
         let nic = nic.map(str::to_owned);
-        let fresh = || Arc::new(Conduit { link, nic: nic.clone(), meter: Meter::default() });
+        let fresh = || Arc::new(Conduit { link, nic: nic.clone(), ..Conduit::default() });
         lock(&self.conduits).entry((link, nic.clone())).or_insert_with(fresh).clone()
     }
 
@@ -71,5 +93,23 @@ impl Metrics {
     /// In the order of their names.
     pub fn peers(&self) -> Vec<(Arc<str>, Arc<PeerMeters>)> {
         lock(&self.peers).all()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_nic_is_rated_only_while_it_works_and_as_slow_if_all_its_work_fails() {
+        let (nic, began) = (Metrics::default().conduit(Some(LinkKind::Rdma), Some("nic")), Instant::now());
+        let work = |at, moved_bytes| {
+            nic.note_start(began + Duration::from_secs(at));
+            nic.note_end(began + Duration::from_secs(at + 1), moved_bytes);
+            nic.meter.bytes_per_second()
+        };
+        assert_eq!([work(0, 0), work(100, 1000)], [Some(1), Some(503)]);
     }
 }

@@ -1,6 +1,7 @@
 //! The bounded table of peers' meters.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::{LinkKind, Meter};
@@ -25,6 +26,8 @@ pub struct PeerMeters {
     /// The last one is for work that found no link.
     by_link: [OnceLock<Box<Meter>>; LinkKind::ALL.len() + 1],
     choice: Mutex<Option<Choice>>,
+    /// Descriptors that are not final.
+    pub waiting: AtomicU64,
     is_shared: bool,
 }
 

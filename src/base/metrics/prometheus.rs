@@ -103,6 +103,11 @@ impl Report {
                 .map(|(link, row)| (format!("{},{}", label("peer", name), label("link", link)), row))
         });
         text.scope("peer", &Vec::from_iter(peers), bounds);
+        let waiting = self
+            .peers
+            .iter()
+            .map(|(name, peer)| format!("{{{}}} {}", label("peer", name), peer.waiting_descriptors));
+        text.family("peer_waiting_descriptors", "gauge", "Descriptors that are not yet final.", waiting);
         text.0
     }
 }

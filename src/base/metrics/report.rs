@@ -1,6 +1,7 @@
 //! All of an engine's figures at one moment. As JSON, this is a stable interface: fields are only added.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,8 @@ pub struct NicReport {
 pub struct PeerReport {
     /// `None` unless this engine has connected to it.
     pub chosen: Option<Chosen>,
+    /// Submitted and not yet final, whether or not there is a link.
+    pub waiting_descriptors: u64,
     pub links: BTreeMap<String, Figures>,
 }
 
@@ -72,16 +75,16 @@ impl Report {
             counters: named.filter_map(|name| Some((name.to_owned(), counters.by_name(name)?))).collect(),
             ..Self::default()
         };
-        for link in LinkKind::ALL {
-            let idle =
-                Figures { served_bytes: served_bytes(counters, link), ..super::Meter::default().read() };
-            report.links.insert(link.name().into(), idle);
-        }
         for conduit in counters.metrics().conduits() {
             let figures = conduit.meter.read();
             report.links.entry(name_of(conduit.link)).or_default().add(&figures);
             let bytes_per_second = conduit.meter.bytes_per_second();
             report.nics.extend(conduit.nic.clone().map(|nic| (nic, NicReport { bytes_per_second, figures })));
+        }
+        for link in LinkKind::ALL {
+            let figures =
+                report.links.entry(link.name().into()).or_insert_with(|| super::Meter::default().read());
+            figures.served_bytes = served_bytes(counters, link);
         }
         report
     }
@@ -100,7 +103,10 @@ impl Report {
             let used = meters.used().map(|(link, meter)| (link, meter.read()));
             let telling = used.filter(|(link, figures)| link.is_some() || figures.failed() > 0);
             let links = telling.map(|(link, figures)| (name_of(link), figures)).collect();
-            (name.to_string(), PeerReport { chosen, links })
+            (
+                name.to_string(),
+                PeerReport { chosen, waiting_descriptors: meters.waiting.load(Relaxed), links },
+            )
         });
         Self { peers: peers.collect(), ..Self::of_links(counters) }
     }

@@ -4,7 +4,7 @@ mod extra_lanes;
 mod routing;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
 use extra_lanes::ExtraLanes;
@@ -37,7 +37,8 @@ pub struct Peer {
     extra_lanes: Mutex<ExtraLanes>,
     state: Mutex<State>,
     pub(super) described: Mutex<Described>,
-    meters: OnceLock<Arc<PeerMeters>>,
+    /// Held only by its work and while it is bound, so that a peer that has gone makes room in the table.
+    meters: Mutex<Weak<PeerMeters>>,
 }
 
 /// How a peer that has answered takes notices.
@@ -87,6 +88,7 @@ struct Bound {
     start: Start,
     epoch: u64,
     _presence: Option<Arc<Presence>>,
+    _meters: Arc<PeerMeters>,
 }
 
 /// The start and the epoch that work submitted now goes to, once a connection has shown them.
@@ -136,7 +138,7 @@ impl Peer {
             extra_lanes: Mutex::default(),
             state: Mutex::default(),
             described: Mutex::default(),
-            meters: OnceLock::new(),
+            meters: Mutex::default(),
         }
     }
 
@@ -149,8 +151,13 @@ impl Peer {
         }
     }
 
-    pub fn meters(&self, counters: &Counters) -> &Arc<PeerMeters> {
-        self.meters.get_or_init(|| counters.metrics().peer(&self.name))
+    pub fn meters(&self, counters: &Counters) -> Arc<PeerMeters> {
+        let known = &mut *lock(&self.meters);
+        known.upgrade().unwrap_or_else(|| {
+            let meters = counters.metrics().peer(&self.name);
+            *known = Arc::downgrade(&meters);
+            meters
+        })
     }
 
     pub fn era(&self) -> Era {
@@ -315,6 +322,7 @@ impl Peer {
             start: Start::of(&found),
             epoch,
             _presence: identity.map(|identity| engine.presence_of(identity)),
+            _meters: self.meters(&engine.counters),
         });
 
         let (alarm, initiator) = (Promise::default(), self.initiator(engine));

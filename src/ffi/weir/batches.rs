@@ -4,9 +4,10 @@ use std::ffi::c_int;
 
 use crate::engine::TaskState;
 use crate::ffi::arguments::{array, notice, output, request};
-use crate::ffi::boundary::{remember, status, with_engine};
+use crate::ffi::boundary::{boundary, remember, status, with_engine};
 use crate::ffi::codes::{negative, positive};
 use crate::ffi::mooncake::*;
+use crate::ffi::polled;
 
 fn status_of(state: TaskState) -> transfer_status_t {
     let (status, transferred_bytes) = match state {
@@ -67,10 +68,11 @@ pub unsafe extern "C" fn weir_get_transfer_status(
     task_id: usize,
     status: *mut transfer_status_t,
 ) -> c_int {
-    with_engine("getTransferStatus", engine, positive, |engine| {
+    boundary("getTransferStatus", positive, || {
+        let batch = polled::batch(engine, batch_id)?;
         // SAFETY: the contract in `ffi`.
         let place = unsafe { output(status, "status") }?;
-        place.write(status_of(engine.task_state(batch_id, task_id)?));
+        place.write(status_of(batch.poll(task_id)?));
         Ok(0)
     })
 }

@@ -25,6 +25,7 @@ pub struct Channel {
     ahead_bytes: usize,
     unread: std::ops::Range<usize>,
     pub incoming: Chunk,
+    vectors: Vectors,
     pub dock: Dock,
     /// Its peer has sat on staging blocks that others need, so the next `flush` ends the connection.
     pub evicted: bool,
@@ -33,6 +34,20 @@ pub struct Channel {
     /// In this turn.
     sent_bytes: usize,
     received_bytes: usize,
+}
+
+/// Room for the vectors of one call.
+#[derive(Default)]
+struct Vectors(Vec<libc::iovec>);
+
+// SAFETY: what one call has put there is never looked at again.
+unsafe impl Send for Vectors {}
+
+impl Vectors {
+    fn begin(&mut self) -> &mut Vec<libc::iovec> {
+        self.0.clear();
+        &mut self.0
+    }
 }
 
 fn broken(failure: io::Error) -> Error {
@@ -63,6 +78,7 @@ impl Channel {
             ahead_bytes,
             unread: 0..0,
             incoming,
+            vectors: Vectors::default(),
             dock,
             evicted: false,
             fault: None,
@@ -104,10 +120,11 @@ impl Channel {
         }
         while !self.is_flushed() && self.pipe.has_room() {
             let heads = &self.heads[self.heads_sent..];
-            let mut vectors = vec![vector(heads.as_ptr(), heads.len())];
-            self.outgoing.vectors(&mut vectors);
+            let vectors = self.vectors.begin();
+            vectors.push(vector(heads.as_ptr(), heads.len()));
+            self.outgoing.vectors(vectors);
             // SAFETY: the vectors are `heads` and the chunk's, and neither changes before the call returns.
-            let sent = unsafe { self.pipe.send(&vectors) }
+            let sent = unsafe { self.pipe.send(vectors) }
                 .map_err(|failure| blame(&mut self.fault, Op::Write, failure))?;
             let of_heads = sent.min(heads.len());
             self.heads_sent += of_heads;
@@ -176,12 +193,12 @@ impl Channel {
         }
         self.unread.start += self.incoming.fill(&self.ahead[self.unread.clone()]);
         while self.incoming.remaining() > 0 && self.may_receive() {
-            let mut vectors = Vec::new();
-            if self.incoming.vectors(&mut vectors) {
+            let vectors = self.vectors.begin();
+            if self.incoming.vectors(vectors) {
                 vectors.push(vector(self.ahead.as_mut_ptr(), self.ahead_bytes));
             }
             // SAFETY: the vectors are the chunk's and `ahead`, and neither changes before the call returns.
-            let received = unsafe { self.pipe.receive(&vectors) }
+            let received = unsafe { self.pipe.receive(vectors) }
                 .map_err(|failure| blame(&mut self.fault, Op::Read, failure))?;
             let of_payload = received.min(self.incoming.remaining());
             self.incoming.advance(of_payload);

@@ -51,6 +51,11 @@ pub trait Pipe: Send {
     /// The socket.
     fn fd(&self) -> RawFd;
 
+    /// The RDMA device that carries its bytes.
+    fn nic(&self) -> Option<&str> {
+        None
+    }
+
     /// With nothing queued.
     fn round_trip(&self) -> Duration {
         Duration::ZERO

@@ -7,10 +7,10 @@ use super::bounce::{Block, BouncePool};
 use super::nic::WorkRequest;
 use crate::base::error::Result;
 use crate::flow::{Cut, Slice};
-use crate::link::aims::{Aims, Conflict};
+use crate::link::aims::{Aims, ClaimId, Conflict};
 use crate::link::remote::{RemoteMap, RemoteRegion};
 use crate::link::transfer::{Transfer, locally_unregistered, refusal};
-use crate::memory::{Chunk, Device, Direction, Lease};
+use crate::memory::{Binding, Chunk, Device, Direction, Lease};
 use crate::wire::Op;
 use crate::wire::stream::Verdict;
 
@@ -31,8 +31,8 @@ pub struct Chain {
     /// One for each slice of the burst.
     pub requests: Vec<WorkRequest>,
     leases: Vec<Lease>,
-    /// For each run of requests in one remote registration: where it begins, and where that starts.
-    pub claims: Vec<(usize, u64)>,
+    /// For each run of requests in one remote registration: where it begins, and its claim.
+    pub claims: Vec<(usize, ClaimId)>,
     pub block: Option<Block>,
     /// The user memory that `block` stands in for.
     bounced: Chunk,
@@ -50,6 +50,30 @@ pub struct ChainBuilder<'a> {
     pub may_take_block: bool,
     /// Why the job was held, if it was.
     pub wait: Option<Wait>,
+    pub last: Last,
+}
+
+/// What the chain's last request has established, and the next one nearly always needs too.
+#[derive(Default)]
+pub struct Last {
+    /// The start of the remote registration that is claimed.
+    claimed: Option<u64>,
+    /// Unless it was bounced.
+    keyed: Option<(Binding, Keyed, Keyed)>,
+}
+
+/// Addresses that one key covers.
+#[derive(Clone, Copy)]
+struct Keyed {
+    start: u64,
+    end: u64,
+    key: u32,
+}
+
+impl Keyed {
+    fn holds(&self, address: u64, length: u64) -> bool {
+        (self.start..self.end).contains(&address) && length <= self.end - address
+    }
 }
 
 pub enum Wait {
@@ -65,6 +89,16 @@ pub enum Wait {
 }
 
 impl Chain {
+    /// Lets go of everything but the room in its lists.
+    pub fn clear(&mut self) -> Option<Block> {
+        self.requests.clear();
+        self.leases.clear();
+        self.claims.clear();
+        self.bounced.clear();
+        self.bounced_bytes = 0;
+        self.block.take()
+    }
+
     /// Where in the chain the request `id` is.
     pub fn place_of(&self, id: u64) -> Option<usize> {
         self.requests.iter().rposition(|request| request.id == id)
@@ -91,7 +125,44 @@ impl Chain {
 }
 
 impl ChainBuilder<'_> {
+    #[inline]
     pub fn offer(&mut self, job: &Transfer, slice: Slice) -> Cut {
+        let descriptor = job.descriptor(slice.descriptor);
+        let slice = Slice { bytes: slice.bytes.min(self.slice_max_bytes), ..slice };
+        match self.last.keyed {
+            Some((binding, local, remote))
+                if binding == descriptor.binding
+                    && local.holds(descriptor.local, descriptor.length)
+                    && remote.holds(descriptor.remote, descriptor.length) =>
+            {
+                self.push(job, slice, (descriptor.local + slice.offset, local.key), remote.key)
+            }
+            _ => self.claim_and_add(job, slice),
+        }
+    }
+
+    #[inline]
+    fn push(
+        &mut self,
+        job: &Transfer,
+        slice: Slice,
+        (local_address, local_key): (u64, u32),
+        remote_key: u32,
+    ) -> Cut {
+        self.chain.requests.push(WorkRequest {
+            id: 0,
+            write: job.op == Op::Write,
+            local_address,
+            local_key,
+            remote_address: job.descriptor(slice.descriptor).remote + slice.offset,
+            remote_key,
+            length: slice.bytes,
+        });
+        Cut::Take(slice.bytes)
+    }
+
+    fn claim_and_add(&mut self, job: &Transfer, slice: Slice) -> Cut {
+        self.last.keyed = None;
         // A key covers one region, so a request ends where a region does on either side.
         let (remote, slice) = match self.remote.place(job, slice) {
             Ok(placed) => placed,
@@ -100,22 +171,25 @@ impl ChainBuilder<'_> {
                 return cut;
             }
         };
-        if self.chain.claims.last().is_some_and(|&(_, start)| start == remote.whole.0) {
-            return self.add_request(job, slice, &remote);
+        if self.last.claimed == Some(remote.whole.0) {
+            return self.add_request(job, slice, remote);
         }
-        match self.aims.claim(&remote) {
-            Ok(()) => {}
+        let claim = match self.aims.claim(remote) {
+            Ok(claim) => claim,
             // It may be this lane's map that is behind.
             Err(_) if self.remote.asked_at < job.submitted => {
                 return self.hold(Wait::Descriptor(job.submitted));
             }
             Err(Conflict::Open) => return self.hold(Wait::Sibling),
             Err(Conflict::Settled) => return Cut::Refuse(refusal(Verdict::Unregistered)),
-        }
-        let (place, cut) = (self.chain.requests.len(), self.add_request(job, slice, &remote));
+        };
+        let (place, cut) = (self.chain.requests.len(), self.add_request(job, slice, remote));
         match cut {
-            Cut::Take(_) => self.chain.claims.push((place, remote.whole.0)),
-            _ => self.aims.release(remote.whole.0, false),
+            Cut::Take(_) => {
+                self.chain.claims.push((place, claim));
+                self.last.claimed = Some(remote.whole.0);
+            }
+            _ => self.aims.release(claim, false),
         }
         cut
     }
@@ -125,55 +199,41 @@ impl ChainBuilder<'_> {
         Cut::Hold
     }
 
+    #[inline(always)]
     fn add_request(&mut self, job: &Transfer, slice: Slice, remote: &RemoteRegion) -> Cut {
         if remote.is_staged {
             return self.hold(Wait::Stream { address: remote.start });
         }
-        let remote_address = job.descriptor(slice.descriptor).remote + slice.offset;
-        let bytes = slice.bytes.min(self.slice_max_bytes);
-        let (local_address, local_key, length) = match self.local_side(job, Slice { bytes, ..slice }) {
-            Ok(local) => local,
-            Err(cut) => return cut,
-        };
-        let (write, remote_key) = (job.op == Op::Write, remote.key);
-        self.chain.requests.push(WorkRequest {
-            id: 0,
-            write,
-            local_address,
-            local_key,
-            remote_address,
-            remote_key,
-            length,
-        });
-        Cut::Take(length)
-    }
-
-    /// The address, key and length that the NIC is given.
-    fn local_side(&mut self, job: &Transfer, slice: Slice) -> std::result::Result<(u64, u32, u32), Cut> {
         let descriptor = job.descriptor(slice.descriptor);
         let address = descriptor.local + slice.offset;
+        let up_to = |end: u64| Slice { bytes: (end - address).min(slice.bytes.into()) as u32, ..slice };
         let region = job.bindings.under(descriptor.binding, address, 1).next();
         let Some((region, keys)) = region.and_then(|region| Some((region, region.keys.get()?))) else {
             // The next region may be of another kind.
-            let bytes =
-                region.map_or(slice.bytes, |region| (region.end() - address).min(slice.bytes.into()) as u32);
-            return self.bounce(
-                job,
-                Slice { bytes, ..slice },
-                region.and_then(|region| region.spec.device.as_ref()),
-            );
+            let slice = region.map_or(slice, |region| up_to(region.end()));
+            return match self.bounce(job, slice, region.and_then(|region| region.spec.device.as_ref())) {
+                Ok((address, key, bytes)) => {
+                    self.push(job, Slice { bytes, ..slice }, (address, key), remote.key)
+                }
+                Err(cut) => cut,
+            };
         };
         if !self.chain.leases.last().is_some_and(|lease| Arc::ptr_eq(lease.region(), region)) {
-            self.chain.leases.push(region.lease().ok_or_else(|| Cut::Refuse(locally_unregistered()))?);
+            let Some(lease) = region.lease() else { return Cut::Refuse(locally_unregistered()) };
+            self.chain.leases.push(lease);
         }
-        let (keys, part_bytes) = keys.at(address - region.start());
-        Ok((
-            address,
-            keys[self.nic].local,
-            (region.end() - address).min(part_bytes).min(slice.bytes.into()) as u32,
-        ))
+        let (part_keys, part_left) = keys.at(address - region.start());
+        let local = Keyed {
+            start: address - (keys.part_bytes - part_left),
+            end: address + part_left.min(region.end() - address),
+            key: part_keys[self.nic].local,
+        };
+        let far = Keyed { start: remote.start, end: remote.end, key: remote.key };
+        self.last.keyed = Some((descriptor.binding, local, far));
+        self.push(job, up_to(local.end), (address, local.key), remote.key)
     }
 
+    /// The address, key and length that the NIC is given.
     fn bounce(
         &mut self,
         job: &Transfer,

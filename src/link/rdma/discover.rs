@@ -66,7 +66,7 @@ pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discove
     Ok(Discovered { nics, topology: wanted })
 }
 
-fn read_topology(path: &str) -> Result<Topology> {
+pub fn read_topology(path: &str) -> Result<Topology> {
     const FILE_MAX_BYTES: u64 = 1 << 20;
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(FILE_MAX_BYTES).read_to_end(&mut bytes));

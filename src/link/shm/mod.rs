@@ -6,6 +6,7 @@
 mod copy;
 mod mapping;
 mod ring;
+mod trial;
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};

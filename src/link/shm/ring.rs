@@ -3,14 +3,18 @@
 //! The peer can write anything anywhere in the memory. So each side keeps its own counts to itself,
 //! checks the peer's on every use, and only ever copies ring bytes, never interprets them in place.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
+use std::time::Instant;
 
-use super::copy;
+use super::copy::{self, Stores};
 use super::mapping::Mapping;
+use super::trial::Trial;
+use crate::base::prefetch;
 use crate::link::pipe::Needs;
 
 const CONTROL_BYTES: usize = 4096;
@@ -48,6 +52,9 @@ pub struct Rings {
     peer: usize,
     sent: u64,
     received: u64,
+    /// The peer's `Received`, as last seen. Reading it costs a cache miss, so that waits until room is short.
+    taken: Cell<u64>,
+    trial: Trial,
 }
 
 fn corrupt() -> io::Error {
@@ -57,7 +64,16 @@ fn corrupt() -> io::Error {
 impl Rings {
     pub fn map(memory: &OwnedFd, side: Side) -> io::Result<Self> {
         let own = side as usize;
-        Ok(Self { memory: Mapping::new(memory, MEMORY_BYTES)?, own, peer: 1 - own, sent: 0, received: 0 })
+        let memory = Mapping::new(memory, MEMORY_BYTES)?;
+        Ok(Self {
+            memory,
+            own,
+            peer: 1 - own,
+            sent: 0,
+            received: 0,
+            taken: Cell::new(0),
+            trial: Trial::default(),
+        })
     }
 
     fn word(&self, side: usize, word: Word) -> &AtomicU64 {
@@ -72,7 +88,10 @@ impl Rings {
 
     /// Acquire, so that the peer has finished reading what is overwritten next.
     fn unread(&self) -> u64 {
-        self.sent.wrapping_sub(self.word(self.peer, Word::Received).load(Acquire))
+        if self.sent.wrapping_sub(self.taken.get()) > (RING_BYTES - STRIDE_BYTES) as u64 {
+            self.taken.set(self.word(self.peer, Word::Received).load(Acquire));
+        }
+        self.sent.wrapping_sub(self.taken.get())
     }
 
     pub fn has_data(&self) -> bool {
@@ -107,12 +126,16 @@ impl Rings {
         let before = self.sent;
         while !cursor.vectors.is_empty() {
             let room = (RING_BYTES as u64).checked_sub(self.unread()).ok_or_else(corrupt)?;
-            let bulk = cursor.bytes >= BULK_BYTES;
+            let bulk = (cursor.bytes >= BULK_BYTES).then(|| self.trial.stores());
+            let began = bulk.filter(|_| copy::can_stream()).map(|_| Instant::now());
             // SAFETY: the caller vouches for the vectors.
-            match unsafe { self.stride(self.own, self.sent, room, &mut cursor, bulk) } {
-                0 => break,
-                bytes => self.sent += bytes,
+            let bytes = unsafe { self.stride(self.own, self.sent, room, &mut cursor, bulk) };
+            if bytes == 0 {
+                break;
+            } else if let Some(began) = began.filter(|_| bytes >= BULK_BYTES as u64) {
+                self.trial.count(bytes, began.elapsed());
             }
+            self.sent += bytes;
             self.publish(Word::Sent, self.sent, WAKE_ON_DATA, &wake);
         }
         Ok((self.sent - before) as usize)
@@ -125,7 +148,8 @@ impl Rings {
         let before = self.received;
         while !cursor.vectors.is_empty() {
             let data = Some(self.data()).filter(|&data| data <= RING_BYTES as u64).ok_or_else(corrupt)?;
-            let bulk = cursor.bytes >= BULK_BYTES;
+            // Its owner will not read so much before it has left the cache.
+            let bulk = (cursor.bytes >= BULK_BYTES).then_some(Stores::Streamed);
             // SAFETY: the caller vouches for the vectors.
             match unsafe { self.stride(self.peer, self.received, data, &mut cursor, bulk) } {
                 0 => break,
@@ -146,11 +170,12 @@ impl Rings {
         count: u64,
         limit: u64,
         cursor: &mut Cursor<'_>,
-        bulk: bool,
+        bulk: Option<Stores>,
     ) -> u64 {
         let position = count as usize % RING_BYTES;
         let start = self.memory.at(CONTROL_BYTES + sender * RING_BYTES + position);
         let limit = (limit as usize).min(STRIDE_BYTES).min(RING_BYTES - position);
+        prefetch::pages(cursor.ranges(), limit);
         let mut done = 0;
         while let Some((user, bytes)) = cursor.take((limit - done).min(PIECE_BYTES)) {
             let ring = start.wrapping_add(done);
@@ -162,10 +187,9 @@ impl Rings {
             };
             // SAFETY: `limit` keeps the piece inside the ring, and the cursor keeps it inside a vector.
             unsafe {
-                if bulk {
-                    copy::bulk(from, to, bytes, next)
-                } else {
-                    to.copy_from_nonoverlapping(from, bytes)
+                match bulk {
+                    Some(stores) => copy::bulk(from, to, bytes, next, stores),
+                    None => to.copy_from_nonoverlapping(from, bytes),
                 }
             }
         }
@@ -193,6 +217,14 @@ impl<'a> Cursor<'a> {
             .map_or(std::ptr::null_mut(), |first| first.iov_base.cast::<u8>().wrapping_add(self.skip))
     }
 
+    fn ranges(&self) -> impl Iterator<Item = (*const u8, usize)> {
+        let mut skip = self.skip;
+        self.vectors.iter().map(move |vector| {
+            let skip = std::mem::take(&mut skip);
+            (vector.iov_base.cast_const().cast::<u8>().wrapping_add(skip), vector.iov_len - skip)
+        })
+    }
+
     fn take(&mut self, limit: usize) -> Option<(*mut u8, usize)> {
         let (first, rest) = self.vectors.split_first().filter(|_| limit > 0)?;
         let piece = (self.next(), limit.min(first.iov_len - self.skip));
@@ -206,8 +238,6 @@ impl<'a> Cursor<'a> {
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
-
     use super::*;
     use crate::base::sys::vector;
 
@@ -257,9 +287,10 @@ mod tests {
         for lie in [RING_BYTES as u64 + 1, u64::MAX - RING_BYTES as u64] {
             let (mut honest, liar) = pair();
             liar.word(liar.own, Word::Sent).store(lie, Release);
-            liar.word(liar.own, Word::Received).store(lie, Release);
             assert!(receive(&mut honest, &mut [0; 8]).is_err());
-            assert!(send(&mut honest, &[0; 8], || ()).is_err());
+            // The sender looks at the peer's count only once it needs the room.
+            liar.word(liar.own, Word::Received).store(lie + RING_BYTES as u64, Release);
+            assert!(send(&mut honest, &vec![0; 2 * RING_BYTES], || ()).is_err());
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::base::error::Error;
 use crate::base::sync::lock;
-use crate::flow::Tracked;
+use crate::flow::{Count, Tracked};
 use crate::link::transfer::{Descriptor, Outcomes, Transfer};
 use crate::memory::Bindings;
 
@@ -38,6 +38,15 @@ struct Joiner {
 
 impl Outcomes for Joiner {
     fn end(&self, tasks: &mut dyn ExactSizeIterator<Item = u32>, failure: Option<Error>) {
+        self.count_and_end(tasks, failure, &|_, _| ());
+    }
+
+    fn count_and_end(
+        &self,
+        tasks: &mut dyn ExactSizeIterator<Item = u32>,
+        failure: Option<Error>,
+        count: Count,
+    ) {
         let (mut ended, mut failed) = (Vec::with_capacity(tasks.len()), Vec::new());
         let mut parts = lock(&self.parts);
         for task in tasks {
@@ -48,9 +57,11 @@ impl Outcomes for Joiner {
             }
         }
         drop(parts);
-        failed.into_iter().for_each(|(task, why)| self.outcomes.end(&mut [task].into_iter(), Some(why)));
+        failed
+            .into_iter()
+            .for_each(|(task, why)| self.outcomes.count_and_end(&mut [task].into_iter(), Some(why), count));
         if !ended.is_empty() {
-            self.outcomes.end(&mut ended.into_iter(), failure);
+            self.outcomes.count_and_end(&mut ended.into_iter(), failure, count);
         }
     }
 }

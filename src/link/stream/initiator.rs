@@ -40,6 +40,8 @@ const PATH_MAX_BYTES: u64 = 60 << 20;
 /// Of the first request of a part that others wait for.
 const LEADING_BYTES: u32 = 4096;
 
+const LONG_REQUEST_BYTES: usize = 1024;
+
 /// Waiting to be sent to one peer.
 const NOTICES_MAX: usize = 65_536;
 
@@ -104,10 +106,10 @@ impl Initiator {
             requests: 0,
             horizon,
         };
-        let link = pipe.kind();
+        let (link, nic) = (pipe.kind(), pipe.nic().map(str::to_owned));
         match self.board.add(Instant::now(), lane, pipe, connection) {
             Ok(()) => {
-                self.flow.set_link(lane, Some(link));
+                self.flow.set_link(lane, Some(link), nic.as_deref());
                 self.flow.set_open(lane, true);
             }
             Err(why) => alarm.set(error!(Internal, "cannot watch the connection: {why}")),
@@ -121,7 +123,7 @@ impl Initiator {
         drop(channel);
         self.flow.set_open(lane, false);
         self.flow.release(lane);
-        self.flow.set_link(lane, None);
+        self.flow.set_link(lane, None, None);
         connection.loading.take_back(now, &mut self.flow, Selection::All);
         // Every copy stops before any descriptor ends.
         let unstored: Vec<Burst> = connection.storing.into_iter().rev().map(|(burst, ..)| burst).collect();
@@ -256,7 +258,10 @@ impl Line<Connection> {
             burst.slices().iter().map(|&slice| job.entry(slice)),
         );
         self.state.awaited.push_back(Awaited::Burst(burst));
-        if self.channel.takes_frames() { Ok(()) } else { self.channel.flush() }
+        // An idle target can begin on a long request while the next ones are made.
+        let keeps_target_waiting =
+            self.state.awaited.len() == 1 && self.channel.heads.len() >= LONG_REQUEST_BYTES;
+        if self.channel.takes_frames() && !keeps_target_waiting { Ok(()) } else { self.channel.flush() }
     }
 
     fn receive(&mut self, now: Instant, flow: &mut Flow<Transfer>, counters: &Counters) -> Result<()> {

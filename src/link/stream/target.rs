@@ -12,7 +12,7 @@ use super::next_frame;
 use super::replies::{Replies, Reply};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::base::metrics::PeerMeters;
+use crate::base::metrics::{Conduit, PeerMeters};
 use crate::base::sync::lock;
 use crate::directory::shares::Sender;
 use crate::link::own::Own;
@@ -50,6 +50,7 @@ struct Connection {
     hello: Hello,
     sender: Sender,
     meters: Arc<PeerMeters>,
+    nic: Option<Arc<Conduit>>,
     /// The reply to the write whose payload is coming in.
     receiving: Option<Reply>,
     replies: Replies,
@@ -96,6 +97,7 @@ impl Target {
         let Caller { pipe, hello, sender, visitor, shares, .. } = caller;
         let connection = Connection {
             meters: self.served.counters.metrics().peer(&hello.name),
+            nic: pipe.nic().map(|nic| self.served.counters.metrics().conduit(Some(pipe.kind()), Some(nic))),
             hello,
             sender,
             receiving: None,
@@ -173,6 +175,7 @@ impl Line<Connection> {
                 let bytes = reply.served_bytes();
                 served.counters.add(counter, bytes);
                 self.state.meters.on(Some(self.channel.pipe.kind())).count_served(bytes);
+                self.state.nic.iter().for_each(|nic| nic.meter.count_served(bytes));
                 wire::encode_reply(&mut self.channel.heads, reply.horizon, &reply.verdicts);
             }
             let was_full = !self.channel.takes_frames();

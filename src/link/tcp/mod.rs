@@ -6,7 +6,11 @@ use std::time::Duration;
 
 use super::pipe::{Needs, Pipe};
 use super::transfer::LinkKind;
+use crate::base::prefetch;
 use crate::base::sys::{self, Socket};
+
+/// About what one call sends. Fetching ahead of a receive gains nothing.
+const PREFETCH_BYTES: usize = 1 << 20;
 
 pub struct TcpPipe {
     socket: Socket,
@@ -45,6 +49,7 @@ impl Pipe for TcpPipe {
     }
 
     unsafe fn send(&mut self, vectors: &[libc::iovec]) -> io::Result<usize> {
+        prefetch::vectors(vectors, PREFETCH_BYTES);
         // SAFETY: the caller's contract.
         let sent = zero_if_blocked(unsafe { sys::send_vectored(self.fd(), vectors, None) })?;
         self.writable = sent > 0;

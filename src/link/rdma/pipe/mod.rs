@@ -150,6 +150,10 @@ impl Pipe for RdmaPipe {
         LinkKind::Rdma
     }
 
+    fn nic(&self) -> Option<&str> {
+        Some(&self.rings.nic)
+    }
+
     fn fd(&self) -> RawFd {
         self.socket.fd()
     }

@@ -18,6 +18,7 @@ const READS_MAX: u32 = 8;
 pub struct Rings {
     // First, so that the NIC stops before the memory is freed.
     queues: Box<dyn Queues>,
+    pub nic: String,
     pair: u32,
     /// As the device granted, for both queues.
     reads_max: usize,
@@ -92,7 +93,18 @@ impl Rings {
         let reads_max = READS_MAX.min(pair.depth).min(queues.depth()) as usize;
         let (far, reads, fetched) = Default::default();
         Ok((
-            Self { queues, pair: pair.number, reads_max, outgoing, incoming, far, reads, fetched, _counted },
+            Self {
+                queues,
+                nic: info.name.clone(),
+                pair: pair.number,
+                reads_max,
+                outgoing,
+                incoming,
+                far,
+                reads,
+                fetched,
+                _counted,
+            },
             offer,
         ))
     }

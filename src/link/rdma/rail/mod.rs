@@ -84,6 +84,8 @@ pub struct Rail {
     /// Lanes that want a probe, or have one out.
     probing: BTreeSet<LaneId>,
     completions: Vec<Completion>,
+    /// Retired and empty, so that the next ones need no allocation.
+    spare_chains: Vec<Chain>,
     /// The last success on any path.
     answered_at: Option<Instant>,
     moved_at: Option<Instant>,
@@ -140,6 +142,7 @@ impl Rail {
             broken: Vec::new(),
             probing: BTreeSet::new(),
             completions: Vec::new(),
+            spare_chains: Vec::new(),
             answered_at: None,
             moved_at: None,
             events_due: None,

@@ -8,11 +8,14 @@ use crate::base::error::error;
 use crate::base::sync::lock;
 use crate::flow::{Burst, LaneId, Outcome, Turn};
 use crate::link::rdma::bounce::BLOCKS_PER_PATH;
-use crate::link::rdma::chain::{Chain, ChainBuilder, Wait, attempt_of, request_id};
+use crate::link::rdma::chain::{Chain, ChainBuilder, Last, Wait, attempt_of, request_id};
 use crate::link::rdma::nic::{Completion, Status};
 use crate::link::rdma::path::Failure;
 use crate::link::transfer::{LinkKind, refusal};
 use crate::wire::stream::Verdict;
+
+/// As many as one path has out.
+const SPARE_CHAINS_MAX: usize = 16;
 
 impl Rail {
     pub(super) fn post(&mut self, now: Instant, turn: Turn) {
@@ -24,7 +27,7 @@ impl Rail {
         let mut claims = lock(&aims);
         let mut builder = ChainBuilder {
             aims: &mut claims,
-            chain: Chain::default(),
+            chain: self.spare_chains.pop().unwrap_or_default(),
             nic: self.index,
             slice_max_bytes: self.slice_max_bytes,
             remote: &route.remote,
@@ -32,6 +35,7 @@ impl Rail {
             may_take_block: endpoint.chains.iter().filter(|(_, chain)| chain.block.is_some()).count()
                 < BLOCKS_PER_PATH,
             wait: None,
+            last: Last::default(),
         };
         let job = self.flow.job_of(&turn);
         let (batch, was_settled, had_bursts) = (job.job.batch, job.is_settled(), job.has_bursts_out());
@@ -94,11 +98,14 @@ impl Rail {
     }
 
     /// Lets go of a chain's memory.
-    fn release(&mut self, chain: Chain) {
+    fn release(&mut self, mut chain: Chain) {
         if !chain.requests.is_empty() || chain.block.is_some() {
             self.release_awaiting();
         }
-        chain.block.into_iter().for_each(|block| self.pool.give_back(block));
+        chain.clear().into_iter().for_each(|block| self.pool.give_back(block));
+        if self.spare_chains.len() < SPARE_CHAINS_MAX {
+            self.spare_chains.push(chain);
+        }
     }
 
     pub(super) fn release_awaiting(&mut self) {
@@ -113,8 +120,8 @@ impl Rail {
         outcome: impl Fn(usize) -> Outcome,
     ) {
         let mut aims = lock(self.flow.job(&burst).job.aims());
-        for &(place, start) in &chain.claims {
-            aims.release(start, matches!(outcome(place), Outcome::Done));
+        for &(place, claim) in &chain.claims {
+            aims.release(claim, matches!(outcome(place), Outcome::Done));
         }
         drop(aims);
         self.release(chain);
