@@ -1,7 +1,7 @@
 //! Two byte rings, one each way. The layout is part of the protocol: see `docs/stream-protocol.md`.
 //!
 //! The peer can write anything anywhere in the memory. So each side keeps its own counts to itself,
-//! checks the peer's on every use, and only ever copies ring bytes, never interprets them in place.
+//! checks the peer's as it reads them, and only ever copies ring bytes, never interprets them in place.
 
 use std::cell::Cell;
 use std::io;
