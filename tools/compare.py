@@ -23,6 +23,7 @@ PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/speed.svg"
 NIXL = ROOT / "target/nixl"
 NIXL_RELEASE = "1.5.2"
+HOST_COST = "host-cost"
 QUIET_LOOPBACK = {"MC_TCP_BIND_ADDRESS": "127.0.0.1", "MC_LOG_LEVEL": "ERROR", "GLOG_minloglevel": "2"}
 
 
@@ -84,11 +85,17 @@ def put_in_page(name: str, text: str) -> None:
     PAGE.write_text(re.sub(rf"{mark}(\|.*\n)*", lambda _: f"{mark}{text}\n", page))
 
 
+def measure_in_guest(name: str, rounds: int, seconds: float, stock: str) -> list[Figures]:
+    guest = ["env", "GUEST_SECONDS=3600", "tools/rdma-guest", sys.executable, "tools/compare.py"]
+    arguments = f"--only {name} --rounds {rounds} --seconds {seconds}".split()
+    return json.loads(output_of(*guest, *arguments, "--guest-with-stock", stock).splitlines()[-1])
+
+
 def main() -> None:
-    names = list(all_tables(""))
+    names = [*all_tables(""), HOST_COST]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=names, nargs="+", default=names, help="measure just these tables")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="of each timed run")
     parser.add_argument("--write", action="store_true", help="put the tables and the chart into docs/")
     parser.add_argument("--guest-with-stock", help=argparse.SUPPRESS)
@@ -103,13 +110,14 @@ def main() -> None:
     stock = output_of("tools/stock-mooncake", "--c-api") + "/c-api.so"
     tables, measured = all_tables(stock), {}
     for name in options.only:
-        if tables[name].in_guest:
-            arguments = f"--only {name} --rounds {options.rounds} --seconds {options.seconds}".split()
-            guest = ["env", "GUEST_SECONDS=3600", "tools/rdma-guest", sys.executable, "tools/compare.py"]
-            measured[name] = json.loads(output_of(*guest, *arguments, "--guest-with-stock", stock).splitlines()[-1])
+        if name == HOST_COST:
+            text = output_of("cargo", "bench", "--quiet", "--bench", "host_cost", "--target-dir", "target")
         else:
-            measured[name] = measure_table(tables[name], options.rounds, options.seconds)
-        text = markdown(tables[name], measured[name])
+            if tables[name].in_guest:
+                measured[name] = measure_in_guest(name, options.rounds, options.seconds, stock)
+            else:
+                measured[name] = measure_table(tables[name], options.rounds, options.seconds)
+            text = markdown(tables[name], measured[name])
         print(f"{name}\n\n{text}\n", flush=True)
         if options.write:
             put_in_page(name, text)

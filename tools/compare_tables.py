@@ -139,8 +139,8 @@ def all_tables(stock: str) -> dict[str, Table]:
         ),
         "delay": Table(
             rows(SHAPES[1], SHAPES[3]),
-            {"Weir": delayed(tcp), "socket loop": delayed(socket)},
-            [over("Weir", "socket loop")],
+            {"Weir": delayed(tcp), "4 lanes": delayed(with_variables(tcp, WEIR_LANES="4")), "socket loop": delayed(socket)},
+            [over("Weir", "socket loop"), over("4 lanes", "socket loop")],
         ),
         "mixed": Table(
             rows(SHAPES[0]),
