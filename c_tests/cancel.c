@@ -20,6 +20,21 @@ TEST(wait_that_runs_out_stops_nothing) {
   CHECK_EQ(weir_wait(engine, batch, 0), 0);
 }
 
+// A thread remembers the batch that it last polled, and what is still on the link keeps that batch alive.
+TEST(a_polled_batch_is_known_only_to_its_engine_and_until_it_is_freed) {
+  batch_id_t batch = move_async(new_stuck_move(start_pair(), WEIR_READ));
+  transfer_engine_t other = createTransferEngine("P2PHANDSHAKE", "127.0.0.1", "", 0, 0);
+  transfer_status_t status;
+  CHECK_EQ(status_of(batch, 0), STATUS_WAITING);
+  CHECK_FAILS(getTransferStatus(other, batch, 0, &status), 1, "not a batch");
+  destroyTransferEngine(other);
+
+  CHECK_EQ(weir_cancel(engine, batch), 0);
+  CHECK_EQ(status_of(batch, 0), STATUS_FAILED);
+  CHECK_EQ(freeBatchID(engine, batch), 0);
+  CHECK_FAILS(getTransferStatus(engine, batch, 0, &status), 1, "not a batch");
+}
+
 static void *wait_for_cancel(void *batch) {
   CHECK_EQ(weir_wait(engine, *(batch_id_t *)batch, -1), WEIR_ERR_CANCELLED);
   return NULL;

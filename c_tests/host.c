@@ -59,10 +59,12 @@ TEST_BOTH_WAYS(fork_in_mid_transfer) {
   node_t *peer = start_pair();
   move_t busy = new_large_move(self, peer, op), later = new_move(self, peer, op, 8, 4 * KIB);
   batch_id_t batch = start_endless(busy);
+  CHECK_EQ(status_of(batch, ENDLESS_TASKS - 1), STATUS_WAITING);
   pid_t child = fork();
   CHECK(child >= 0);
   if (child == 0) {
     is_forked_child = true;
+    CHECK_FAILS(getTransferStatus(engine, batch, 0, &(transfer_status_t){0}), 1, "fork");
     CHECK_FAILS(move_sync(later, PATIENCE_MS), WEIR_SYNC_PARAM_INVALID, "fork");
     CHECK_FAILS(weir_cancel(engine, batch), WEIR_ERR_INVALID, "fork");
     CHECK_FAILS(unregisterLocalMemory(engine, busy.local.start), -1, "fork");

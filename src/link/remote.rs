@@ -262,6 +262,20 @@ mod tests {
     }
 
     #[test]
+    fn the_order_of_earlier_lookups_changes_no_answer() {
+        let (map, mut aims) = (map(&[(10, 10, 1), (20, 10, 2), (40, 10, 4)]), Aims::default());
+        let mut claims = std::collections::BTreeMap::new();
+        for key in [1, 4, 2, 1, 4, 2, 1, 3, 2, 4, 4, 5, 1, 2] {
+            let region = map.locate(10 * u64::from(key) + 9, 1, 0);
+            assert_eq!(region.map(|region| region.key), [1, 2, 4].contains(&key).then_some(key));
+            if let Some(claim) = region.map(|region| aims.claim(region)) {
+                assert_eq!(claim, *claims.entry(key).or_insert(claim));
+            }
+        }
+        assert!(claims[&1] != claims[&2] && claims[&2] != claims[&4] && claims[&4] != claims[&1]);
+    }
+
+    #[test]
     fn a_region_with_a_new_key_counts_as_missing() {
         let missing =
             map(&[(10, 10, 1), (20, 10, 2), (30, 10, 3)]).missing_from(&map(&[(10, 10, 1), (20, 10, 9)]));

@@ -253,6 +253,18 @@ mod tests {
         assert_eq!((closed(old), closed(new)), (vec![true], vec![false]));
     }
 
+    #[test]
+    fn going_round_the_regions_binds_each_once() {
+        let (table, mut bindings) = (RegionTable::default(), Bindings::default());
+        let starts = [10, 50, 30];
+        add(&table, &starts.map(|start| (start, 10))).unwrap();
+        for start in starts.repeat(5) {
+            let binding = table.binder().bind(&mut bindings, start + 1, 2).unwrap();
+            assert!(bindings.under(binding, start + 1, 2).map(|region| region.start()).eq([start]));
+        }
+        assert_eq!(bindings.regions.len(), starts.len());
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

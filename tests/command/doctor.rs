@@ -23,6 +23,7 @@ fn every_bad_setting_is_found_in_one_run_with_its_fix() {
         ("MC_RETRY_CNT", "9"),
         ("MC_REDIS_PASSWORD", "hunter2"),
         ("MC_STORE_MEMCPY", "1"),
+        ("MC_TE_METRIC", "enabled"),
     ];
     let report = json(1, weir("doctor").envs(variables));
     for (words, level, fix) in [
@@ -32,6 +33,7 @@ fn every_bad_setting_is_found_in_one_run_with_its_fix() {
         ("MC_TRANSFER_TIMOUT", "warn", "MC_TRANSFER_TIMEOUT"),
         ("any value turns it on", "warn", "unset"),
         ("MC_RETRY_CNT has no effect", "note", "unset"),
+        ("which means off", "warn", "set it to 1"),
         ("through shared memory", "ok", ""),
     ] {
         let found = finding(&report, words);

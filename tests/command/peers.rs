@@ -96,6 +96,9 @@ fn ping_says_which_link_and_why() {
         "{report}"
     );
     assert_eq!(json(3, &mut ping(&far, "--link shm"))["error"]["kind"], "unavailable");
+    assert!(run(2, &mut ping(&near, "--link shm --count 0")).1.contains("--count 1"));
+    let (out, _) = run(0, ping(&far, "").env("MC_FORCE_TCP", "1"));
+    assert!(out.contains("(MC_FORCE_TCP is set)"), "{out}");
 }
 
 #[test]

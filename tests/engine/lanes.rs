@@ -112,6 +112,26 @@ fn a_large_batch_takes_every_lane_and_outlives_the_loss_of_each() {
 }
 
 #[test]
+fn a_transfer_and_its_descriptors_count_once_however_they_are_cut() {
+    let (initiator, target) = (node(pattern(1, BYTES)), node(vec![0; BYTES]));
+    let name = target.engine.name();
+    open_lanes(&initiator, &target, name);
+    let counts = || {
+        let peer = &initiator.engine.metrics().peers[name];
+        let figures = &peer.links["tcp"];
+        assert_eq!(peer.waiting_descriptors, 0);
+        [figures.latency.count(), figures.descriptors, figures.read_bytes, figures.failed()]
+    };
+    let [transfers, descriptors, ..] = counts();
+    assert_eq!(initiator.transfer(name, Op::Read, &initiator.blocks(&target, BYTES / 2)), Ok(()));
+    assert_eq!(counts(), [transfers + 1, descriptors + 2, BYTES as u64, 0]);
+
+    target.engine.unregister(&[target.address]).unwrap();
+    initiator.transfer(name, Op::Read, &initiator.blocks(&target, BYTES / 2)).unwrap_err();
+    assert_eq!(counts(), [transfers + 1, descriptors + 2, BYTES as u64, 2]);
+}
+
+#[test]
 fn a_late_part_stays_out_of_memory_that_was_registered_again() {
     let (initiator, mut target) = (node(pattern(1, BYTES)), node(vec![0; BYTES]));
     let relay = Relay::to(&target);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weir::base::error::ErrorKind;
-use weir::base::metrics::{Figures, LinkKind};
+use weir::base::metrics::{Figures, LinkKind, PEERS_MAX};
 use weir::engine::Span;
 use weir::wire::Op;
 
@@ -69,6 +69,17 @@ fn each_link_and_peer_is_charged_with_its_own_transfers() {
     assert_eq!(failed, node.counter("descriptors.failed"));
 }
 
+#[test]
+fn peers_that_never_answered_make_room_for_one_that_does() {
+    let (node, peer) = (tcp(vec![0; 4096]), tcp(vec![1; 4096]));
+    for host in 0..PEERS_MAX + 8 {
+        let absent = format!("127.0.{}.{}:1", host / 200, 1 + host % 200);
+        node.transfer(&absent, Op::Read, &node.blocks(&peer, 4096)).unwrap_err();
+    }
+    node.transfer(peer.engine.name(), Op::Read, &node.blocks(&peer, 4096)).unwrap();
+    assert_eq!(of_peer(&node, &peer, "tcp").read_bytes, 4096);
+}
+
 fn timeout_of(node: &Node, peer: &str, spans: &[Span]) -> String {
     // SAFETY: the local memory is registered.
     let result = unsafe {
@@ -99,7 +110,10 @@ fn a_timeout_says_which_peer_which_link_how_far_and_what_for() {
     let why = timeout_of(&reader, name, &[stuck]);
     assert!(why.ends_with("waiting for credit, which earlier work holds"), "{why}");
     assert_eq!(of_peer(&reader, &target, "tcp").failures, [("timeout".into(), 4)].into());
+    let waiting = || reader.engine.metrics().peers[name].waiting_descriptors;
+    assert_eq!(waiting(), 100_000);
     reader.engine.cancel(hog).unwrap();
+    assert_eq!(waiting(), 0);
     drop(held);
     eventually("the credits", || of_peer(&reader, &target, "tcp").credits_in_use == 0);
 

@@ -404,4 +404,6 @@ fn engines_with_a_key_reach_staged_memory_through_a_ring() {
     assert_eq!(exchange(&owner, DEVICE_START, &writer, 1 << 16, true, false), Ok(()));
     assert!(*device.memory.lock().unwrap() == pattern(1, 1 << 16));
     assert_eq!(writer.counter("rdma.write_bytes"), 1 << 16);
+    let [written, served] = [&writer, &owner].map(|node| node.engine.metrics().nics["rxe0"].figures.clone());
+    assert_eq!((written.write_bytes, served.served_bytes), (1 << 16, 1 << 16));
 }

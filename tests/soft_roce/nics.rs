@@ -190,6 +190,8 @@ fn a_nic_that_does_not_drain_loses_its_share_to_the_other() {
     IS_HOLDING.store(false, SeqCst);
     assert_eq!(near.finish(batch), Ok(()));
     assert!(far.memory() == pattern(1, 2 * BYTES));
+    let figures = &near.engine.metrics().links["rdma"];
+    assert_eq!((figures.descriptors, figures.latency.count()), (1, 1), "its pieces count as one");
     assert_eq!((near.counter("rdma.path_failures"), near.counter("slices.replayed")), (0, 0));
 }
 

@@ -30,6 +30,20 @@ fn peers_find_each_other_by_any_name() {
     });
 }
 
+#[test]
+#[cfg(feature = "cli")]
+fn ping_finds_a_peer_in_each_store() {
+    for_each(STORES, |kind| {
+        let server = Server::start(kind);
+        let _peer = Node::start(&server, "prefill-0", 1);
+        let mut ping = std::process::Command::new(env!("CARGO_BIN_EXE_weir"));
+        ping.args(["ping", "prefill-0", "--host", "127.0.0.1", "--metadata", &server.connection()]);
+        let output = ping.env("MC_TE_FILTERS", "none").output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(output.status.success() && text.contains("3 reads of"), "{text}");
+    });
+}
+
 /// Stock peers and other releases of Weir read these, so a change here breaks mixed clusters.
 #[test]
 fn the_records_keep_their_format_and_go_at_a_clean_exit() {

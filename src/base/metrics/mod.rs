@@ -16,7 +16,7 @@ use std::time::Instant;
 pub use figures::{Figures, Latency};
 pub use meter::{LATENCY_BOUNDS, Meter, latency_bound};
 use peers::PeerTable;
-pub use peers::{Choice, PeerMeters};
+pub use peers::{Choice, PEERS_MAX, PeerMeters};
 use rate::Rate;
 pub use report::{Chosen, NicReport, PeerReport, Report};
 
