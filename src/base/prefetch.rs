@@ -18,7 +18,7 @@ pub fn line(address: *const u8) {
     let _ = address;
 }
 
-/// Fetches the first line of each page in the first `limit` bytes of `ranges`.
+/// Fetches one line for each page's worth of the first `limit` bytes of `ranges`.
 ///
 /// A copy of scattered blocks waits for each page's address translation in turn. These overlap.
 pub fn pages(ranges: impl IntoIterator<Item = (*const u8, usize)>, mut limit: usize) {

@@ -7,8 +7,8 @@ const LOOKS_PER_YIELD: u32 = 32;
 /// A yield that takes longer has let another thread run.
 const IDLE_YIELD_MAX: Duration = Duration::from_micros(2);
 
-/// Yields seldom on a core of its own. On a shared one it always does, because what it waits for may be
-/// the other thread's to do.
+/// Yields seldom on a core of its own. Once a yield has let another thread run, it yields each time,
+/// because what it waits for may be that thread's to do.
 #[derive(Default)]
 pub struct Spin {
     looks_left: u32,

@@ -29,6 +29,11 @@ pub trait Outcomes: Send + Sync {
         count(tasks.len(), failure.as_ref());
         self.end(tasks, failure);
     }
+
+    /// A part of the task has failed, and others have yet to end. Tells `count`, unless a part failed earlier.
+    fn count_doomed(&self, _task: u32, why: &Error, count: Count) {
+        count(1, Some(why));
+    }
 }
 
 pub struct Descriptor {

@@ -26,7 +26,7 @@ pub struct PeerMeters {
     /// The last one is for work that found no link.
     by_link: [OnceLock<Box<Meter>>; LinkKind::ALL.len() + 1],
     choice: Mutex<Option<Choice>>,
-    /// Descriptors that are not final.
+    /// Descriptors whose bytes have yet to move.
     pub waiting: AtomicU64,
     is_shared: bool,
 }

@@ -107,7 +107,12 @@ impl Report {
             .peers
             .iter()
             .map(|(name, peer)| format!("{{{}}} {}", label("peer", name), peer.waiting_descriptors));
-        text.family("peer_waiting_descriptors", "gauge", "Descriptors that are not yet final.", waiting);
+        text.family(
+            "peer_waiting_descriptors",
+            "gauge",
+            "Descriptors whose bytes have yet to move.",
+            waiting,
+        );
         text.0
     }
 }

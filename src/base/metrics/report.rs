@@ -37,7 +37,7 @@ pub struct NicReport {
 pub struct PeerReport {
     /// `None` unless this engine has connected to it.
     pub chosen: Option<Chosen>,
-    /// Submitted and not yet final, whether or not there is a link.
+    /// Submitted and yet to move, whether or not there is a link.
     pub waiting_descriptors: u64,
     pub links: BTreeMap<String, Figures>,
 }

@@ -318,11 +318,14 @@ impl Peer {
         }
         state.nature = Some(Nature::of(&found, engine));
         state.era.0.get_or_init(|| (Start::of(&found), epoch));
+        // From the table, which may have dropped the ones that earlier work still holds.
+        let meters = engine.counters.metrics().peer(&self.name);
+        *lock(&self.meters) = Arc::downgrade(&meters);
         state.bound = Some(Bound {
             start: Start::of(&found),
             epoch,
             _presence: identity.map(|identity| engine.presence_of(identity)),
-            _meters: self.meters(&engine.counters),
+            _meters: meters,
         });
 
         let (alarm, initiator) = (Promise::default(), self.initiator(engine));

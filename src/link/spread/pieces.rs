@@ -32,8 +32,22 @@ pub fn piece_bytes(bytes: u64, lanes: usize, min_bytes: u64) -> u64 {
 /// Stands between the pieces and the batch.
 struct Joiner {
     outcomes: Arc<dyn Outcomes>,
-    /// By task: how many parts have yet to end, and the first failure.
-    parts: Mutex<BTreeMap<u32, (u32, Option<Error>)>>,
+    parts: Mutex<Parts>,
+}
+
+/// By task: how many parts have yet to end, and the first failure.
+type Parts = BTreeMap<u32, (u32, Option<Error>)>;
+
+impl Joiner {
+    /// The failure counts now, on the NIC that had it. The lock keeps the last part from ending first.
+    fn doom(&self, parts: &mut Parts, task: u32, why: &Error, count: Count) {
+        match parts.get_mut(&task) {
+            Some((_, Some(_))) => return,
+            Some((_, first)) => *first = Some(why.clone()),
+            None => {}
+        }
+        self.outcomes.count_doomed(task, why, count);
+    }
 }
 
 impl Outcomes for Joiner {
@@ -53,16 +67,21 @@ impl Outcomes for Joiner {
             match parts.get_mut(&task) {
                 None | Some((1, None)) => ended.push(task),
                 Some((1, Some(why))) => failed.push((task, why.clone())),
-                Some((left, why)) => (*left, *why) = (*left - 1, why.take().or_else(|| failure.clone())),
+                Some((left, _)) => {
+                    *left -= 1;
+                    failure.iter().for_each(|why| self.doom(&mut parts, task, why, count));
+                }
             }
         }
         drop(parts);
-        failed
-            .into_iter()
-            .for_each(|(task, why)| self.outcomes.count_and_end(&mut [task].into_iter(), Some(why), count));
+        failed.into_iter().for_each(|(task, why)| self.outcomes.end(&mut [task].into_iter(), Some(why)));
         if !ended.is_empty() {
             self.outcomes.count_and_end(&mut ended.into_iter(), failure, count);
         }
+    }
+
+    fn count_doomed(&self, task: u32, why: &Error, count: Count) {
+        self.doom(&mut lock(&self.parts), task, why, count);
     }
 }
 
@@ -138,4 +157,40 @@ pub fn split(
     pieces.iter_mut().filter(|piece| piece.has_part).for_each(|piece| piece.job.outcomes = joiner.clone());
     let (classes, jobs): (Vec<_>, Vec<_>) = pieces.into_iter().map(|piece| (piece.class, piece.job)).unzip();
     classes.into_iter().zip(tracked.give_way_to(jobs)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+    use crate::base::error::error;
+
+    /// Whether the task had failed, each time that it was ended.
+    impl Outcomes for Mutex<Vec<bool>> {
+        fn end(&self, _: &mut dyn ExactSizeIterator<Item = u32>, failure: Option<Error>) {
+            lock(self).push(failure.is_some());
+        }
+    }
+
+    #[test]
+    fn a_descriptor_that_was_cut_twice_counts_once_where_it_first_failed_or_else_ended() {
+        let halve = |outcomes| Arc::new(Joiner { outcomes, parts: Mutex::new([(0, (2, None))].into()) });
+        for (halves, failing) in [[0, 0, 1, 1], [0, 1, 0, 1], [0, 1, 1, 0]]
+            .into_iter()
+            .flat_map(|halves| (0..16u32).map(move |failing| (halves, failing)))
+        {
+            let (batch, counted) = (Arc::new(Mutex::new(Vec::new())), RefCell::new(Vec::new()));
+            let whole = halve(batch.clone());
+            let joiners = [halve(whole.clone()), halve(whole)];
+            for (part, half) in (0..).zip(halves) {
+                let failure = (failing >> part & 1 == 1).then(|| error!(Device, "down"));
+                let count =
+                    |tasks, why: Option<&Error>| counted.borrow_mut().push((part, tasks, why.is_some()));
+                joiners[half].count_and_end(&mut [0].into_iter(), failure, &count);
+            }
+            assert_eq!(counted.take(), [(failing.trailing_zeros().min(3), 1, failing != 0)]);
+            assert_eq!(*lock(&batch), [failing != 0]);
+        }
+    }
 }

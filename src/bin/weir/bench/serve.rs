@@ -19,8 +19,8 @@ use crate::link::Link;
 use crate::memory::Access;
 use crate::output::{self, Format, size};
 
-/// Its one lasting region, which is also how a bench knows it.
-pub const PING_BYTES: usize = 4096;
+/// Its one lasting region, whose odd length is how a bench knows it.
+pub const PING_BYTES: usize = 4096 + 7;
 
 pub const ABOUT: &str = "\
 Be the other end of `bench --peer` and `ping`
