@@ -7,10 +7,12 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 HEADERS := $(wildcard ../../include/*.h ../../include/*/*.h ../../include/*/*/*.h) Makefile
 CASES := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard cases/*.cpp))
 
-.PHONY: all wheel
+.PHONY: all wheel objects
 .DELETE_ON_ERROR:
 all: wheel $(OUT)/cases/run $(OUT)/guest.so $(OUT)/options
 wheel: $(OUT)/preload.so $(OUT)/tripwires.so $(OUT)/loopback.so
+# These need only OUT.
+objects: $(CASES)
 
 $(OUT)/preload.so: preload.cpp preload.map $(HEADERS) | $(OUT)/cases
 	$(CXX) -std=c++20 -O2 $(FLAGS) -shared -fPIC -o $@ $< $(LINK) -Wl,--version-script=preload.map,-Bsymbolic,-z,defs \
