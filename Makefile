@@ -7,7 +7,7 @@ unexport MAKEFLAGS MFLAGS
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation headers
-.PHONY: build-tests test-cluster test-aarch64 bench soak-fuzz soak-sanitizer
+.PHONY: prepare-tests build-tests test-cluster test-aarch64 bench soak-fuzz soak-sanitizer soak-lanes soak-cluster soak-scale
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -25,6 +25,11 @@ lint: setup ## Check the Rust, shell and Python sources
 	cargo check --locked
 	cargo check --locked --no-default-features
 	tools/lint-scripts
+
+# What later steps would wait for with a core idle.
+prepare-tests:
+	$(MAKE) -s -C tests/bridge objects OUT="$$(realpath -m --relative-to=tests/bridge -- "$${CARGO_TARGET_DIR:-target}/bridge")"
+	for wheel in 0.3.9 0.3.11.post1 --c-api; do tools/stock-mooncake $$wheel >/dev/null || exit; done
 
 build-tests:
 	cargo test --locked --no-run
@@ -60,8 +65,7 @@ test-aarch64: ## Cross-build for aarch64, and run the C suite over TCP and share
 bench: setup ## Compare with Mooncake, NIXL and the machine's limits, and write docs/performance.md and its chart
 	tools/compare.py --write
 
-soak: soak-fuzz soak-sanitizer
-soak: soak-simulation ## Run the long tests
+soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-cluster soak-scale ## Run the long tests
 
 soak-simulation: SEEDS ?= 0..100000
 soak-simulation: ## Simulate the RDMA rails on SEEDS: a range, or one seed to print its run
@@ -74,8 +78,8 @@ soak-fuzz: ## Fuzz each parser of a peer's bytes for 10 minutes
 soak-sanitizer: ## Run the C suite under AddressSanitizer
 	c_tests/run-sanitized
 
-.PHONY: soak-cluster soak-scale
-soak: soak-cluster soak-scale
+soak-lanes: ## Run the C suite with four lanes to each peer, as on a host with 32 cores
+	LANES=4 c_tests/run tcp shm tcp+cuda
 
 soak-cluster: setup ## Run the 64 hosts for 30 minutes, with a new seed
 	c_tests/cluster/run 1800 "$$(date +%s)"

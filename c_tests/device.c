@@ -26,8 +26,9 @@ static void check_calls(move_t move) {
   CHECK_EQ(move_sync(move, BULK_MS), WEIR_SYNC_SUCCESS);
   int ends = sides[0] == sides[1] ? 2 : 1;
   bool is_on_device[] = {move.local.is_on_device, move.remote.is_on_device};
-  for (int i = 0; i < 2; i++)
-    CHECK_WITHIN(copy_calls(sides[i]) - before[i], is_on_device[i], is_on_device[i] * ends * blocks_of(move) / 64);
+  // Each further lane may end on a block that is not full.
+  size_t calls_max = ends * blocks_of(move) / 64 + atoi(getenv("WEIR_LANES")) - 1;
+  for (int i = 0; i < 2; i++) CHECK_WITHIN(copy_calls(sides[i]) - before[i], is_on_device[i], is_on_device[i] * calls_max);
   CHECK_ARRIVED(move);
 }
 

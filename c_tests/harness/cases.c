@@ -44,8 +44,9 @@ void add_soak_case(const char *name, void (*body)(void)) {
 static void set_environment(void) {
   clear_settings();
   if (!strcmp(link_name, "tcp")) setenv("WEIR_SAME_HOST", "off", 1);
-  // Cases count connections, whatever the number of cores.
-  setenv("WEIR_LANES", "1", 1);
+  // Some cases count connections, whatever the number of cores.
+  const char *lanes = getenv("LANES");
+  setenv("WEIR_LANES", lanes ? lanes : "1", 1);
   // Away from the default range and the kernel's, so that no stranger takes a dead peer's port.
   setenv("MC_MIN_RPC_PORT", "21000", 1);
   setenv("MC_MAX_RPC_PORT", "29000", 1);
