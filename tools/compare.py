@@ -121,8 +121,8 @@ def main() -> None:
         print(f"{name}\n\n{text}\n", flush=True)
         if options.write:
             put_in_page(name, text)
-    if options.write and {"tcp", "same-host"} <= measured.keys():
-        CHART.write_text(draw(tables["tcp"].rows, measured["tcp"], measured["same-host"]))
+            if {"tcp", "same-host"} <= measured.keys():
+                CHART.write_text(draw(tables["tcp"].rows, measured["tcp"], measured["same-host"]))
 
 
 if __name__ == "__main__":
