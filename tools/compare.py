@@ -71,7 +71,7 @@ def markdown(table: Table, figures: list[Figures]) -> str:
     heads = [table.unit, "", *table.contestants, *(ratio.head for ratio in table.ratios)]
     lines = [markdown_row(heads), "|---" * len(heads) + "|"]
     for row, medians in zip(table.rows, figures, strict=True):
-        cells = [f"{figure:.{table.decimals}f}" for figure in medians.values()]
+        cells = [table.cell(figure) for figure in medians.values()]
         lines.append(markdown_row([row.shape, row.op, *cells, *(ratio.cell(row, medians) for ratio in table.ratios)]))
     return "\n".join(lines)
 

@@ -1,5 +1,6 @@
 """What compare.py measures: the contestants of each table, and Weir's targets."""
 
+import math
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -52,6 +53,11 @@ class Table(NamedTuple):
     scale: float = 1
     decimals: int = 2
     in_guest: bool = False
+    # A target for the figures themselves.
+    under: float = math.inf
+
+    def cell(self, figure: float) -> str:
+        return f"{figure:.{self.decimals}f}" + ("" if figure < self.under else " ✗")
 
 
 def rows(*shapes: tuple[int, int]) -> list[Row]:
@@ -131,6 +137,7 @@ def all_tables(stock: str) -> dict[str, Table]:
             field="p99_us",
             unit="p99, ms",
             scale=0.001,
+            under=5,
         ),
         "threads": Table(
             rows(SHAPES[0]),
