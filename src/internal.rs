@@ -13,7 +13,7 @@ pub mod base {
     pub mod promise { pub use crate::base::promise::Promise; }
     pub mod settings { pub use crate::base::settings::Settings; }
     pub mod sync { pub use crate::base::sync::lock; }
-    pub mod sys { pub use crate::base::sys::{Bell, Socket, check, reset_on_close, spawn_thread, vector}; }
+    pub mod sys { pub use crate::base::sys::{EventFd, Socket, check, reset_on_close, spawn_thread, vector}; }
 }
 
 pub mod directory {
@@ -62,8 +62,8 @@ pub mod link {
         pub mod target { pub use crate::link::stream::target::{Inbox, Served, Target}; }
     }
     pub mod tcp { pub use crate::link::tcp::TcpPipe; }
-    pub mod transfer { pub use crate::link::transfer::{Descriptor, Outcomes, Transfer}; }
-    pub mod worker { pub use crate::link::worker::{Carrier, Machine, Pace}; }
+    pub mod job { pub use crate::link::job::{Descriptor, Outcomes, Job}; }
+    pub mod worker { pub use crate::link::worker::{Carrier, StateMachine, Pace}; }
 }
 
 pub mod memory {
@@ -78,8 +78,8 @@ pub mod tool { pub use crate::tool::main; }
 
 pub mod wire {
     pub use crate::wire::{Identity, Notice, Op, encode_json};
-    pub mod descriptor {
-        pub use crate::wire::descriptor::{Buffer, Descriptor, Device, Extension, decode_gid, encode_gid};
+    pub mod metadata {
+        pub use crate::wire::metadata::{Buffer, SegmentMetadata, Device, Extension, decode_gid, encode_gid};
     }
     pub mod handshake { pub use crate::wire::handshake::{Handshake, split_nic_path}; }
     pub mod mooncake_tcp { pub use crate::wire::mooncake_tcp::{ACCEPTED, REFUSED, Request}; }

@@ -56,7 +56,7 @@ fn a_port_that_goes_down_is_reported_and_cannot_be_opened() {
          rdma link add flapping type rxe netdev flap0",
     );
     wait_until("the port", || verbs::open("flapping", &OPTIONS).is_ok());
-    let mut queues = open("flapping", &OPTIONS).open_queues(16).unwrap();
+    let mut queues = open("flapping", &OPTIONS).open_cq(16).unwrap();
     let mut events = Vec::new();
     let mut expect = |line: &str, event| {
         events.clear();
@@ -75,13 +75,13 @@ fn a_port_that_goes_down_is_reported_and_cannot_be_opened() {
 #[test]
 fn depths_are_clamped_to_the_device_and_one_queue_takes_its_events() {
     let nic = open("rxe0", &OPTIONS);
-    let mut queues = nic.open_queues(u32::MAX).unwrap();
+    let mut queues = nic.open_cq(u32::MAX).unwrap();
     assert!((1024..1 << 24).contains(&queues.depth()), "{}", queues.depth());
-    let pair = queues.create_pair(u32::MAX).unwrap();
+    let pair = queues.create_qp(u32::MAX).unwrap();
     assert!((1024..1 << 24).contains(&pair.depth), "{pair:?}");
-    assert_eq!((queues.wake_fds().len(), nic.open_queues(16).unwrap().wake_fds().len()), (2, 1));
+    assert_eq!((queues.wake_fds().len(), nic.open_cq(16).unwrap().wake_fds().len()), (2, 1));
     drop(queues);
-    let next = nic.open_queues(16).unwrap();
+    let next = nic.open_cq(16).unwrap();
     assert!(next.depth() >= 16 && next.wake_fds().len() == 2);
 }
 
@@ -149,7 +149,7 @@ fn a_local_pin_is_closed_to_peers() {
 #[test]
 fn a_peer_that_is_gone_exhausts_the_retries() {
     let mut rig = Rig::new(16, 4096);
-    rig.far.queues.destroy_pair(rig.far.pair.number).unwrap();
+    rig.far.queues.destroy_qp(rig.far.pair.number).unwrap();
     rig.post(&rig.small_writes(0..1));
     assert_eq!(rig.reap(1), completions(0..1, Status::RetryExceeded));
 }
@@ -158,9 +158,9 @@ fn a_peer_that_is_gone_exhausts_the_retries() {
 fn failing_a_pair_flushes_what_it_holds_and_what_comes_later() {
     let mut rig = Rig::new(512, 4096);
     // With nobody to answer, the requests stay in the send queue.
-    rig.far.queues.destroy_pair(rig.far.pair.number).unwrap();
+    rig.far.queues.destroy_qp(rig.far.pair.number).unwrap();
     rig.post(&rig.small_writes(0..200));
-    rig.near.queues.fail_pair(rig.near.pair.number).unwrap();
+    rig.near.queues.fail_qp(rig.near.pair.number).unwrap();
     let mut flushed = rig.reap(200);
     // On a stalled machine the first request can run out of retries before the pair is failed.
     if flushed[0].status == Status::RetryExceeded {
@@ -175,11 +175,11 @@ fn failing_a_pair_flushes_what_it_holds_and_what_comes_later() {
 fn a_chain_longer_than_the_send_queue_says_how_much_is_live() {
     let mut rig = Rig::new(4096, 4096);
     let chain = rig.small_writes(0..4096);
-    rig.far.queues.destroy_pair(rig.far.pair.number).unwrap();
+    rig.far.queues.destroy_qp(rig.far.pair.number).unwrap();
     // SAFETY: the ranges are in `near.memory`, which outlives the queues.
     let accepted = unsafe { rig.near.queues.post(rig.near.pair.number, &chain) }.unwrap_err().accepted;
     assert!((rig.near.pair.depth as usize..chain.len()).contains(&accepted), "{accepted}");
-    rig.near.queues.fail_pair(rig.near.pair.number).unwrap();
+    rig.near.queues.fail_qp(rig.near.pair.number).unwrap();
     assert!(rig.reap(accepted).iter().map(|completion| completion.id).eq(0..accepted as u64));
 }
 

@@ -17,7 +17,7 @@ struct InstantMemoryRegion;
 
 struct InstantCompletionQueue {
     depth: u32,
-    last_pair: u32,
+    last_qp: u32,
     completions: Vec<Completion>,
     posted_bytes: Arc<AtomicU64>,
 }
@@ -54,9 +54,9 @@ impl Nic for InstantNic {
         Err(Error::new(ErrorKind::Unsupported, "the benchmark has no device memory"))
     }
 
-    fn open_queues(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
+    fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
         let posted_bytes = self.posted_bytes.clone();
-        Ok(Box::new(InstantCompletionQueue { depth, last_pair: 0, completions: Vec::new(), posted_bytes }))
+        Ok(Box::new(InstantCompletionQueue { depth, last_qp: 0, completions: Vec::new(), posted_bytes }))
     }
 }
 
@@ -80,9 +80,9 @@ impl CompletionQueue for InstantCompletionQueue {
         self.depth
     }
 
-    fn create_pair(&mut self, depth: u32) -> Result<QueuePair> {
-        self.last_pair += 1;
-        Ok(QueuePair { number: self.last_pair, depth })
+    fn create_qp(&mut self, depth: u32) -> Result<QueuePair> {
+        self.last_qp += 1;
+        Ok(QueuePair { number: self.last_qp, depth })
     }
 
     fn connect(&mut self, _: u32, _: &FarEnd) -> Result<()> {
@@ -97,11 +97,11 @@ impl CompletionQueue for InstantCompletionQueue {
         Ok(())
     }
 
-    fn fail_pair(&mut self, _: u32) -> Result<()> {
+    fn fail_qp(&mut self, _: u32) -> Result<()> {
         Ok(())
     }
 
-    fn destroy_pair(&mut self, _: u32) -> Result<()> {
+    fn destroy_qp(&mut self, _: u32) -> Result<()> {
         Ok(())
     }
 

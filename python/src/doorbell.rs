@@ -6,10 +6,10 @@ use std::task::{Wake, Waker};
 
 use pyo3::prelude::*;
 use weir::internal::base::sync::lock;
-use weir::internal::base::sys::Bell;
+use weir::internal::base::sys::EventFd;
 
 struct Shared {
-    bell: Bell,
+    bell: EventFd,
     /// At most one id for each wait that was asked for.
     finished: Mutex<Vec<u64>>,
 }
@@ -36,7 +36,7 @@ impl Doorbell {
 impl Doorbell {
     #[new]
     fn new() -> PyResult<Self> {
-        Ok(Self(Arc::new(Shared { bell: Bell::new()?, finished: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { bell: EventFd::new()?, finished: Mutex::default() })))
     }
 
     /// Readable while `take` may have something.

@@ -30,7 +30,7 @@ pub struct Engine {
     rpc_port: u16,
     /// Seconds.
     #[pyo3(get)]
-    patience: f64,
+    timeout: f64,
 }
 
 impl Engine {
@@ -62,23 +62,15 @@ impl Engine {
         is_registered_only: bool,
     ) -> PyResult<Self> {
         let handle = Handle::start(py, name.0, metadata.0, nics.0)?;
-        let (name, address, rpc_port, patience) = handle.call(py, |engine| {
+        let (name, address, rpc_port, timeout) = handle.call(py, |engine| {
             Ok((
                 engine.name().into(),
                 engine.address(),
                 engine.overview().rpc_port,
-                engine.patience().as_secs_f64(),
+                engine.timeout().as_secs_f64(),
             ))
         })?;
-        Ok(Self {
-            handle,
-            keepers: Keepers::default(),
-            is_registered_only,
-            name,
-            address,
-            rpc_port,
-            patience,
-        })
+        Ok(Self { handle, keepers: Keepers::default(), is_registered_only, name, address, rpc_port, timeout })
     }
 
     /// Gives what it kept alive.
@@ -188,7 +180,7 @@ impl Engine {
     fn regions_of(&self, py: Python<'_>, peer: Text) -> PyResult<Vec<(u64, u64)>> {
         self.handle.call(py, |engine| {
             let description = engine.describe_segment(engine.open_segment(&peer.0)?, true)?;
-            Ok(description.descriptor.buffers.iter().map(|buffer| (buffer.addr, buffer.length)).collect())
+            Ok(description.metadata.buffers.iter().map(|buffer| (buffer.addr, buffer.length)).collect())
         })
     }
 

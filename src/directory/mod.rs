@@ -27,7 +27,7 @@ use crate::base::name::{NAME_MAX_BYTES, Name};
 use crate::base::runtime::{receive, send_all, sleep, when_ready, within};
 use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
-use crate::wire::descriptor::Descriptor;
+use crate::wire::metadata::SegmentMetadata;
 use crate::wire::proof::Refusal;
 use crate::wire::rpc::{self, Kind};
 use crate::wire::stream::GREETING_MAX_BYTES;
@@ -53,7 +53,7 @@ pub struct Found {
     /// As it was looked up.
     pub name: String,
     pub address: SocketAddr,
-    pub descriptor: Descriptor,
+    pub metadata: SegmentMetadata,
     pub asked_at: Instant,
     /// The store gave no answer, so this is the best there is.
     pub remembered: bool,
@@ -62,7 +62,7 @@ pub struct Found {
 impl Found {
     pub fn without_buffers(&self) -> Self {
         let mut found = self.clone();
-        found.descriptor.buffers = Vec::new();
+        found.metadata.buffers = Vec::new();
         found
     }
 }
@@ -143,7 +143,7 @@ impl Directory {
     }
 
     /// Fetches the descriptor of `name`. `caller` tells the peer who asks.
-    pub async fn find(&self, name: &str, caller: &Descriptor) -> Result<Found> {
+    pub async fn find(&self, name: &str, caller: &SegmentMetadata) -> Result<Found> {
         let Some(registry) = &self.registry else {
             return self.ask_host(name, &Name::parse(name)?, caller).await;
         };
@@ -153,7 +153,7 @@ impl Directory {
         if let Some(last) = last
             && !matches!(within(STORE_GRACE, fresh.get()).await, Some(Ok(_)))
         {
-            if last.descriptor.is_some() {
+            if last.metadata.is_some() {
                 // An old descriptor may be no help, and whoever then asks again must not spin.
                 sleep(STORE_GRACE.saturating_sub(began.elapsed())).await;
             }
@@ -172,7 +172,7 @@ impl Directory {
         name: &str,
         address: SocketAddr,
         is_stock: bool,
-        caller: &Descriptor,
+        caller: &SegmentMetadata,
     ) -> Result<Found> {
         if is_stock && self.registry.is_some() {
             self.find(name, caller).await
@@ -181,10 +181,10 @@ impl Directory {
         }
     }
 
-    async fn follow(&self, name: &str, record: &Record, caller: &Descriptor) -> Result<Found> {
-        let Some(descriptor) = record.descriptor.clone() else {
+    async fn follow(&self, name: &str, record: &Record, caller: &SegmentMetadata) -> Result<Found> {
+        let Some(metadata) = record.metadata.clone() else {
             let found = self.ask_host(name, &record.address, caller).await?;
-            let is_named = found.descriptor.name == name;
+            let is_named = found.metadata.name == name;
             return if is_named {
                 Ok(found)
             } else {
@@ -204,10 +204,10 @@ impl Directory {
             .find(|address| address.is_ipv6() == self.settings.store.ipv6)
             .unwrap_or(&addresses[0]);
         self.check_allowed(address)?;
-        Ok(Found { name: name.to_owned(), address, descriptor, asked_at: record.asked_at, remembered: false })
+        Ok(Found { name: name.to_owned(), address, metadata, asked_at: record.asked_at, remembered: false })
     }
 
-    async fn ask_host(&self, name: &str, host: &Name, caller: &Descriptor) -> Result<Found> {
+    async fn ask_host(&self, name: &str, host: &Name, caller: &SegmentMetadata) -> Result<Found> {
         let mut failure: Option<Error> = None;
         let mut addresses = self.resolve(host).await?;
         // So that the failure of one that was tried is the one reported.
@@ -226,16 +226,16 @@ impl Directory {
         Err(failure.expect("there was an address"))
     }
 
-    async fn ask(&self, name: &str, address: SocketAddr, caller: &Descriptor) -> Result<Found> {
+    async fn ask(&self, name: &str, address: SocketAddr, caller: &SegmentMetadata) -> Result<Found> {
         let asked_at = Instant::now();
-        let descriptor: Option<Descriptor> = self.call(address, Kind::Descriptor, caller).await?;
-        let descriptor = descriptor.ok_or_else(|| {
+        let metadata: Option<SegmentMetadata> = self.call(address, Kind::Metadata, caller).await?;
+        let metadata = metadata.ok_or_else(|| {
             error!(
                 Unreachable,
                 "the engine at {address} uses a metadata store; find it by its name in that store"
             )
         })?;
-        Ok(Found { name: name.to_owned(), address, descriptor, asked_at, remembered: false })
+        Ok(Found { name: name.to_owned(), address, metadata, asked_at, remembered: false })
     }
 
     pub fn allows(&self, address: IpAddr) -> bool {
@@ -271,7 +271,7 @@ impl Directory {
             || error!(Timeout, "{address} did not answer within {limit:?}; check the network and firewall");
         within(limit, established).await.ok_or_else(silent)?.map_err(socket_error)?;
         stream.set_nodelay().map_err(socket_error)?;
-        sys::end_when_silent(stream.as_raw_fd(), self.settings.patience).map_err(socket_error)?;
+        sys::end_when_silent(stream.as_raw_fd(), self.settings.timeout).map_err(socket_error)?;
         Ok(stream)
     }
 
@@ -282,12 +282,12 @@ impl Directory {
         kind: Kind,
         request: &(impl Serialize + Sync),
     ) -> Result<T> {
-        self.patiently(async { converse(&self.connect(address).await?, kind, request).await }).await
+        self.in_time(async { converse(&self.connect(address).await?, kind, request).await }).await
     }
 
     /// Gives a conversation with a peer `MC_TRANSFER_TIMEOUT` to end.
-    pub async fn patiently<T>(&self, conversation: impl Future<Output = Result<T>>) -> Result<T> {
-        let limit = self.settings.patience;
+    pub async fn in_time<T>(&self, conversation: impl Future<Output = Result<T>>) -> Result<T> {
+        let limit = self.settings.timeout;
         let silent = || {
             Err(error!(Timeout, "it did not answer within {limit:?} (MC_TRANSFER_TIMEOUT); is it frozen?"))
         };

@@ -7,7 +7,7 @@ use super::Directory;
 use super::registry::{Registry, address_of};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::runtime::{Runtime, within};
-use crate::wire::descriptor::{Descriptor, Extension};
+use crate::wire::metadata::{Extension, SegmentMetadata};
 use crate::wire::record::RpcMeta;
 use crate::wire::rpc::Kind;
 use crate::wire::{Identity, encode_json};
@@ -48,7 +48,7 @@ impl Claim {
 
     /// Deletes both keys, unless `record` has been replaced.
     fn remove(&self, record: &[u8]) -> Result<()> {
-        self.registry.store.delete_if(&self.key(), record, &self.registry.keys.descriptor(&self.name))
+        self.registry.store.delete_if(&self.key(), record, &self.registry.keys.metadata(&self.name))
     }
 
     /// Makes `own` the name's record, and gives whether it was not before. Fails if another engine lives under the name.
@@ -113,7 +113,7 @@ impl Claim {
 async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Identity) -> Result<bool> {
     let unknown = |why: Error| why.context(format_args!("cannot tell whether the owner of {name:?} lives"));
     let Ok(host) = address_of(&meta) else { return Ok(false) };
-    let addresses = match directory.patiently(directory.resolve(&host)).await {
+    let addresses = match directory.in_time(directory.resolve(&host)).await {
         Err(why) if why.kind() == ErrorKind::Unreachable => Vec::new(),
         addresses => addresses.map_err(unknown)?,
     };
@@ -122,17 +122,17 @@ async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Iden
             Err(why) if matches!(why.kind(), ErrorKind::Unreachable | ErrorKind::Timeout) => continue,
             socket => socket.map_err(unknown)?,
         };
-        let question = Descriptor {
+        let question = SegmentMetadata {
             protocol: "tcp".into(),
             weir: Some(Extension { identity: own, host: None }),
-            ..Descriptor::default()
+            ..SegmentMetadata::default()
         };
         let ask = async {
             // Stock has no key, and neither the question nor the answer gives access to anything.
             if meta.weir.is_some() {
                 directory.prove_key(&socket, &super::proof::spell(address)).await?;
             }
-            super::converse::<Option<Descriptor>>(&socket, Kind::Descriptor, &question).await
+            super::converse::<Option<SegmentMetadata>>(&socket, Kind::Metadata, &question).await
         };
         // The port may have gone to another engine since. With a store, stock answers `null`.
         match within(ANSWER_LIMIT, ask).await {

@@ -10,8 +10,8 @@ use crate::base::interrupt;
 use crate::base::runtime::destroyed;
 use crate::base::sync::{lock, wait_while};
 use crate::base::sys;
-use crate::wire::descriptor::Descriptor;
 use crate::wire::encode_json;
+use crate::wire::metadata::SegmentMetadata;
 use crate::wire::record::RpcMeta;
 
 /// How soon a store that has come back empty is noticed.
@@ -28,7 +28,7 @@ const PROMPT_LIMIT: Duration = Duration::from_secs(1);
 const GATHER: Duration = Duration::from_millis(50);
 
 /// The descriptor to publish; `None` while no transport is installed, as with stock.
-pub type Describe = Box<dyn Fn() -> Option<Descriptor> + Send>;
+pub type Describe = Box<dyn Fn() -> Option<SegmentMetadata> + Send>;
 
 /// Whether the store is to have the descriptor. It has the address either way.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,13 +74,13 @@ impl Entries {
     /// Makes the store right, unless another engine has the name by now.
     fn publish(&self, changed: bool, audit: bool, listing: Listing) -> Result<()> {
         let (Claim { registry, name, .. }, is_new) = (&self.claim, self.claim.take(&self.meta)?);
-        let (store, descriptor_key) = (&registry.store, registry.keys.descriptor(name));
+        let (store, metadata_key) = (&registry.store, registry.keys.metadata(name));
         if listing == Listing::Hidden {
-            return if changed { store.delete(&descriptor_key) } else { Ok(()) };
+            return if changed { store.delete(&metadata_key) } else { Ok(()) };
         }
-        let is_due = changed || is_new || (audit && store.get(&descriptor_key)?.is_none());
+        let is_due = changed || is_new || (audit && store.get(&metadata_key)?.is_none());
         match is_due.then(&self.describe).flatten() {
-            Some(descriptor) => store.put(&descriptor_key, &encode_json(&descriptor)),
+            Some(metadata) => store.put(&metadata_key, &encode_json(&metadata)),
             None => Ok(()),
         }
     }

@@ -11,7 +11,7 @@ use crate::base::error::{ErrorKind, Result, error};
 use crate::base::name::Name;
 use crate::base::settings::StoreSettings;
 use crate::base::sync::lock;
-use crate::wire::descriptor::Descriptor;
+use crate::wire::metadata::SegmentMetadata;
 use crate::wire::record::{Keys, RpcMeta};
 
 /// As many as an engine has peers.
@@ -27,7 +27,7 @@ pub struct Registry {
 pub struct Record {
     pub address: Name,
     /// Only for a stock peer. A Weir peer is asked itself, which is never stale.
-    pub descriptor: Option<Descriptor>,
+    pub metadata: Option<SegmentMetadata>,
     pub asked_at: Instant,
 }
 
@@ -68,11 +68,11 @@ impl Registry {
         let meta: RpcMeta = self.get(&self.keys.rpc_meta(name))?;
         let address = address_of(&meta)
             .map_err(|why| why.context("its record in the metadata store").with_kind(ErrorKind::Store))?;
-        let descriptor = meta.weir.is_none().then(|| self.get(&self.keys.descriptor(name))).transpose()?;
+        let metadata = meta.weir.is_none().then(|| self.get(&self.keys.metadata(name))).transpose()?;
         // Weir may have taken the name between the two reads, and its listing lacks what a Weir caller needs.
-        let descriptor = descriptor
-            .filter(|listed: &Descriptor| listed.weir.is_none() && listed.other_version().is_none());
-        let record = Arc::new(Record { address, descriptor, asked_at });
+        let metadata = metadata
+            .filter(|listed: &SegmentMetadata| listed.weir.is_none() && listed.other_version().is_none());
+        let record = Arc::new(Record { address, metadata, asked_at });
         let mut remembered = lock(&self.remembered);
         if remembered.get(name).map_or(remembered.len() < REMEMBERED_MAX, |old| old.asked_at < asked_at) {
             remembered.insert(name.to_owned(), record.clone());

@@ -14,8 +14,8 @@ use crate::base::name::Name;
 use crate::base::runtime::{Runtime, receive, send_all, sleep, when_ready, within};
 use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
-use crate::wire::descriptor::Descriptor;
 use crate::wire::handshake::Handshake;
+use crate::wire::metadata::SegmentMetadata;
 use crate::wire::rpc::{self, Kind, Notify};
 use crate::wire::{Notice, stream};
 
@@ -24,7 +24,7 @@ const CONVERSATION_LIMIT: Duration = Duration::from_secs(30);
 
 pub trait Handlers: Send + Sync + 'static {
     /// The whole reply frame. `caller` is the descriptor that came with the request, which may be empty.
-    fn describe(&self, caller: &Descriptor) -> Arc<Vec<u8>>;
+    fn describe(&self, caller: &SegmentMetadata) -> Arc<Vec<u8>>;
     fn handshake(&self, origin: Origin, request: Handshake) -> impl Future<Output = Handshake> + Send;
     /// False if there is no room for it.
     fn notice(&self, origin: Origin, notice: Notice) -> bool;
@@ -48,7 +48,7 @@ pub fn listen(name: &Name, wanted: &[u16], place: u64, settings: &Settings) -> R
         for port in ports.clone() {
             host.set_port(port);
             let watched = |listener: Socket| {
-                sys::end_when_silent(listener.as_raw_fd(), settings.patience).map(|()| listener)
+                sys::end_when_silent(listener.as_raw_fd(), settings.timeout).map(|()| listener)
             };
             match Socket::listen(host).and_then(watched) {
                 Ok(listener) => return Ok((listener, port)),
@@ -141,7 +141,7 @@ async fn answer(origin: Origin, request: &[u8], handlers: &impl Handlers) -> Res
     let (kind, json) = rpc::decode_kind(request)?;
     Ok(Arc::new(match kind {
         Kind::Handshake => rpc::encode(kind, &handlers.handshake(origin, rpc::decode_json(json)?).await),
-        Kind::Descriptor => return Ok(handlers.describe(&rpc::decode_json(json).unwrap_or_default())),
+        Kind::Metadata => return Ok(handlers.describe(&rpc::decode_json(json).unwrap_or_default())),
         Kind::Notify => {
             let Notify { name, notify_msg } = rpc::decode_json(json)?;
             let taken = handlers.notice(origin, Notice { name: name.into(), text: notify_msg.into() });

@@ -15,8 +15,8 @@ use crate::base::promise::Promise;
 use crate::base::runtime::{destroyed, unless};
 use crate::base::spin::Spin;
 use crate::base::sys;
+use crate::link::job::Outcomes;
 use crate::link::seal::{HoldId, Withheld};
-use crate::link::transfer::Outcomes;
 use crate::link::worker::Link;
 
 /// About fifty times the largest real call.
@@ -343,8 +343,8 @@ impl Batch {
         let Some(engine) = self.engine.upgrade() else { return };
         engine.runtime.clone().spawn(unless(ended, async move {
             let mut result = Ok(());
-            for Announcement { peer, era, notice } in notices {
-                result = result.and(engine.send_notice(&peer, notice, Some(era)).await);
+            for Announcement { peer, incarnation, notice } in notices {
+                result = result.and(engine.send_notice(&peer, notice, Some(incarnation)).await);
             }
             ending.2 = result.err();
             drop(ending);

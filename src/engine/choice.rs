@@ -9,7 +9,7 @@ use crate::directory::Found;
 /// `shm_failure` is why shared memory was tried in vain.
 pub fn note_choice(engine: &Engine, peer: &Peer, found: &Found, link: LinkKind, shm_failure: Option<Error>) {
     let has_rdma = engine.links.rdma.get().is_some();
-    let no_rdma = match (has_rdma, found.descriptor.offers_rdma()) {
+    let no_rdma = match (has_rdma, found.metadata.offers_rdma()) {
         (false, _) => {
             let obstacle = engine.rdma_obstacle.get().map(|why| format!(" ({why})"));
             &format!("this engine has not installed \"rdma\"{}", obstacle.unwrap_or_default())
@@ -21,7 +21,7 @@ pub fn note_choice(engine: &Engine, peer: &Peer, found: &Found, link: LinkKind, 
         LinkKind::Local => "the name leads to this engine".into(),
         LinkKind::Rdma => "both sides have installed \"rdma\"".into(),
         LinkKind::Shm => format!("both are Weir on one host, and {no_rdma}"),
-        LinkKind::MooncakeTcp => match found.descriptor.other_version() {
+        LinkKind::MooncakeTcp => match found.metadata.other_version() {
             Some(version) => format!("the peer has version {version} of the Weir stream, and {no_rdma}"),
             None => format!("the peer is stock Mooncake, and {no_rdma}"),
         },
@@ -30,15 +30,11 @@ pub fn note_choice(engine: &Engine, peer: &Peer, found: &Found, link: LinkKind, 
     let is_setback = has_rdma && !matches!(link, LinkKind::Rdma | LinkKind::Local);
     let level = if is_setback { log::Level::Warn } else { log::Level::Info };
     log::log!(level, "using {} to {}, because {why}", link.name(), found.name);
-    peer.meters(&engine.counters).note_choice(Choice {
-        link,
-        is_stock: found.descriptor.weir.is_none(),
-        why,
-    });
+    peer.meters(&engine.counters).note_choice(Choice { link, is_stock: found.metadata.weir.is_none(), why });
 }
 
 fn no_shm(engine: &Engine, found: &Found, failure: Option<Error>) -> String {
-    let host = found.descriptor.weir.as_ref().and_then(|weir| weir.host.as_ref());
+    let host = found.metadata.weir.as_ref().and_then(|weir| weir.host.as_ref());
     match (failure, &engine.host, host) {
         (Some(why), ..) if why.kind() == ErrorKind::Unreachable => {
             "the peer is on this host, but in another network namespace".into()

@@ -8,7 +8,7 @@ use crate::directory::gate::NEEDS_KEY;
 use crate::directory::owner::Claim;
 use crate::directory::publisher::{Listing, Publisher};
 use crate::memory::Region;
-use crate::wire::descriptor::{Buffer, Descriptor, Extension};
+use crate::wire::metadata::{Buffer, Extension, SegmentMetadata};
 use crate::wire::{mooncake_tcp, record, stream};
 
 /// Who a descriptor is for. An engine without RDMA gives each reader a TCP descriptor.
@@ -45,50 +45,54 @@ fn buffers_of(region: &Region, nics: usize, reader: Reader) -> impl Iterator<Ite
 }
 
 impl Engine {
-    fn without_buffers(&self, may_use_rdma: bool) -> Descriptor {
-        let common = Descriptor {
+    fn without_buffers(&self, may_use_rdma: bool) -> SegmentMetadata {
+        let common = SegmentMetadata {
             name: self.own.name.clone(),
             tcp_data_port: self.data_port,
             tcp_data_host: self.address.host.clone(),
             tcp_proto_version: mooncake_tcp::VERSION,
             weir: Some(Extension { identity: self.own.identity, host: self.host.clone() }),
             weir_version: Some(stream::VERSION),
-            ..Descriptor::default()
+            ..SegmentMetadata::default()
         };
         match self.links.rdma.get().filter(|_| may_use_rdma) {
-            Some(rdma) => Descriptor {
+            Some(rdma) => SegmentMetadata {
                 protocol: "rdma".into(),
                 devices: rdma.devices(),
                 priority_matrix: (*rdma.topology()).clone(),
                 ..common
             },
-            None => Descriptor { protocol: "tcp".into(), ..common },
+            None => SegmentMetadata { protocol: "tcp".into(), ..common },
         }
     }
 
     /// All that a peer needs to know of a caller.
-    pub(super) fn introduction(&self) -> Descriptor {
+    pub(super) fn introduction(&self) -> SegmentMetadata {
         self.without_buffers(true)
     }
 
-    pub(super) fn descriptor(&self, reader: Reader) -> Descriptor {
+    pub(super) fn descriptor(&self, reader: Reader) -> SegmentMetadata {
         // The protocol is read before the keys, so that an RDMA descriptor never lacks them.
-        let descriptor = self.without_buffers(reader != Reader::StockTcp);
+        let metadata = self.without_buffers(reader != Reader::StockTcp);
         let regions = self.regions.snapshot();
         let open = regions.iter().filter(|region| region.spec.remote_accessible);
-        Descriptor {
-            buffers: open.flat_map(|region| buffers_of(region, descriptor.devices.len(), reader)).collect(),
-            ..descriptor
+        SegmentMetadata {
+            buffers: open.flat_map(|region| buffers_of(region, metadata.devices.len(), reader)).collect(),
+            ..metadata
         }
     }
 
     /// What a metadata store shows. Only stock peers read it, so with a key it has no address and no RDMA key.
-    fn listing(&self) -> Descriptor {
+    fn listing(&self) -> SegmentMetadata {
         if self.settings.key.is_none() {
             return self.descriptor(Reader::StockRdma);
         }
         // Stock logs a protocol that it does not know.
-        Descriptor { name: self.own.name.clone(), protocol: NEEDS_KEY.into(), ..Descriptor::default() }
+        SegmentMetadata {
+            name: self.own.name.clone(),
+            protocol: NEEDS_KEY.into(),
+            ..SegmentMetadata::default()
+        }
     }
 
     pub(super) fn publish(self: &Arc<Self>, claim: Claim) -> Result<()> {

@@ -7,16 +7,16 @@ use serde_json::{Value, json};
 
 use super::Engine;
 use super::describing::Reader;
-use super::peer::{Era, Peer};
+use super::peer::{Incarnation, Peer};
 use crate::base::error::{ErrorKind, Result};
 use crate::base::sync::lock;
-use crate::wire::descriptor::Descriptor;
+use crate::wire::metadata::SegmentMetadata;
 use crate::wire::rpc::Kind;
 
 pub struct Description {
     /// Never 0, and never the same for two descriptions.
     pub version: u64,
-    pub descriptor: Descriptor,
+    pub metadata: SegmentMetadata,
 }
 
 /// A peer's last description.
@@ -33,7 +33,7 @@ pub struct Described {
 #[derive(Clone)]
 enum Validity {
     Own { region_changes: u64, has_rdma: bool },
-    Peer(Era),
+    Peer(Incarnation),
 }
 
 impl Validity {
@@ -62,12 +62,11 @@ impl Described {
         (self.holds_for, self.newest_turn) = (None, self.take_turn());
     }
 
-    fn remember(&mut self, turn: u64, descriptor: Descriptor, holds_for: Validity) -> Arc<Description> {
+    fn remember(&mut self, turn: u64, metadata: SegmentMetadata, holds_for: Validity) -> Arc<Description> {
         static LAST_VERSION: AtomicU64 = AtomicU64::new(0);
-        let description =
-            self.last.clone().filter(|last| last.descriptor == descriptor).unwrap_or_else(|| {
-                Arc::new(Description { version: LAST_VERSION.fetch_add(1, Relaxed) + 1, descriptor })
-            });
+        let description = self.last.clone().filter(|last| last.metadata == metadata).unwrap_or_else(|| {
+            Arc::new(Description { version: LAST_VERSION.fetch_add(1, Relaxed) + 1, metadata })
+        });
         if turn > self.newest_turn {
             (self.last, self.holds_for, self.newest_turn) =
                 (Some(description.clone()), Some(holds_for), turn);
@@ -90,7 +89,7 @@ impl Engine {
                 has_rdma: self.links.rdma.get().is_some(),
             }
         } else {
-            Validity::Peer(peer.era())
+            Validity::Peer(peer.incarnation())
         }
     }
 
@@ -108,8 +107,8 @@ impl Engine {
         let (last, turn) = (described.last.clone(), described.take_turn());
         drop(described);
         if is_own {
-            let descriptor = self.descriptor(Reader::StockRdma);
-            return Ok(lock(&peer.described).remember(turn, descriptor, now));
+            let metadata = self.descriptor(Reader::StockRdma);
+            return Ok(lock(&peer.described).remember(turn, metadata, now));
         }
         let (engine, name) = (self.clone(), peer.name.clone());
         let fetched = self.runtime.block_on(async move { engine.fetch_description(&peer, turn).await });
@@ -121,11 +120,11 @@ impl Engine {
     async fn fetch_description(self: &Arc<Self>, peer: &Arc<Peer>, turn: u64) -> Result<Arc<Description>> {
         // Only a connection shows when the peer restarts, and so when its addresses turn wrong.
         peer.reach(self).get().await?;
-        let era = peer.era();
+        let incarnation = peer.incarnation();
         // A Weir peer leaves its buffers out for a caller that it knows to be Weir.
-        let caller = Descriptor { weir: None, ..self.introduction() };
+        let caller = SegmentMetadata { weir: None, ..self.introduction() };
         let found = self.directory.find(&peer.name, &caller).await?;
-        Ok(lock(&peer.described).remember(turn, found.descriptor, Validity::Peer(era)))
+        Ok(lock(&peer.described).remember(turn, found.metadata, Validity::Peer(incarnation)))
     }
 
     /// Succeeds if the engine of that name answers now. It opens no segment.
@@ -134,7 +133,7 @@ impl Engine {
         let answered = self.runtime.block_on(async move {
             let found = engine.directory.find(&peer.name, &engine.introduction()).await?;
             // Such a descriptor came from the store, which also has those of the dead.
-            if found.descriptor.weir.is_none() && engine.directory.registry.is_some() {
+            if found.metadata.weir.is_none() && engine.directory.registry.is_some() {
                 match engine.directory.call::<Value>(found.address, Kind::Probe, &json!({})).await {
                     // A release that has no probe takes the call and hangs up.
                     Err(why) if !matches!(why.kind(), ErrorKind::PeerLost | ErrorKind::Protocol) => {
@@ -155,8 +154,8 @@ mod tests {
 
     #[test]
     fn a_slow_fetch_undoes_neither_a_refresh_nor_a_later_fetch() {
-        let (mut described, now) = (Described::default(), Validity::Peer(Era::default()));
-        let named = |name: &str| Descriptor { name: name.into(), ..Descriptor::default() };
+        let (mut described, now) = (Described::default(), Validity::Peer(Incarnation::default()));
+        let named = |name: &str| SegmentMetadata { name: name.into(), ..SegmentMetadata::default() };
         let slow = described.take_turn();
         described.outdate();
         described.remember(slow, named("old"), now.clone());
@@ -164,7 +163,7 @@ mod tests {
 
         let (slow, quick) = (described.take_turn(), described.take_turn());
         described.remember(quick, named("new"), now.clone());
-        assert_eq!(described.remember(slow, named("old"), now.clone()).descriptor.name, "old");
-        assert_eq!(described.current(&now).unwrap().descriptor.name, "new");
+        assert_eq!(described.remember(slow, named("old"), now.clone()).metadata.name, "old");
+        assert_eq!(described.current(&now).unwrap().metadata.name, "new");
     }
 }

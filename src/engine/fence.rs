@@ -80,11 +80,7 @@ impl Engine {
                 // A store answers for a peer that is frozen or dead, and there a name has one spelling.
                 let record = engine.directory.registry.as_ref().and_then(|registry| registry.recall(&name));
                 let record = record.filter(|record| record.asked_at >= began).ok_or(why)?;
-                Ok(if record.descriptor.is_some() {
-                    Nature::Stock
-                } else {
-                    Nature::Weir(name.as_str().into())
-                })
+                Ok(if record.metadata.is_some() { Nature::Stock } else { Nature::Weir(name.as_str().into()) })
             })
         })
     }

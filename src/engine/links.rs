@@ -9,14 +9,14 @@ use crate::base::runtime::destroyed;
 use crate::base::settings::Settings;
 use crate::base::sync::read;
 use crate::base::sys;
+use crate::link::job::Selection;
 use crate::link::local::Local;
 use crate::link::mooncake_tcp;
 use crate::link::rdma::Rdma;
 use crate::link::rdma::sysfs::Sysfs;
 use crate::link::stream::initiator::Initiator;
 use crate::link::stream::target::{Served, Target};
-use crate::link::transfer::Selection;
-use crate::link::worker::{Driven, Machine, Worker};
+use crate::link::worker::{Driven, StateMachine, Worker};
 
 /// In each direction. A stock peer is served by only one.
 const STOCK_WORKERS_MAX: usize = 4;
@@ -33,9 +33,9 @@ pub struct Links {
 }
 
 /// Workers of one kind. They stop when it is dropped.
-pub struct Pool<M: Machine>(Vec<Arc<Worker<M>>>);
+pub struct Pool<M: StateMachine>(Vec<Arc<Worker<M>>>);
 
-impl<M: Machine> Pool<M> {
+impl<M: StateMachine> Pool<M> {
     fn new(name: &'static str, count: usize, make: impl Fn() -> io::Result<M>) -> io::Result<Self> {
         let mut pool = Self(Vec::new());
         for _ in 0..count {
@@ -62,7 +62,7 @@ impl<M: Machine> Pool<M> {
     }
 }
 
-impl<M: Machine> Drop for Pool<M> {
+impl<M: StateMachine> Drop for Pool<M> {
     fn drop(&mut self) {
         self.each().for_each(|worker| worker.stop(&destroyed()));
     }
@@ -77,7 +77,7 @@ impl Links {
         Ok(Self {
             local: Pool::new("weir-local", 1, || Local::new(regions(), staging(), counters()))?,
             initiators: Pool::new("weir-initiator", count, || {
-                Initiator::new(settings.patience, staging(), counters())
+                Initiator::new(settings.timeout, staging(), counters())
             })?,
             targets: Pool::new("weir-target", count, || Target::new(served.clone()))?,
             stock_initiators: Pool::new("weir-to-stock", stock_count, || {

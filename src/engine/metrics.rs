@@ -29,7 +29,7 @@ impl Engine {
     pub fn nic_loads(&self) -> Vec<NicLoad> {
         let nics = self.links.rdma.get().into_iter().flat_map(|rdma| rdma.nics());
         nics.map(|nic| {
-            let meter = &self.counters.metrics().conduit(Some(LinkKind::Rdma), Some(&nic.name)).meter;
+            let meter = &self.counters.metrics().link_metrics(Some(LinkKind::Rdma), Some(&nic.name)).meter;
             NicLoad {
                 name: nic.name.clone(),
                 bytes_in_flight: meter.bytes_in_flight(),
@@ -100,7 +100,7 @@ mod tests {
     #[test]
     fn the_log_line_has_only_what_happened_since_the_last() {
         let counters = Counters::default();
-        let meter = &counters.metrics().conduit(Some(LinkKind::Tcp), None).meter;
+        let meter = &counters.metrics().link_metrics(Some(LinkKind::Tcp), None).meter;
         meter.count_moved(true, 1 << 30);
         meter.count_failures(ErrorKind::Refused, 9);
         let (before, time) = (Report::of_links(&counters), Duration::from_secs(2));

@@ -168,7 +168,7 @@ impl Engine {
             runtime,
             directory,
             regions,
-            locator: Locator::new(settings.patience),
+            locator: Locator::new(settings.timeout),
             staging: served.staging,
             registration: RwLock::new(false),
             links,
@@ -228,8 +228,8 @@ impl Engine {
     }
 
     /// How long a peer may make no progress.
-    pub fn patience(&self) -> Duration {
-        self.settings.patience
+    pub fn timeout(&self) -> Duration {
+        self.settings.timeout
     }
 
     fn has_transport(&self) -> bool {

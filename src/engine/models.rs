@@ -13,7 +13,7 @@ use loom::thread::spawn;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::model::{self as sync, Byte};
-use crate::link::transfer::Outcomes;
+use crate::link::job::Outcomes;
 use batch::{Batch, TaskState};
 use notices::{Announcement, Peer};
 
@@ -37,7 +37,7 @@ mod notices {
 
     pub struct Announcement {
         pub peer: Peer,
-        pub era: (),
+        pub incarnation: (),
         pub notice: &'static str,
     }
 }
@@ -66,7 +66,8 @@ impl Engine {
 fn start(with_notice: bool, failure: Option<Error>) -> (Arc<Engine>, Arc<Batch>) {
     let engine = Arc::new(Engine::default());
     let batch = Batch::new(&engine, 2);
-    let notice = with_notice.then_some(Announcement { peer: Peer { key: 0 }, era: (), notice: "done" });
+    let notice =
+        with_notice.then_some(Announcement { peer: Peer { key: 0 }, incarnation: (), notice: "done" });
     batch.add(2, [1, 1].into_iter(), notice).unwrap();
     for (task, failure) in [(0, None), (1, failure)] {
         let (engine, batch) = (engine.clone(), batch.clone());

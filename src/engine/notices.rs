@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Engine;
-use super::peer::{Era, Peer, Reach};
+use super::peer::{Incarnation, Peer, Reach};
 use crate::base::counters::Counter;
 use crate::base::error::{ErrorKind, Result, error};
 use crate::base::runtime::{back_off, sleep};
 use crate::directory::shares::{Origin, Sender};
+use crate::link::job::refusal;
 use crate::link::stream::target::Inbox;
-use crate::link::transfer::refusal;
 use crate::wire::Notice;
 use crate::wire::rpc::{Kind, Notify};
 use crate::wire::stream::Verdict;
@@ -19,7 +19,7 @@ use crate::wire::stream::Verdict;
 pub struct Announcement {
     pub peer: Arc<Peer>,
     /// The peer's, when the data was submitted. A later start of it never got that data.
-    pub era: Era,
+    pub incarnation: Incarnation,
     pub notice: Notice,
 }
 
@@ -63,18 +63,23 @@ impl Engine {
         self: &Arc<Self>,
         peer: &Arc<Peer>,
         notice: Notice,
-        era: Option<Era>,
+        incarnation: Option<Incarnation>,
     ) -> Result<()> {
-        let delivered = self.directory.patiently(self.deliver(peer, notice, era)).await;
+        let delivered = self.directory.in_time(self.deliver(peer, notice, incarnation)).await;
         self.counters.add(Counter::NoticesSent, delivered.is_ok().into());
         delivered.map_err(|why| why.context(format_args!("notice to {}", peer.name)))
     }
 
-    async fn deliver(self: &Arc<Self>, peer: &Arc<Peer>, notice: Notice, era: Option<Era>) -> Result<()> {
+    async fn deliver(
+        self: &Arc<Self>,
+        peer: &Arc<Peer>,
+        notice: Notice,
+        incarnation: Option<Incarnation>,
+    ) -> Result<()> {
         let mut taken = false;
         for misses in 1.. {
             let reach = peer.reach(self).get().await?;
-            if era.as_ref().is_some_and(|era| era.differs_from(&peer.era())) {
+            if incarnation.as_ref().is_some_and(|incarnation| incarnation.differs_from(&peer.incarnation())) {
                 return Err(error!(
                     PeerLost,
                     "the peer has restarted or fenced this engine off since the data; send both again"

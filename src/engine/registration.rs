@@ -9,9 +9,9 @@ use crate::base::error::{ErrorKind, Result, error};
 use crate::base::runtime::destroyed;
 use crate::base::sync::{read, write};
 use crate::base::sys;
+use crate::link::job::{Selection, locally_unregistered};
 use crate::link::rdma::discover::{Discovered, discover};
-use crate::link::rdma::{Pinned, Rdma, Surroundings};
-use crate::link::transfer::{Selection, locally_unregistered};
+use crate::link::rdma::{Context, Pinned, Rdma};
 use crate::memory::{Device, Lent, Protection, Region, RegionSpec, RegionTable};
 use crate::wire::topology::Topology;
 
@@ -165,7 +165,7 @@ impl Engine {
         if *is_destroyed {
             return Err(destroyed());
         } else if self.links.rdma.get().is_none() {
-            let around = Surroundings {
+            let context = Context {
                 own: self.own.clone(),
                 settings: self.settings.clone(),
                 staging: self.staging.clone(),
@@ -173,7 +173,7 @@ impl Engine {
                 runtime: self.runtime.clone(),
                 directory: self.directory.clone(),
             };
-            let rdma = Rdma::start(nics, &around)?;
+            let rdma = Rdma::start(nics, &context)?;
             pin_all(&rdma, &self.regions, &self.regions.snapshot())?;
             let _ = self.links.rdma.set(rdma);
             // Peers that were opened earlier choose their link again at their next use.

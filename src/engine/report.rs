@@ -7,7 +7,7 @@ use serde_json::json;
 use super::Engine;
 use crate::base::metrics::{Chosen, Figures, NicReport, PeerReport};
 use crate::link::rdma::nic::NicInfo;
-use crate::wire::descriptor::encode_gid;
+use crate::wire::metadata::encode_gid;
 use crate::wire::topology::{Choice, Topology};
 
 impl Engine {

@@ -13,7 +13,7 @@ use crate::base::promise::Promise;
 use crate::base::runtime::within;
 use crate::base::sync::{read, write};
 use crate::directory::publisher::Listing;
-use crate::link::transfer::Selection;
+use crate::link::job::Selection;
 
 /// The engine's own segment.
 const LOCAL_SEGMENT: i32 = 0;

@@ -16,8 +16,8 @@ use crate::directory::shares::{Origin, Resource, Sender};
 use crate::link::shm;
 use crate::link::stream::greeting::{self, Caller};
 use crate::link::stream::target::Inbox;
-use crate::wire::descriptor::Descriptor;
 use crate::wire::handshake::{Handshake, split_nic_path};
+use crate::wire::metadata::SegmentMetadata;
 use crate::wire::proof::Refusal;
 use crate::wire::rpc::{self, Kind};
 use crate::wire::{Identity, Notice};
@@ -120,28 +120,25 @@ impl Server {
         self.engine.directory.check_name(name)?;
         let _turn = self.gate.shares.wait_for(Resource::LookUps, Sender::named(origin, name)).await;
         let found = self.engine.directory.find(name, &self.engine.introduction()).await?;
-        let listed = found.descriptor.devices.into_iter().find(|listed| listed.name == device);
+        let listed = found.metadata.devices.into_iter().find(|listed| listed.name == device);
         let listed =
-            listed.ok_or_else(|| error!(Invalid, "the descriptor of {name} has no device {device:?}"))?;
+            listed.ok_or_else(|| error!(Invalid, "the metadata of {name} has no device {device:?}"))?;
         (request.local_gid, request.local_lid) = (listed.gid, listed.lid);
         Ok(())
     }
 }
 
 impl Handlers for Server {
-    fn describe(&self, caller: &Descriptor) -> Arc<Vec<u8>> {
+    fn describe(&self, caller: &SegmentMetadata) -> Arc<Vec<u8>> {
         if let Err(why) = self.engine.check_version(caller) {
-            return rpc::encode_refusal(
-                Kind::Descriptor,
-                &Refusal { reason: why.to_string(), passing: false },
-            )
-            .into();
+            return rpc::encode_refusal(Kind::Metadata, &Refusal { reason: why.to_string(), passing: false })
+                .into();
         }
         // A stock engine has one transport, and cannot use the other's descriptor.
         let over_rdma = self.engine.links.rdma.get().is_some() && caller.protocol != "tcp";
         let reader = match (caller.weir.is_some(), over_rdma) {
             // On the stream it is the target that checks ranges.
-            (true, false) => return rpc::encode(Kind::Descriptor, &self.engine.introduction()).into(),
+            (true, false) => return rpc::encode(Kind::Metadata, &self.engine.introduction()).into(),
             (true, true) => Reader::WeirRdma,
             (false, true) => Reader::StockRdma,
             (false, false) => Reader::StockTcp,
@@ -151,7 +148,7 @@ impl Handlers for Server {
         cached.take_if(|reply| reply.region_changes != region_changes);
         let encode = || Reply {
             region_changes,
-            frame: rpc::encode(Kind::Descriptor, &self.engine.descriptor(reader)).into(),
+            frame: rpc::encode(Kind::Metadata, &self.engine.descriptor(reader)).into(),
         };
         cached.get_or_insert_with(encode).frame.clone()
     }

@@ -18,11 +18,11 @@ use crate::base::panics::surviving_panic;
 use crate::base::promise::Promise;
 use crate::base::runtime::{back_off, sleep};
 use crate::directory::Found;
+use crate::link::job::{LinkKind, restarted};
 use crate::link::mooncake_tcp::Dialect;
 use crate::link::remote::Staged;
 use crate::link::stream::greeting::{Welcomed, dial_shm, dial_tcp};
-use crate::link::transfer::{LinkKind, restarted};
-use crate::wire::descriptor::Descriptor;
+use crate::wire::metadata::SegmentMetadata;
 use crate::wire::rpc::Kind;
 use crate::wire::stream::{Hello, VERSION};
 
@@ -58,7 +58,7 @@ async fn keep_connected(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
     let (mut failures, mut hang_ups, mut was_up) = (0, 0, false);
     // One that was ended during its pause must not dial: its hello would close its successor's connection.
     while peer.has_session(session) {
-        let connected = engine.directory.patiently(connect(&engine, &peer)).await;
+        let connected = engine.directory.in_time(connect(&engine, &peer)).await;
         let has_stream = connected.as_ref().is_ok_and(|connected| connected.stream.is_some());
         let mut why: Error = match connected.and_then(|connected| peer.connect(&engine, session, connected)) {
             Ok(None) => return,
@@ -89,7 +89,7 @@ async fn keep_connected(engine: Arc<Engine>, peer: Arc<Peer>, session: u64) {
             why = why.context("the peer has gone").with_kind(ErrorKind::PeerLost);
         }
         if why.kind() == ErrorKind::Stale {
-            let _ = engine.directory.patiently(hang_up_between_notices(&engine, &peer, session, &why)).await;
+            let _ = engine.directory.in_time(hang_up_between_notices(&engine, &peer, session, &why)).await;
         }
         if !peer.lose(&engine, session, &why, may_pass) {
             return;
@@ -114,8 +114,7 @@ async fn stay_connected(
         if why.kind() != ErrorKind::Stale || !peer.has_staged_memory() {
             return why;
         }
-        let found =
-            engine.directory.patiently(engine.directory.find(&peer.name, &engine.introduction())).await;
+        let found = engine.directory.in_time(engine.directory.find(&peer.name, &engine.introduction())).await;
         let Some(next) = found.ok().and_then(|found| peer.restage(engine, session, &found)) else {
             return why;
         };
@@ -139,12 +138,12 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     peer.initiator(engine).start()?;
     let attempt = engine.last_attempt.fetch_add(1, Relaxed) + 1;
     let found = engine.directory.find(&peer.name, &engine.introduction()).await?;
-    engine.check_version(&found.descriptor)?;
-    if peer.rank > 0 && found.descriptor.identity().is_none_or(|identity| identity == engine.own.identity) {
+    engine.check_version(&found.metadata)?;
+    if peer.rank > 0 && found.metadata.identity().is_none_or(|identity| identity == engine.own.identity) {
         return Err(restarted());
     }
-    let over_rdma = peer.rank == 0 && engine.links.rdma.get().is_some() && found.descriptor.offers_rdma();
-    let Some(weir) = found.descriptor.weir.clone() else {
+    let over_rdma = peer.rank == 0 && engine.links.rdma.get().is_some() && found.metadata.offers_rdma();
+    let Some(weir) = found.metadata.weir.clone() else {
         let way = if over_rdma { Way::Rdma } else { way_to_stock(engine, &found).await? };
         match way {
             Way::Rdma => note_choice(engine, peer, &found, LinkKind::Rdma, None),
@@ -161,7 +160,7 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
     let mut channel = DefaultHasher::new();
     peer.name.hash(&mut channel);
     let (name, identity) = (engine.own.name.clone(), engine.own.identity);
-    let staged = Staged::of(&found.descriptor);
+    let staged = Staged::of(&found.metadata);
     let rdma = engine.links.rdma.get().filter(|_| over_rdma && !staged.is_empty());
     let no_ring = |why: &Error| log::warn!("cannot offer {} a ring: {why}", peer.name);
     let (rings, ring) = rdma
@@ -207,7 +206,7 @@ async fn connect(engine: &Engine, peer: &Peer) -> Result<Connected> {
 }
 
 async fn way_to_stock(engine: &Engine, found: &Found) -> Result<Way> {
-    let Descriptor { protocol, tcp_data_host, tcp_data_port, tcp_proto_version, .. } = &found.descriptor;
+    let SegmentMetadata { protocol, tcp_data_host, tcp_data_port, tcp_proto_version, .. } = &found.metadata;
     if protocol != "tcp" || *tcp_data_port == 0 {
         let cure = match protocol.as_str() {
             "rdma" => "install that transport here, or start the peer with MC_FORCE_TCP=1",

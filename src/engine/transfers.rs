@@ -11,7 +11,7 @@ use super::notices::{Announcement, check_size};
 use super::peer::Peer;
 use crate::base::allocation::{self, out_of_memory};
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::link::transfer::{Descriptor, Outcomes, Transfer, locally_protected, refusal};
+use crate::link::job::{Descriptor, Job, Outcomes, locally_protected, refusal};
 use crate::memory::{Bindings, Lent, Miss, Protection, RUN_REGIONS_MAX, RegionSpec};
 use crate::wire::stream::{NO_HORIZON, Verdict};
 use crate::wire::{Notice, Op};
@@ -49,7 +49,7 @@ impl<'a> Call<'a> {
 /// The requests of one submit, checked and sorted into jobs. Tasks are numbered from 0 until it is launched.
 #[derive(Default)]
 struct Plan {
-    jobs: Vec<(Arc<Peer>, Transfer)>,
+    jobs: Vec<(Arc<Peer>, Job)>,
     /// Tasks that end at once: with nothing to move, with a remote range that cannot exist, or with a local
     /// one whose mapping forbids the copy.
     empty: Vec<u32>,
@@ -89,7 +89,7 @@ impl Timeout {
 
 impl Plan {
     fn add_job(&mut self, batch: &Arc<Batch>, peer: Arc<Peer>, op: Op, room: usize) -> Result<usize> {
-        let transfer = Transfer {
+        let transfer = Job {
             op,
             peer: peer.key,
             peer_name: peer.name.clone(),
@@ -101,7 +101,7 @@ impl Plan {
             bindings: Bindings::default(),
             horizon: NO_HORIZON,
             outcomes: batch.clone(),
-            aims: Default::default(),
+            remote_binding: Default::default(),
             ticket: None,
             part: None,
         };
@@ -177,7 +177,11 @@ impl Plan {
         let first = self.jobs.first().filter(|_| requests > 0);
         let (peer, _) =
             first.ok_or_else(|| error!(Invalid, "a notice needs at least one request to follow"))?;
-        check_size(&notice).map(|()| Announcement { peer: peer.clone(), era: peer.era(), notice })
+        check_size(&notice).map(|()| Announcement {
+            peer: peer.clone(),
+            incarnation: peer.incarnation(),
+            notice,
+        })
     }
 
     fn launch(self, engine: &Arc<Engine>, batch: &Batch, first: u32) {
@@ -186,7 +190,7 @@ impl Plan {
                 return;
             }
             let failure = failure().inspect(|why| {
-                let unrouted = engine.counters.metrics().conduit(None, None);
+                let unrouted = engine.counters.metrics().link_metrics(None, None);
                 unrouted.meter.count_failures(why.kind(), tasks.len() as u64);
             });
             batch.end(&mut tasks.into_iter().map(|task| first + task), failure);

@@ -2,12 +2,12 @@
 
 use super::Engine;
 use crate::base::error::{Result, error};
-use crate::wire::descriptor::Descriptor;
+use crate::wire::metadata::SegmentMetadata;
 use crate::wire::stream::VERSION;
 
 impl Engine {
     /// Fails if the two cannot work together. `peer` describes a caller, or an engine that this one has looked up.
-    pub(super) fn check_version(&self, peer: &Descriptor) -> Result<()> {
+    pub(super) fn check_version(&self, peer: &SegmentMetadata) -> Result<()> {
         let Some(theirs) = peer.other_version() else { return Ok(()) };
         let (own, name) = (&self.own.name, &peer.name);
         let differ =

@@ -8,7 +8,7 @@ use super::batch::{Batch, TaskState};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::interrupt;
 use crate::base::sync::lock;
-use crate::link::transfer::Selection;
+use crate::link::job::Selection;
 
 impl Engine {
     /// Waits for a batch that goes to `peer`, and cancels it once `timeout` has passed since `began`.

@@ -9,12 +9,12 @@
 
 #![allow(non_camel_case_types, non_snake_case, clippy::missing_safety_doc)]
 
+mod arena;
 mod arguments;
 pub mod boundary;
 pub mod codes;
 pub mod handles;
 pub mod mooncake;
-mod parcel;
 mod polled;
 mod signals;
 pub mod weir;

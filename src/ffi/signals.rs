@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering::SeqCst};
 use super::handles;
 use crate::base::error::{Result, error};
 use crate::base::sync::lock;
-use crate::base::sys::{self, Bell, PerProcess};
+use crate::base::sys::{self, EventFd, PerProcess};
 
-static BELL: AtomicPtr<Bell> = AtomicPtr::new(std::ptr::null_mut());
+static BELL: AtomicPtr<EventFd> = AtomicPtr::new(std::ptr::null_mut());
 /// The process that has the watching thread. A forked child inherits the handler without it.
 static WATCHED: AtomicU32 = AtomicU32::new(0);
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
@@ -23,16 +23,16 @@ extern "C" fn on_signal(signal: c_int) {
     // SAFETY: the pointer is NULL or comes from `Box::leak` below.
     match unsafe { BELL.load(SeqCst).as_ref() } {
         // A second signal does not wait.
-        Some(bell) if WATCHED.load(SeqCst) == std::process::id() && CAUGHT.swap(signal, SeqCst) == 0 => {
-            bell.ring()
+        Some(event_fd) if WATCHED.load(SeqCst) == std::process::id() && CAUGHT.swap(signal, SeqCst) == 0 => {
+            event_fd.ring()
         }
         _ => exit_for(signal),
     }
 }
 
-fn watch(bell: &Bell) {
+fn watch(event_fd: &EventFd) {
     while CAUGHT.load(SeqCst) == 0 {
-        bell.wait(&[], None);
+        event_fd.wait(&[], None);
     }
     handles::destroy_all();
     exit_for(CAUGHT.load(SeqCst));
@@ -43,9 +43,9 @@ pub fn enable() -> Result<()> {
     let _turn = lock(&ONE_AT_A_TIME);
     let failed = |why| error!(Internal, "cannot watch for signals: {why}");
     if WATCHED.load(SeqCst) != std::process::id() {
-        let bell: &'static Bell = Box::leak(Box::new(Bell::new().map_err(failed)?));
-        sys::spawn_thread("weir-signals", || watch(bell)).map_err(failed)?;
-        BELL.store(std::ptr::from_ref(bell).cast_mut(), SeqCst);
+        let event_fd: &'static EventFd = Box::leak(Box::new(EventFd::new().map_err(failed)?));
+        sys::spawn_thread("weir-signals", || watch(event_fd)).map_err(failed)?;
+        BELL.store(std::ptr::from_ref(event_fd).cast_mut(), SeqCst);
         WATCHED.store(std::process::id(), SeqCst);
     }
     for signal in [libc::SIGTERM, libc::SIGINT] {

@@ -1,16 +1,16 @@
-//! The ledger: one pool for a queue that lanes share, and a capped share for each lane.
+//! The ledger: one pool for a queue that paths share, and a capped share for each path.
 
 use super::Burst;
 use crate::base::counters::{Counter, Counters};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Slices out over all lanes: a completion queue's depth.
+    /// Slices out over all paths: a completion queue's depth.
     pub pool_slices: u32,
-    /// Slices out on one lane: at most a send queue's depth.
-    pub lane_slices: u32,
-    /// Bytes out on one lane, which is what a small transfer may have to wait behind.
-    pub lane_bytes: u64,
+    /// Slices out on one path: at most a send queue's depth.
+    pub path_slices: u32,
+    /// Bytes out on one path, which is what a small transfer may have to wait behind.
+    pub path_bytes: u64,
     /// One frame, or one chain of work requests.
     pub burst_slices: u32,
     pub burst_bytes: u32,
@@ -34,13 +34,13 @@ pub(super) struct Credits {
 #[must_use = "a dropped credit shrinks the pool for good"]
 pub struct Spare(());
 
-/// What one lane holds.
+/// What one path holds.
 #[derive(Default)]
 pub(super) struct Share {
     slices: u32,
     bytes: u64,
-    /// What it may hold beyond `lane_bytes`, because its path is long.
-    pub path_bytes: u64,
+    /// What it may hold beyond `path_bytes`, because its path is long.
+    pub wire_bytes: u64,
 }
 
 impl Share {
@@ -58,8 +58,8 @@ pub fn fair_share(free: u32, held: u32) -> u32 {
 impl Credits {
     pub fn new(limits: Limits, counters: Counters, gauges: Gauges) -> Self {
         assert!(
-            u64::from(limits.burst_bytes) <= limits.lane_bytes,
-            "an empty lane must have room for a burst"
+            u64::from(limits.burst_bytes) <= limits.path_bytes,
+            "an empty path must have room for a burst"
         );
         Self { limits, in_use: 0, counters, gauges }
     }
@@ -72,13 +72,13 @@ impl Credits {
         self.limits.burst_bytes
     }
 
-    /// How many slices the lane's next burst may have.
+    /// How many slices the path's next burst may have.
     pub fn room(&self, share: &Share) -> u32 {
-        if share.bytes + u64::from(self.limits.burst_bytes) > self.limits.lane_bytes + share.path_bytes {
+        if share.bytes + u64::from(self.limits.burst_bytes) > self.limits.path_bytes + share.wire_bytes {
             return 0;
         }
         let fair = fair_share(self.limits.pool_slices - self.in_use, share.slices);
-        fair.min(self.limits.lane_slices - share.slices).min(self.limits.burst_slices)
+        fair.min(self.limits.path_slices - share.slices).min(self.limits.burst_slices)
     }
 
     pub fn take(&mut self, share: &mut Share, burst: &Burst) {

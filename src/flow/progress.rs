@@ -11,7 +11,7 @@ use super::{Burst, Cut, Job, Outcome, Slice};
 use crate::base::allocation;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, error};
-use crate::base::metrics::{Conduit, Meter};
+use crate::base::metrics::{LinkMetrics, Meter};
 
 /// Descriptors in one report, so that failing a huge job takes next to no memory.
 const REPORT_MAX: usize = 4096;
@@ -29,9 +29,9 @@ pub struct Tracked<J: Job> {
     unended: usize,
     bursts: usize,
     pub(super) standing: Standing,
-    /// The last progress on a lane that it has left.
+    /// The last progress on a path that it has left.
     pub(super) progress_at: Option<Instant>,
-    pub(super) conduit: Option<Arc<Conduit>>,
+    pub(super) link_metrics: Option<Arc<LinkMetrics>>,
     slices_out: u64,
     /// As of the last `note_obstacle`.
     obstacle: Obstacle,
@@ -93,7 +93,7 @@ impl<J: Job> Tracked<J> {
             bursts: 0,
             standing: Standing::Aside,
             progress_at: None,
-            conduit: None,
+            link_metrics: None,
             slices_out: 0,
             obstacle: Obstacle::Connection,
             held_for: Obstacle::Held,
@@ -162,12 +162,15 @@ impl<J: Job> Tracked<J> {
 
     /// The link's or the NIC's, and the peer's.
     pub(super) fn meters(&self) -> impl Iterator<Item = &Meter> {
-        let conduit = self.conduit.as_deref();
-        let peer = self.job.peer_meters().map(|meters| meters.on(conduit.and_then(|conduit| conduit.link)));
-        conduit.map(|conduit| &conduit.meter).into_iter().chain(peer)
+        let link_metrics = self.link_metrics.as_deref();
+        let peer = self
+            .job
+            .peer_meters()
+            .map(|meters| meters.on(link_metrics.and_then(|link_metrics| link_metrics.link)));
+        link_metrics.map(|link_metrics| &link_metrics.meter).into_iter().chain(peer)
     }
 
-    /// Keeps what the job is waiting for, in case it times out. `in_line` is what holds its lane up.
+    /// Keeps what the job is waiting for, in case it times out. `in_line` is what holds its path up.
     pub(super) fn note_obstacle(&mut self, in_line: Obstacle) {
         self.obstacle = match self.standing {
             _ if self.slices_out > 0 => Obstacle::Answers { slices: self.slices_out },
@@ -190,11 +193,11 @@ impl<J: Job> Tracked<J> {
             Some(whole) => (whole.moved_bytes.load(Relaxed).into(), whole.bytes),
             None => (self.bytes() - left, self.bytes()),
         };
-        let way = match self.conduit.as_deref() {
-            Some(Conduit { link: Some(link), nic: Some(nic), .. }) => {
+        let way = match self.link_metrics.as_deref() {
+            Some(LinkMetrics { link: Some(link), nic: Some(nic), .. }) => {
                 format!(" over {} on {nic}", link.name())
             }
-            Some(Conduit { link: Some(link), .. }) => format!(" over {}", link.name()),
+            Some(LinkMetrics { link: Some(link), .. }) => format!(" over {}", link.name()),
             _ => ", had no link yet".into(),
         };
         let stop = if why.message().ends_with(['?', '.']) { "" } else { "." };

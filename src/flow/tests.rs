@@ -8,9 +8,9 @@ use super::*;
 use crate::base::counters::Counter;
 use crate::base::error::error;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const LIMITS: Limits =
-    Limits { pool_slices: 16, lane_slices: 6, lane_bytes: 400, burst_slices: 3, burst_bytes: 100 };
+    Limits { pool_slices: 16, path_slices: 6, path_bytes: 400, burst_slices: 3, burst_bytes: 100 };
 
 /// For each descriptor: `None` until it ends, then whether it completed.
 type Ends = Rc<RefCell<Vec<Option<bool>>>>;
@@ -60,14 +60,14 @@ impl Bench {
     fn new() -> Self {
         let counters = Counters::default();
         let gauges = Gauges { in_use: Some(Counter::RdmaCreditsInUse), high_water: None };
-        Self { flow: Flow::new(LIMITS, PATIENCE, counters.clone(), gauges), counters, now: Instant::now() }
+        Self { flow: Flow::new(LIMITS, TIMEOUT, counters.clone(), gauges), counters, now: Instant::now() }
     }
 
-    fn submit(&mut self, lane: LaneId, group: u64, lengths: &[u64]) -> Ends {
+    fn submit(&mut self, path: PathId, group: u64, lengths: &[u64]) -> Ends {
         let ends = Rc::new(RefCell::new(vec![None; lengths.len()]));
         self.flow
-            .enqueue(lane, Fake { lengths: lengths.into(), group, submitted: self.now, ends: ends.clone() });
-        self.flow.set_open(lane, true);
+            .enqueue(path, Fake { lengths: lengths.into(), group, submitted: self.now, ends: ends.clone() });
+        self.flow.set_open(path, true);
         ends
     }
 
@@ -89,7 +89,7 @@ impl Bench {
     }
 
     /// As if the ticks since the last call had come on time.
-    fn overdue(&mut self, now: Instant) -> Vec<LaneId> {
+    fn overdue(&mut self, now: Instant) -> Vec<PathId> {
         self.flow.ticker = Ticker::default();
         self.flow.overdue(now)
     }
@@ -102,8 +102,8 @@ impl Bench {
 #[test]
 fn peers_take_turns_and_so_do_batches_however_many_submits_they_have() {
     let mut bench = Bench::new();
-    for (lane, group) in [(1, 10), (1, 10), (1, 10), (1, 11), (2, 12)] {
-        bench.submit(lane, group, &[1000]);
+    for (path, group) in [(1, 10), (1, 10), (1, 10), (1, 11), (2, 12)] {
+        bench.submit(path, group, &[1000]);
     }
     let mut order = Vec::new();
     for _ in 0..8 {
@@ -118,8 +118,8 @@ fn peers_take_turns_and_so_do_batches_however_many_submits_they_have() {
 fn stalled_peers_leave_credits_for_a_healthy_one() {
     let mut bench = Bench::new();
     let mut stalled = Vec::new();
-    for lane in 1..=4 {
-        bench.submit(lane, lane, &[1; 100]);
+    for path in 1..=4 {
+        bench.submit(path, path, &[1; 100]);
         stalled.extend(bench.post_all());
     }
     let ends = bench.submit(9, 9, &[1; 100]);
@@ -158,7 +158,7 @@ fn a_failed_descriptor_ends_only_when_its_last_slice_is_back() {
 fn only_silence_expires_a_job_and_a_replay_is_no_progress() {
     let mut bench = Bench::new();
     let ends = bench.submit(1, 1, &[100; 10]);
-    let almost = PATIENCE - Duration::from_secs(1);
+    let almost = TIMEOUT - Duration::from_secs(1);
     for _ in 0..5 {
         let burst = bench.post().unwrap();
         bench.now += almost;
@@ -177,18 +177,18 @@ fn only_silence_expires_a_job_and_a_replay_is_no_progress() {
 }
 
 #[test]
-fn a_job_that_changes_lane_keeps_its_progress_and_leaves_no_burst_behind() {
+fn a_job_that_changes_path_keeps_its_progress_and_leaves_no_burst_behind() {
     let mut bench = Bench::new();
     let ends = bench.submit(1, 1, &[100; 2]);
     let burst = bench.post().unwrap();
     assert!(bench.flow.take_jobs(1, |_| true).is_empty());
-    bench.now += 2 * PATIENCE;
+    bench.now += 2 * TIMEOUT;
     bench.complete(burst);
     for job in bench.flow.take_jobs(1, |_| true) {
         bench.flow.enqueue(2, job);
     }
     assert!(bench.post().is_none() && bench.overdue(bench.now).is_empty());
-    assert_eq!(bench.overdue(bench.now + PATIENCE), [2]);
+    assert_eq!(bench.overdue(bench.now + TIMEOUT), [2]);
     assert_eq!(*ends.borrow(), [Some(true), None]);
 }
 
@@ -210,8 +210,8 @@ impl Bench {
         Self { flow: bench.flow.over(LinkKind::Rdma, Some("nic0")), ..bench }
     }
 
-    fn nic(&self) -> Arc<Conduit> {
-        self.counters.metrics().conduit(Some(LinkKind::Rdma), Some("nic0"))
+    fn nic(&self) -> Arc<LinkMetrics> {
+        self.counters.metrics().link_metrics(Some(LinkKind::Rdma), Some("nic0"))
     }
 }
 
@@ -241,9 +241,9 @@ fn the_meter_follows_bytes_credits_waits_and_failures() {
 }
 
 #[test]
-fn a_lane_that_holds_nothing_waits_for_credit_while_the_pool_is_dry() {
+fn a_path_that_holds_nothing_waits_for_credit_while_the_pool_is_dry() {
     let mut bench = Bench::over_a_nic();
-    (0..17).for_each(|lane| drop(bench.submit(lane, lane, &[1])));
+    (0..17).for_each(|path| drop(bench.submit(path, path, &[1])));
     let bursts = bench.post_all();
     assert_eq!(bursts.len(), 16);
     bench.now += Duration::from_secs(1);
@@ -268,17 +268,17 @@ proptest! {
             }
             bench.complete(burst);
         };
-        for (action, lane, number) in steps {
+        for (action, path, number) in steps {
             let chosen = (action >= 7 && !out.is_empty()).then(|| out.swap_remove(number as usize % out.len()));
             match (action, chosen) {
                 (0, _) => {
                     let lengths = vec![number; 1 + number as usize % 9];
-                    jobs.push((bench.submit(lane, number % 3, &lengths), lengths));
+                    jobs.push((bench.submit(path, number % 3, &lengths), lengths));
                 }
-                (1, _) if number % 2 == 0 => bench.flow.set_open(lane, number % 4 == 0),
-                (1, _) => bench.flow.release(lane),
-                (2, _) if number % 2 == 0 => bench.flow.visit(lane, |job| job.fail(&why, |_, n| n == 1)),
-                (2, _) => bench.flow.visit_group(lane, Some(number % 7), |job| job.abandon(&why, |_, _| true)),
+                (1, _) if number % 2 == 0 => bench.flow.set_open(path, number % 4 == 0),
+                (1, _) => bench.flow.release(path),
+                (2, _) if number % 2 == 0 => bench.flow.visit(path, |job| job.fail(&why, |_, n| n == 1)),
+                (2, _) => bench.flow.visit_group(path, Some(number % 7), |job| job.abandon(&why, |_, _| true)),
                 (7, Some(burst)) => deliver(&mut bench, burst),
                 (8, Some(burst)) => bench.flow.retire(bench.now, burst, |_| Outcome::Again),
                 (9, Some(burst)) => bench.flow.retire(bench.now, burst, |_| Outcome::Failed(why.clone())),
@@ -294,14 +294,14 @@ proptest! {
             let slices = |on: &dyn Fn(&&Burst) -> bool| out.iter().filter(on).map(|b| b.slices.len() as u32).sum::<u32>();
             prop_assert_eq!(bench.in_use(), u64::from(slices(&|_| true)));
             prop_assert!(slices(&|_| true) <= LIMITS.pool_slices);
-            for lane in 0..5 {
-                prop_assert!(slices(&|burst| burst.lane == lane) <= LIMITS.lane_slices);
-                prop_assert!(out.iter().filter(|b| b.lane == lane).map(Burst::bytes).sum::<u64>() <= LIMITS.lane_bytes);
+            for path in 0..5 {
+                prop_assert!(slices(&|burst| burst.path == path) <= LIMITS.path_slices);
+                prop_assert!(out.iter().filter(|b| b.path == path).map(Burst::bytes).sum::<u64>() <= LIMITS.path_bytes);
             }
         }
-        for lane in 0..5 {
-            bench.flow.set_open(lane, true);
-            bench.flow.release(lane);
+        for path in 0..5 {
+            bench.flow.set_open(path, true);
+            bench.flow.release(path);
         }
         while let Some(burst) = out.pop().or_else(|| bench.post()) {
             deliver(&mut bench, burst);

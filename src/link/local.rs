@@ -7,21 +7,21 @@ use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::admit::admit;
-use super::transfer::{LinkKind, Selection, Transfer, locally_unregistered, refusal};
+use super::job::{Job, LinkKind, Selection, locally_unregistered, refusal};
 use super::wake_ups::WakeUps;
-use super::worker::{Carrier, Machine, Pace};
+use super::worker::{Carrier, Pace, StateMachine};
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result};
-use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Limits, Outcome, Slice, Tracked};
-use crate::memory::{BLOCK_BYTES, Bindings, Chunk, Dock, RegionTable, Staging};
+use crate::flow::{Burst, Cut, Flow, Gauges, Limits, Outcome, PathId, Slice, Tracked};
+use crate::memory::{BLOCK_BYTES, Bindings, Chunk, RegionTable, Staging, StagingHandle};
 use crate::wire::Op;
 use crate::wire::stream::Verdict;
 
 /// One burst is out at a time, and its size is how long the lock is held.
 const LIMITS: Limits = Limits {
     pool_slices: 512,
-    lane_slices: 256,
-    lane_bytes: BLOCK_BYTES as u64,
+    path_slices: 256,
+    path_bytes: BLOCK_BYTES as u64,
     burst_slices: 256,
     burst_bytes: BLOCK_BYTES as u32,
 };
@@ -29,11 +29,11 @@ const LIMITS: Limits = Limits {
 pub struct Local {
     // Before `flow`, so that a device copy ends before its job does.
     staged: Option<(Burst, Ends)>,
-    flow: Flow<Transfer>,
+    flow: Flow<Job>,
     regions: Arc<RegionTable>,
     counters: Counters,
     wake_ups: WakeUps,
-    dock: Dock,
+    staging_handle: StagingHandle,
 }
 
 /// Both sides of some slices.
@@ -49,7 +49,7 @@ impl Ends {
     }
 
     /// Gives whether the two ranges overlap.
-    fn add(&mut self, regions: &RegionTable, job: &Transfer, mut slice: Slice) -> Result<bool> {
+    fn add(&mut self, regions: &RegionTable, job: &Job, mut slice: Slice) -> Result<bool> {
         let descriptor = job.descriptor(slice.descriptor);
         let overlaps = descriptor.local.abs_diff(descriptor.remote) < descriptor.length;
         // As `memmove` does, copy from the end when the target lies above the source.
@@ -78,16 +78,16 @@ impl Ends {
         self.target.remaining() == 0
     }
 
-    fn poll(&mut self, dock: &Dock) -> Poll<Result<()>> {
+    fn poll(&mut self, staging_handle: &StagingHandle) -> Poll<Result<()>> {
         if !self.has_begun_to_write() {
-            ready!(self.source.load(dock))?;
-            if !self.target.make_room(dock) {
+            ready!(self.source.load(staging_handle))?;
+            if !self.target.make_room(staging_handle) {
                 return Poll::Pending;
             }
             self.target.fill_from(&mut self.source);
             self.source.clear();
         }
-        self.target.store(dock)
+        self.target.store(staging_handle)
     }
 }
 
@@ -96,7 +96,14 @@ impl Local {
         let flow =
             Flow::new(LIMITS, Duration::MAX, counters.clone(), Gauges::default()).over(LinkKind::Local, None);
         let wake_ups = WakeUps::new(staging)?;
-        Ok(Self { staged: None, flow, regions, counters, dock: wake_ups.dock(0), wake_ups })
+        Ok(Self {
+            staged: None,
+            flow,
+            regions,
+            counters,
+            staging_handle: wake_ups.staging_handle(0),
+            wake_ups,
+        })
     }
 
     fn begin(&mut self, now: Instant) {
@@ -127,7 +134,7 @@ impl Local {
     /// Gives whether no burst is out any more.
     fn finish(&mut self, now: Instant) -> bool {
         let Some((_, ends)) = &mut self.staged else { return true };
-        let Poll::Ready(result) = ends.poll(&self.dock) else { return false };
+        let Poll::Ready(result) = ends.poll(&self.staging_handle) else { return false };
         let burst = self.staged.take().expect("it was just polled").0;
         self.retire(now, burst, result);
         true
@@ -141,7 +148,7 @@ impl Local {
     }
 }
 
-impl Machine for Local {
+impl StateMachine for Local {
     fn turn(&mut self, now: Instant) -> Pace {
         self.wake_ups.take();
         if self.staged.is_none() {
@@ -172,18 +179,18 @@ impl Machine for Local {
                 None => self.flow.retire(now, burst, |_| Outcome::Again),
             }
         }
-        for lane in self.flow.busy_lanes() {
-            selection.fail(&mut self.flow, lane, why);
+        for path in self.flow.busy_paths() {
+            selection.fail(&mut self.flow, path, why);
         }
     }
 }
 
 impl Carrier for Local {
-    fn flow(&mut self) -> &mut Flow<Transfer> {
+    fn flow(&mut self) -> &mut Flow<Job> {
         &mut self.flow
     }
 
-    fn enqueue(&mut self, _: LaneId, mut job: Tracked<Transfer>) {
+    fn enqueue(&mut self, _: PathId, mut job: Tracked<Job>) {
         job.job.horizon = self.regions.last_generation();
         self.flow.enqueue(0, job);
         self.flow.set_open(0, true);

@@ -1,12 +1,12 @@
 //! The only code that moves bytes.
 //!
-//! Each link is a [`worker::Machine`] that a [`worker::Worker`] drives, and each sends through a
+//! Each link is a [`worker::StateMachine`] that a [`worker::Worker`] drives, and each sends through a
 //! `flow::Flow`. `tcp` and `shm` are pipes. Weir's `stream` runs over both, and `mooncake_tcp` over the first.
 
 mod admit;
-pub mod aims;
 pub mod epochs;
 mod guest;
+pub mod job;
 pub mod local;
 pub mod mooncake_tcp;
 pub mod own;
@@ -18,6 +18,5 @@ pub mod shm;
 pub mod spread;
 pub mod stream;
 pub mod tcp;
-pub mod transfer;
 mod wake_ups;
 pub mod worker;

@@ -3,12 +3,12 @@
 use std::cell::Cell;
 use std::time::Instant;
 
-use super::transfer::{OFFLOAD_HINT, Transfer};
+use super::job::{Job, OFFLOAD_HINT};
 use crate::base::error::{Error, error};
 use crate::directory::Found;
-use crate::flow::{Cut, Flow, LaneId, Slice};
+use crate::flow::{Cut, Flow, PathId, Slice};
 use crate::memory::RUN_REGIONS_MAX;
-use crate::wire::descriptor::Descriptor;
+use crate::wire::metadata::SegmentMetadata;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteRegion {
@@ -39,8 +39,8 @@ pub struct RemoteMap {
 pub struct Staged(Vec<(u64, u64)>);
 
 impl Staged {
-    pub fn of(descriptor: &Descriptor) -> Self {
-        let staged = descriptor.buffers.iter().filter(|buffer| buffer.weir_staged);
+    pub fn of(metadata: &SegmentMetadata) -> Self {
+        let staged = metadata.buffers.iter().filter(|buffer| buffer.weir_staged);
         let mut ranges: Vec<_> =
             staged.map(|buffer| (buffer.addr, buffer.addr.saturating_add(buffer.length))).collect();
         ranges.sort_unstable();
@@ -51,7 +51,7 @@ impl Staged {
         self.0.is_empty()
     }
 
-    pub fn is_touched_by(&self, job: &Transfer) -> bool {
+    pub fn is_touched_by(&self, job: &Job) -> bool {
         !self.is_empty()
             && job.descriptors.iter().any(|descriptor| {
                 let starting_below =
@@ -80,8 +80,8 @@ impl RemoteMap {
     /// With a `device`, only the regions that have a key on that NIC of the peer.
     pub fn new(found: &Found, device: Option<&str>) -> Self {
         let column =
-            device.map(|device| found.descriptor.devices.iter().position(|other| other.name == device));
-        let usable = found.descriptor.buffers.iter().zip(0..).filter_map(|(buffer, listed_at)| {
+            device.map(|device| found.metadata.devices.iter().position(|other| other.name == device));
+        let usable = found.metadata.buffers.iter().zip(0..).filter_map(|(buffer, listed_at)| {
             let end = buffer.addr.checked_add(buffer.length).filter(|&end| end > buffer.addr)?;
             Some(RemoteRegion {
                 start: buffer.addr,
@@ -100,7 +100,7 @@ impl RemoteMap {
         regions.sort_by_key(|region| region.start);
         regions.dedup_by(|next, kept| next.start < kept.end);
         let is_weirs = |region: &RemoteRegion| {
-            found.descriptor.buffers[region.listed_at as usize].weir_generation.is_some()
+            found.metadata.buffers[region.listed_at as usize].weir_generation.is_some()
         };
         for parts in regions.chunk_by_mut(|one, next| {
             one.end == next.start && one.registration == next.registration && is_weirs(one)
@@ -154,7 +154,7 @@ impl RemoteMap {
     /// The region where the slice starts, and the slice cut to end within it. Holds the job if a
     /// descriptor fetched since its submit might know more.
     #[inline]
-    pub fn place(&self, job: &Transfer, slice: Slice) -> Result<(&RemoteRegion, Slice), Cut> {
+    pub fn place(&self, job: &Job, slice: Slice) -> Result<(&RemoteRegion, Slice), Cut> {
         let descriptor = job.descriptor(slice.descriptor);
         match self.locate(descriptor.remote, descriptor.length, slice.offset) {
             Some(region) => {
@@ -167,19 +167,11 @@ impl RemoteMap {
     }
 
     /// Fails those of a batch's descriptors that touch the region at `address`.
-    pub fn fail_region_at(
-        &self,
-        address: u64,
-        flow: &mut Flow<Transfer>,
-        lane: LaneId,
-        batch: u64,
-        why: &Error,
-    ) {
+    pub fn fail_region_at(&self, address: u64, flow: &mut Flow<Job>, path: PathId, batch: u64, why: &Error) {
         let Some(region) = self.locate(address, 1, 0) else { return };
-        let touches = |job: &Transfer, index| {
-            region.overlaps(job.descriptor(index).remote, job.descriptor(index).length)
-        };
-        flow.visit_group(lane, Some(batch), |job| job.fail(why, touches));
+        let touches =
+            |job: &Job, index| region.overlaps(job.descriptor(index).remote, job.descriptor(index).length);
+        flow.visit_group(path, Some(batch), |job| job.fail(why, touches));
     }
 
     /// The regions that `newer` no longer has, or has only as a later registration.
@@ -208,8 +200,8 @@ impl RemoteMap {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::link::aims::{Aims, Conflict};
-    use crate::wire::descriptor::{Buffer, Descriptor, Device};
+    use crate::link::job::remote_binding::{Conflict, RemoteBinding};
+    use crate::wire::metadata::{Buffer, Device, SegmentMetadata};
 
     fn map(buffers: &[(u64, u64, u32)]) -> RemoteMap {
         let buffer = |&(addr, length, key): &(u64, u64, u32)| Buffer {
@@ -220,13 +212,16 @@ mod tests {
             ..Buffer::default()
         };
         let devices = ["a", "b"].map(|name| Device { name: name.into(), ..Device::default() }).into();
-        let descriptor =
-            Descriptor { buffers: buffers.iter().map(buffer).collect(), devices, ..Descriptor::default() };
+        let metadata = SegmentMetadata {
+            buffers: buffers.iter().map(buffer).collect(),
+            devices,
+            ..SegmentMetadata::default()
+        };
         RemoteMap::new(
             &Found {
                 name: String::new(),
                 address: ([127, 0, 0, 1], 1).into(),
-                descriptor,
+                metadata,
                 asked_at: Instant::now(),
                 remembered: false,
             },
@@ -249,26 +244,30 @@ mod tests {
     fn the_parts_of_a_registration_are_one_to_a_range_and_to_a_job() {
         let in_parts =
             |generation| map(&(1..=1000).map(|part| (10 * part, 10, generation)).collect::<Vec<_>>());
-        let (old, new, mut aims) = (in_parts(1), in_parts(2), Aims::default());
+        let (old, new, mut remote_binding) = (in_parts(1), in_parts(2), RemoteBinding::default());
         assert_eq!(old.locate(10, 10_000, 9999).map(|part| part.start), Some(10_000));
         assert_eq!(old.locate(10, 10_001, 0), None);
         let [first, last] = [(&old, 10), (&new, 10_000)].map(|(map, at)| map.locate(at, 1, 0).unwrap());
-        let claim = aims.claim(first).unwrap();
-        assert_eq!(aims.claim(last), Err(Conflict::Open));
-        aims.release(claim, true);
-        assert_eq!(aims.claim(last), Err(Conflict::Settled));
-        assert_eq!((aims.lost_in(&old), aims.lost_in(&new)), (vec![], vec![(10, 10_010)]));
-        assert!(aims.touches(&old) && !aims.touches(&map(&[(20_000, 10, 3)])));
+        let claim = remote_binding.claim(first).unwrap();
+        assert_eq!(remote_binding.claim(last), Err(Conflict::Open));
+        remote_binding.release(claim, true);
+        assert_eq!(remote_binding.claim(last), Err(Conflict::Settled));
+        assert_eq!(
+            (remote_binding.lost_in(&old), remote_binding.lost_in(&new)),
+            (vec![], vec![(10, 10_010)])
+        );
+        assert!(remote_binding.touches(&old) && !remote_binding.touches(&map(&[(20_000, 10, 3)])));
     }
 
     #[test]
     fn the_order_of_earlier_lookups_changes_no_answer() {
-        let (map, mut aims) = (map(&[(10, 10, 1), (20, 10, 2), (40, 10, 4)]), Aims::default());
+        let (map, mut remote_binding) =
+            (map(&[(10, 10, 1), (20, 10, 2), (40, 10, 4)]), RemoteBinding::default());
         let mut claims = std::collections::BTreeMap::new();
         for key in [1, 4, 2, 1, 4, 2, 1, 3, 2, 4, 4, 5, 1, 2] {
             let region = map.locate(10 * u64::from(key) + 9, 1, 0);
             assert_eq!(region.map(|region| region.key), [1, 2, 4].contains(&key).then_some(key));
-            if let Some(claim) = region.map(|region| aims.claim(region)) {
+            if let Some(claim) = region.map(|region| remote_binding.claim(region)) {
                 assert_eq!(claim, *claims.entry(key).or_insert(claim));
             }
         }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::transfer::{Outcomes, Transfer};
+use super::job::{Job, Outcomes};
 use super::worker::Pace;
 use crate::base::error::Error;
 
@@ -47,7 +47,7 @@ impl<P> Default for Unsealed<P> {
 
 impl<P: Ord + Copy> Unsealed<P> {
     /// Comes before any descriptor of `job` can be reported. Nothing of this write lands from `void_at` on.
-    pub fn add(&mut self, path: P, number: u64, job: &Transfer, void_at: Instant) {
+    pub fn add(&mut self, path: P, number: u64, job: &Job, void_at: Instant) {
         let hold = || (void_at, Hold(job.outcomes.clone(), job.outcomes.hold()));
         self.writes.entry((path, number)).or_insert_with(hold);
         self.due = Some(self.due.map_or(void_at, |due| due.min(void_at)));

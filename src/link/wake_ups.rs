@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 
 use crate::base::sync::lock;
-use crate::base::sys::Bell;
-use crate::memory::{Dock, Staging};
+use crate::base::sys::EventFd;
+use crate::memory::{Staging, StagingHandle};
 
 pub struct WakeUps {
     pub staging: Arc<Staging>,
@@ -18,9 +18,9 @@ pub struct WakeUps {
 
 struct Shared {
     woken: Mutex<BTreeSet<u64>>,
-    /// Spares an ordinary turn the lock. A turn that misses it is followed by another, as the bell rings.
+    /// Spares an ordinary turn the lock. A turn that misses it is followed by another, as the eventfd rings.
     any: AtomicBool,
-    bell: Bell,
+    event_fd: EventFd,
 }
 
 struct Call(Arc<Shared>, u64);
@@ -30,7 +30,7 @@ impl Wake for Call {
         let mut woken = lock(&self.0.woken);
         woken.insert(self.1);
         if !self.0.any.swap(true, Relaxed) {
-            self.0.bell.ring();
+            self.0.event_fd.ring();
         }
     }
 }
@@ -38,17 +38,17 @@ impl Wake for Call {
 impl WakeUps {
     pub fn new(staging: Arc<Staging>) -> io::Result<Self> {
         let (woken, any) = Default::default();
-        Ok(Self { staging, shared: Arc::new(Shared { woken, any, bell: Bell::new()? }) })
+        Ok(Self { staging, shared: Arc::new(Shared { woken, any, event_fd: EventFd::new()? }) })
     }
 
-    /// A dock whose wake-ups come out of `take` as `id`.
-    pub fn dock(&self, id: u64) -> Dock {
-        Dock::new(self.staging.clone(), Waker::from(Arc::new(Call(self.shared.clone(), id))))
+    /// A staging handle whose wake-ups come out of `take` as `id`.
+    pub fn staging_handle(&self, id: u64) -> StagingHandle {
+        StagingHandle::new(self.staging.clone(), Waker::from(Arc::new(Call(self.shared.clone(), id))))
     }
 
     /// Readable while `take` has something to give.
     pub fn fd(&self) -> RawFd {
-        self.shared.bell.fd()
+        self.shared.event_fd.fd()
     }
 
     pub fn take(&self) -> BTreeSet<u64> {
@@ -57,7 +57,7 @@ impl WakeUps {
         }
         let mut woken = lock(&self.shared.woken);
         self.shared.any.store(false, Relaxed);
-        self.shared.bell.clear();
+        self.shared.event_fd.clear();
         std::mem::take(&mut woken)
     }
 }

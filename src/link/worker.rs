@@ -11,12 +11,12 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{JoinHandle, yield_now};
 use std::time::{Duration, Instant};
 
-use super::transfer::{Selection, Transfer};
+use super::job::{Job, Selection};
 use crate::base::error::{Error, Result, error};
 use crate::base::spin::Spin;
 use crate::base::sync::lock;
-use crate::base::sys::{self, Bell};
-use crate::flow::{DEADLINE_TICK, Flow, LaneId, Tracked};
+use crate::base::sys::{self, EventFd};
+use crate::flow::{DEADLINE_TICK, Flow, PathId, Tracked};
 
 /// How long a machine keeps looking after its last work before it sleeps: a few wake-ups' worth.
 pub const LINGER: Duration = Duration::from_micros(100);
@@ -38,13 +38,13 @@ pub enum Pace {
 }
 
 impl Pace {
-    pub fn asleep_with(flow: &Flow<Transfer>) -> Self {
+    pub fn asleep_with(flow: &Flow<Job>) -> Self {
         Self::Asleep((!flow.is_idle()).then_some(DEADLINE_TICK))
     }
 }
 
 /// Dropping a machine must stop all its access to user memory before it drops its jobs.
-pub trait Machine: Send + 'static {
+pub trait StateMachine: Send + 'static {
     /// Does a bounded amount of work, and never waits for a peer.
     fn turn(&mut self, now: Instant) -> Pace;
 
@@ -61,11 +61,11 @@ pub trait Machine: Send + 'static {
 }
 
 /// A machine that takes transfers.
-pub trait Carrier: Machine {
-    fn flow(&mut self) -> &mut Flow<Transfer>;
+pub trait Carrier: StateMachine {
+    fn flow(&mut self) -> &mut Flow<Job>;
 
-    fn enqueue(&mut self, lane: LaneId, job: Tracked<Transfer>) {
-        self.flow().enqueue(lane, job);
+    fn enqueue(&mut self, path: PathId, job: Tracked<Job>) {
+        self.flow().enqueue(path, job);
     }
 }
 
@@ -80,11 +80,11 @@ pub trait Driven: Send + Sync {
 
 /// A worker that takes transfers, as the engine sees it.
 pub trait Link: Driven {
-    fn submit(&self, lane: LaneId, job: Tracked<Transfer>);
+    fn submit(&self, path: PathId, job: Tracked<Job>);
     /// Gives up the chosen jobs that have no burst out.
-    fn take_jobs(&self, lane: LaneId, chosen: &dyn Fn(&Tracked<Transfer>) -> bool) -> Vec<Tracked<Transfer>>;
-    fn has_work(&self, lane: LaneId) -> bool;
-    fn progress_at(&self, lane: LaneId) -> Option<Instant>;
+    fn take_jobs(&self, path: PathId, chosen: &dyn Fn(&Tracked<Job>) -> bool) -> Vec<Tracked<Job>>;
+    fn has_work(&self, path: PathId) -> bool;
+    fn progress_at(&self, path: PathId) -> Option<Instant>;
     /// Takes a turn unless someone else is taking one. Gives whether anything moved.
     fn assist(&self) -> bool;
     /// Keeps the thread at work while a caller sleeps. Each `true` is followed by one `false`.
@@ -95,7 +95,7 @@ pub struct Worker<M> {
     slot: Mutex<Slot<M>>,
     /// Threads blocked on `slot`. The mutex is not fair, so whoever takes turns makes way for them.
     queued: AtomicUsize,
-    bell: Bell,
+    event_fd: EventFd,
     attendance: Attendance,
     thread: Mutex<Option<JoinHandle<()>>>,
     name: &'static str,
@@ -147,7 +147,7 @@ impl Attendance {
     }
 }
 
-impl<M: Machine> Slot<M> {
+impl<M: StateMachine> Slot<M> {
     /// A panic leaves the machine's books in doubt, so it stops the machine and fails its work.
     fn apply<T>(&mut self, change: impl FnOnce(&mut M) -> T) -> Result<T> {
         let machine = self.machine.as_mut().map_err(|why| why.clone())?;
@@ -163,14 +163,14 @@ impl<M: Machine> Slot<M> {
     }
 }
 
-impl<M: Machine> Worker<M> {
+impl<M: StateMachine> Worker<M> {
     /// It has no thread yet, so `start` comes before it is given work.
     pub fn new(name: &'static str, machine: M) -> std::io::Result<Arc<Self>> {
         let (present, sleepers, first_seen, last_seen) = Default::default();
         Ok(Arc::new(Self {
             slot: Mutex::new(Slot { machine: Ok(machine), thread_asleep: false, closed: None }),
             queued: AtomicUsize::new(0),
-            bell: Bell::new()?,
+            event_fd: EventFd::new()?,
             attendance: Attendance { origin: Instant::now(), present, sleepers, first_seen, last_seen },
             thread: Mutex::default(),
             name,
@@ -200,7 +200,7 @@ impl<M: Machine> Worker<M> {
         loop {
             let began = Instant::now();
             if self.attendance.is_attended(began) {
-                self.bell.wait(&[], Some(NAP));
+                self.event_fd.wait(&[], Some(NAP));
                 continue;
             }
             while self.queued.load(Relaxed) > 0 && began.elapsed() < NAP {
@@ -213,8 +213,8 @@ impl<M: Machine> Worker<M> {
             match pace {
                 Pace::Moved => {}
                 Pace::Watching => spin.pause(),
-                Pace::Asleep(limit) => self.bell.wait(wake_fds, limit),
-                Pace::Off(limit) => self.bell.wait(&[], limit),
+                Pace::Asleep(limit) => self.event_fd.wait(wake_fds, limit),
+                Pace::Off(limit) => self.event_fd.wait(&[], limit),
             }
         }
     }
@@ -222,7 +222,7 @@ impl<M: Machine> Worker<M> {
     fn change<T>(&self, slot: &mut Slot<M>, change: impl FnOnce(&mut M) -> T) -> Result<T> {
         let result = slot.apply(change);
         if std::mem::take(&mut slot.thread_asleep) {
-            self.bell.ring();
+            self.event_fd.ring();
         }
         result
     }
@@ -241,7 +241,7 @@ impl<M: Machine> Worker<M> {
     }
 }
 
-impl<M: Machine> Driven for Worker<M> {
+impl<M: StateMachine> Driven for Worker<M> {
     fn withdraw(&self, selection: Selection, why: &Error) {
         // A machine that has been closed has nothing left to withdraw.
         let _ = self.with(|machine| machine.withdraw(Instant::now(), selection, why));
@@ -260,7 +260,7 @@ impl<M: Machine> Driven for Worker<M> {
             std::thread::sleep(NAP);
         }
         self.lock_between_turns().machine = Err(why.clone());
-        self.bell.ring();
+        self.event_fd.ring();
         if let Some(thread) = lock(&self.thread).take() {
             let _ = thread.join();
         }
@@ -275,29 +275,29 @@ impl<M> Worker<M> {
 
     fn rely_on_thread_now(&self) {
         self.attendance.sleepers.fetch_add(1, Relaxed);
-        self.bell.ring();
+        self.event_fd.ring();
     }
 }
 
 impl<M: Carrier> Link for Worker<M> {
-    fn submit(&self, lane: LaneId, job: Tracked<Transfer>) {
+    fn submit(&self, path: PathId, job: Tracked<Job>) {
         let mut job = Some(job);
-        let result = self.with(|machine| machine.enqueue(lane, job.take().expect("this runs once")));
+        let result = self.with(|machine| machine.enqueue(path, job.take().expect("this runs once")));
         if let (Err(why), Some(mut job)) = (result, job) {
             job.abandon(&why, |_, _| true);
         }
     }
 
-    fn take_jobs(&self, lane: LaneId, chosen: &dyn Fn(&Tracked<Transfer>) -> bool) -> Vec<Tracked<Transfer>> {
-        self.with(|machine| machine.flow().take_jobs(lane, chosen)).unwrap_or_default()
+    fn take_jobs(&self, path: PathId, chosen: &dyn Fn(&Tracked<Job>) -> bool) -> Vec<Tracked<Job>> {
+        self.with(|machine| machine.flow().take_jobs(path, chosen)).unwrap_or_default()
     }
 
-    fn has_work(&self, lane: LaneId) -> bool {
-        self.with(|machine| machine.flow().has_work(lane)).unwrap_or(false)
+    fn has_work(&self, path: PathId) -> bool {
+        self.with(|machine| machine.flow().has_work(path)).unwrap_or(false)
     }
 
-    fn progress_at(&self, lane: LaneId) -> Option<Instant> {
-        self.with(|machine| machine.flow().progress_at(lane)).ok()?
+    fn progress_at(&self, path: PathId) -> Option<Instant> {
+        self.with(|machine| machine.flow().progress_at(path)).ok()?
     }
 
     fn assist(&self) -> bool {

@@ -25,7 +25,7 @@ pub use device::{
 pub use protection::Protection;
 use protection::Restrictions;
 pub use region::{KeyTable, Keys, Lease, Lent, Region, RegionSpec};
-pub use staging::{BLOCK_BYTES, Dock, Stage, Staging};
+pub use staging::{BLOCK_BYTES, Stage, Staging, StagingHandle};
 pub use table::{Binder, Binding, Bindings, Miss, RUN_REGIONS_MAX, RegionTable, check_region_count};
 
 use crate::base::sync;

@@ -1,7 +1,7 @@
 //! Encoding and decoding only. Every decoder takes any bytes without panicking.
 
-pub mod descriptor;
 pub mod handshake;
+pub mod metadata;
 pub mod mooncake_tcp;
 pub mod proof;
 #[cfg(test)]

@@ -9,8 +9,8 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestCaseResult};
 use serde::de::DeserializeOwned;
 
-use super::descriptor::{Buffer, Descriptor, Device, decode_gid, encode_gid};
 use super::handshake::{Handshake, nic_path, split_nic_path};
+use super::metadata::{Buffer, Device, SegmentMetadata, decode_gid, encode_gid};
 use super::proof::{Bytes, Refusal, Step, Transcript};
 use super::record::{Keys, RpcMeta};
 use super::stream::{Answer, Entry, Header, Hello, Marks, RingOffer, Verdict};
@@ -121,15 +121,15 @@ proptest! {
         weir in maybe((identity(), maybe(text()))),
         damage in damage(),
     ) {
-        let message = Descriptor {
+        let message = SegmentMetadata {
             name, protocol, buffers, tcp_data_port, tcp_data_host, tcp_proto_version, priority_matrix, rdma_server_name,
             devices: devices.into_iter().map(|(name, lid, gid)| Device { name, lid, gid }).collect(),
             weir_version: weir.as_ref().map(|_| stream::VERSION),
             weir_v1: None,
-            weir: weir.map(|(identity, host)| descriptor::Extension { identity, host }),
+            weir: weir.map(|(identity, host)| metadata::Extension { identity, host }),
         };
-        let frame = rpc::encode(rpc::Kind::Descriptor, &message);
-        let json = body_of(&frame, rpc::Kind::Descriptor);
+        let frame = rpc::encode(rpc::Kind::Metadata, &message);
+        let json = body_of(&frame, rpc::Kind::Metadata);
         prop_assert_eq!(rpc::decode_refusal(json), None);
         check_json(json, &message, &damage)?;
     }
@@ -160,7 +160,7 @@ proptest! {
         let frame = rpc::encode_refusal(rpc::Kind::Probe, &refusal);
         let json = body_of(&frame, rpc::Kind::Probe);
         prop_assert_eq!(&rpc::decode_json::<Handshake>(json).unwrap().reply_msg, &refusal.reason);
-        prop_assert_eq!(&rpc::decode_json::<Descriptor>(json).unwrap().protocol, &refusal.reason);
+        prop_assert_eq!(&rpc::decode_json::<SegmentMetadata>(json).unwrap().protocol, &refusal.reason);
         prop_assert_eq!(rpc::decode_json::<rpc::Notify>(json).unwrap().notify_msg, "");
         prop_assert_eq!(rpc::decode_refusal(json), Some(refusal));
         rpc::decode_refusal(&damaged(json, &damage));
@@ -176,9 +176,9 @@ proptest! {
     #[test]
     fn two_names_share_no_key(cluster in maybe(text()), one in text(), other in text()) {
         let keys = Keys::new(cluster.as_deref());
-        prop_assert_eq!(keys.descriptor(&one) == keys.descriptor(&other), one == other);
+        prop_assert_eq!(keys.metadata(&one) == keys.metadata(&other), one == other);
         prop_assert_eq!(keys.rpc_meta(&one) == keys.rpc_meta(&other), one == other);
-        prop_assert_ne!(keys.rpc_meta(&one), keys.descriptor(&other));
+        prop_assert_ne!(keys.rpc_meta(&one), keys.metadata(&other));
     }
 
     #[test]

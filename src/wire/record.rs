@@ -35,7 +35,7 @@ impl Keys {
         format!("{}rpc_meta/{name}", self.prefix)
     }
 
-    pub fn descriptor(&self, name: &str) -> String {
+    pub fn metadata(&self, name: &str) -> String {
         format!("{}{}{name}", self.prefix, if name.contains('/') { "" } else { "ram/" })
     }
 }
@@ -46,8 +46,8 @@ mod tests {
 
     #[test]
     fn keys_are_stocks() {
-        assert_eq!(Keys::new(None).descriptor("n:1"), "mooncake/ram/n:1");
-        assert_eq!(Keys::new(Some("c")).descriptor("a/b"), "mooncake/c/a/b");
+        assert_eq!(Keys::new(None).metadata("n:1"), "mooncake/ram/n:1");
+        assert_eq!(Keys::new(Some("c")).metadata("a/b"), "mooncake/c/a/b");
         assert_eq!(Keys::new(Some("c/")).rpc_meta("a/b"), "mooncake/c/rpc_meta/a/b");
     }
 }

@@ -12,7 +12,7 @@ pub const LENGTH_BYTES: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Handshake = 0,
-    Descriptor = 1,
+    Metadata = 1,
     Notify = 2,
     Probe = 3,
 }
@@ -63,7 +63,7 @@ pub fn decode_length(prefix: &[u8], max_bytes: usize) -> Result<usize> {
 
 /// Splits what follows the length into the type and the JSON.
 pub fn decode_kind(frame: &[u8]) -> Result<(Kind, &[u8])> {
-    let kinds = [Kind::Handshake, Kind::Descriptor, Kind::Notify, Kind::Probe];
+    let kinds = [Kind::Handshake, Kind::Metadata, Kind::Notify, Kind::Probe];
     let known = frame.split_first().and_then(|(&kind, json)| Some((*kinds.get(usize::from(kind))?, json)));
     known.ok_or_else(|| error!(Protocol, "it sent an RPC of an unknown type"))
 }

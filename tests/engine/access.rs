@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use weir::internal::base::error::ErrorKind;
 use weir::internal::wire::{Notice, Op};
 
-use super::node::{KEY, Node, PATIENCE, eventually, key_file, pattern};
+use super::node::{KEY, Node, TIMEOUT, eventually, key_file, pattern};
 use super::port::{connect, frame, greet, rest, rpc};
 use super::tcp;
 
@@ -42,12 +42,12 @@ fn hello(identity: u32, channel: u32) -> Value {
 }
 
 fn same_host_socket(node: &Node) -> std::io::Result<UnixStream> {
-    let identity = node.engine.describe_segment(0, false).unwrap().descriptor.identity().unwrap();
+    let identity = node.engine.describe_segment(0, false).unwrap().metadata.identity().unwrap();
     UnixStream::connect_addr(&SocketAddr::from_abstract_name(format!("weir-{identity}"))?)
 }
 
 pub fn data_port(node: &Node) -> u16 {
-    node.engine.describe_segment(0, false).unwrap().descriptor.tcp_data_port
+    node.engine.describe_segment(0, false).unwrap().metadata.tcp_data_port
 }
 
 fn assert_every_port_refuses(node: &mut Node, words: &str) {
@@ -75,7 +75,7 @@ fn without_the_key_every_way_in_is_shut() {
     let mut node = keyed(vec![7; 8]);
     assert_every_port_refuses(&mut node, "WEIR_KEY_FILE");
     let mut socket = same_host_socket(&node).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     send(&mut socket, b"WEIRSTRM", &hello(1, 1));
     socket.write_all(&[0]).unwrap();
     assert!(receive(&mut socket)["reason"].as_str().unwrap().contains("WEIR_KEY_FILE"));

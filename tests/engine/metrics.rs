@@ -12,7 +12,7 @@ use weir::internal::engine::Span;
 use weir::internal::wire::Op;
 
 use super::accelerator::{Accelerator, DEVICE_START};
-use super::node::{Node, PATIENCE, eventually};
+use super::node::{Node, TIMEOUT, eventually};
 use super::{shm, tcp};
 
 /// Below the ports that the kernel hands out, and away from those of engines.
@@ -29,7 +29,7 @@ fn port_of(node: &Node) -> u16 {
 /// Empty if the engine hung up.
 fn ask(host: &str, port: u16, request: &str) -> String {
     let (mut socket, mut answer) = (TcpStream::connect((host, port)).unwrap(), String::new());
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let _ = socket.write_all(request.as_bytes()).and_then(|()| socket.read_to_string(&mut answer));
     answer
 }
@@ -129,7 +129,7 @@ fn promtool_takes_the_text_whatever_a_peer_calls_itself() {
     node.transfer("127.0.0.1:1", Op::Read, &node.blocks(&peer, 1024)).unwrap_err();
     let (metrics, odd) = (node.engine.counters().metrics(), "a\"} 1\nweir_forged{b=\"\\ 鍵\0");
     metrics.peer(odd).on(Some(LinkKind::Tcp)).count_served(7);
-    metrics.conduit(Some(LinkKind::Rdma), Some(odd)).meter.set_bytes_per_second(9);
+    metrics.link_metrics(Some(LinkKind::Rdma), Some(odd)).meter.set_bytes_per_second(9);
 
     let text = scrape(&node);
     let labels = format!("peer=\"{}\",link=\"tcp\"", peer.engine.name());

@@ -9,7 +9,7 @@ use weir::internal::engine::{Engine, Span};
 use weir::internal::memory::RegionSpec;
 use weir::internal::wire::Op;
 
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub const KEY: &str = "correct-horse-battery-staple";
 
@@ -37,7 +37,7 @@ pub fn pattern(seed: u8, length: usize) -> Vec<u8> {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
 }
@@ -81,7 +81,7 @@ impl Node {
     }
 
     pub fn finish(&self, batch: u64) -> Result<()> {
-        self.engine.wait(batch, Some(PATIENCE))
+        self.engine.wait(batch, Some(TIMEOUT))
     }
 
     pub fn transfer(&self, peer: &str, op: Op, spans: &[Span]) -> Result<()> {

@@ -6,12 +6,12 @@ use std::net::TcpStream;
 use serde_json::{Value, json};
 use weir::internal::wire::Op;
 
-use super::node::{Node, PATIENCE, pattern};
+use super::node::{Node, TIMEOUT, pattern};
 use super::tcp;
 
 pub fn connect(node: &Node) -> TcpStream {
     let socket = TcpStream::connect(node.engine.name()).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
 }
 

@@ -9,7 +9,7 @@ use weir::internal::engine::{Span, TaskState};
 use weir::internal::wire::Op;
 
 use super::accelerator::{Accelerator, DEVICE_START};
-use super::node::{Node, PATIENCE, eventually, pattern};
+use super::node::{Node, TIMEOUT, eventually, pattern};
 use super::relay::Relay;
 use super::{shm, tcp};
 
@@ -64,7 +64,7 @@ fn end_beside(write: impl FnOnce(&Node, &str, &[Span]) + Send, end: impl FnOnce(
 fn cancelling_a_peer_also_waits_for_the_writes_of_blocking_calls() {
     let write = |writer: &Node, name: &str, spans: &[Span]| {
         // SAFETY: the local memory is registered.
-        unsafe { writer.engine.transfer_sync(name, Op::Write, spans.iter().copied(), PATIENCE) }.unwrap_err();
+        unsafe { writer.engine.transfer_sync(name, Op::Write, spans.iter().copied(), TIMEOUT) }.unwrap_err();
     };
     end_beside(write, |writer, name| writer.engine.cancel_peer(name).unwrap());
 }

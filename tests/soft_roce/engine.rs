@@ -23,8 +23,8 @@ use weir::internal::engine::Span;
 use weir::internal::link::rdma::discover::Discovered;
 use weir::internal::link::rdma::nic::*;
 use weir::internal::memory::{DmaBuf, RegionSpec};
-use weir::internal::wire::descriptor::encode_gid;
 use weir::internal::wire::handshake::Handshake;
+use weir::internal::wire::metadata::encode_gid;
 use weir::internal::wire::topology::Topology;
 use weir::internal::wire::{Op, rpc};
 
@@ -135,9 +135,9 @@ impl Nic for FaultyNic {
             }
         }
     }
-    fn open_queues(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
+    fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
         Ok(Box::new(FaultyCompletionQueue {
-            real: self.0.open_queues(depth)?,
+            real: self.0.open_cq(depth)?,
             fault: self.1,
             posts: 0,
             rebuilds: 0,
@@ -168,8 +168,8 @@ impl CompletionQueue for FaultyCompletionQueue {
     fn depth(&self) -> u32 {
         self.real.depth()
     }
-    fn create_pair(&mut self, depth: u32) -> Result<QueuePair> {
-        self.real.create_pair(depth + if self.floods() { FLOOD } else { 0 })
+    fn create_qp(&mut self, depth: u32) -> Result<QueuePair> {
+        self.real.create_qp(depth + if self.floods() { FLOOD } else { 0 })
     }
     fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()> {
         if self.fault == Fault::Unroutable {
@@ -177,11 +177,11 @@ impl CompletionQueue for FaultyCompletionQueue {
         }
         self.real.connect(pair, far)
     }
-    fn fail_pair(&mut self, pair: u32) -> Result<()> {
-        self.real.fail_pair(pair)
+    fn fail_qp(&mut self, pair: u32) -> Result<()> {
+        self.real.fail_qp(pair)
     }
-    fn destroy_pair(&mut self, pair: u32) -> Result<()> {
-        self.real.destroy_pair(pair)
+    fn destroy_qp(&mut self, pair: u32) -> Result<()> {
+        self.real.destroy_qp(pair)
     }
     fn rebuild(&mut self) -> Result<()> {
         (self.posts, self.rebuilds) = (0, self.rebuilds + 1);

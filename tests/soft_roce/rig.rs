@@ -9,7 +9,7 @@ use weir::internal::link::rdma::nic::{
 use weir::internal::link::rdma::verbs;
 
 /// Only turns a hang into a failure; emulation on a busy machine is slow.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub const OPTIONS: NicOptions = NicOptions {
     port: 1,
@@ -35,7 +35,7 @@ pub fn in_guest(script: &str) {
 pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     let start = Instant::now();
     while !done() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
 }
@@ -58,8 +58,8 @@ pub struct Side {
 impl Side {
     /// Keeps no handle on `nic`: the pin and the queues have to keep the device open by themselves.
     pub fn new(nic: Arc<dyn Nic>, queue_depth: u32, mut memory: Vec<u8>, remote: bool) -> Self {
-        let mut queues = nic.open_queues(queue_depth).unwrap();
-        let pair = queues.create_pair(256).unwrap();
+        let mut queues = nic.open_cq(queue_depth).unwrap();
+        let pair = queues.create_qp(256).unwrap();
         // SAFETY: `memory` is dropped after the pin.
         let pin = unsafe { nic.pin(memory.as_mut_ptr() as u64, memory.len() as u64, remote) }.unwrap();
         let info = nic.info();

@@ -25,7 +25,7 @@ use weir::internal::base::error::{ErrorKind, Result};
 use weir::internal::directory::store::{self, RedisLogin, Store};
 
 /// Only a hang takes this long, even on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 const USER: &str = "weir";
 /// Every password in these tests holds this word.
@@ -40,7 +40,7 @@ fn open(connection: &str) -> Box<dyn Store> {
 fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

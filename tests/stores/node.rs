@@ -15,7 +15,7 @@ use weir::internal::wire::Op;
 
 use crate::process::{Process, folder, reserve_ports, scratch};
 use crate::server::Server;
-use crate::{PATIENCE, eventually};
+use crate::{TIMEOUT, eventually};
 
 pub const BYTES: usize = 1 << 16;
 
@@ -66,7 +66,7 @@ impl Node {
     fn transfer(&self, peer: &str, op: Op, remote: u64, bytes: &mut [u8]) -> Result<()> {
         let span = Span { local: bytes.as_mut_ptr() as u64, remote, length: bytes.len() as u64 };
         // SAFETY: `bytes` is borrowed for the whole call.
-        unsafe { self.engine.transfer_sync(peer, op, [span].into_iter(), PATIENCE) }
+        unsafe { self.engine.transfer_sync(peer, op, [span].into_iter(), TIMEOUT) }
     }
 
     /// The seed of the pattern that `peer` has at `address`.
@@ -163,7 +163,7 @@ impl Outsider {
         let ports = ports.each_ref().map(|(name, port)| (*name, port.as_str()));
         let _node = Node::create(&connection, Self::NAME, Self::SEED, &ports).unwrap();
         while !fs::exists(&leave).unwrap() {
-            thread::sleep(PATIENCE / 1000);
+            thread::sleep(TIMEOUT / 1000);
         }
         Some(())
     }

@@ -14,7 +14,7 @@ use std::{env, process, thread};
 
 use crate::node::Outsider;
 use crate::server::Kind;
-use crate::{PATIENCE, assert_no_password};
+use crate::{TIMEOUT, assert_no_password};
 
 pub struct Process(pub Child);
 
@@ -149,7 +149,7 @@ pub fn for_each(kinds: &[Kind], body: impl Fn(Kind)) {
     };
     for mut case in kinds.iter().enumerate().map(start).collect::<Vec<_>>() {
         // Longer than any wait within the case, which can say what it waited for.
-        let deadline = Instant::now() + 2 * PATIENCE;
+        let deadline = Instant::now() + 2 * TIMEOUT;
         while case.process.0.try_wait().unwrap().is_none() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(20));
         }

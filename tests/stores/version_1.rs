@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use weir::internal::wire::descriptor::Descriptor;
+use weir::internal::wire::metadata::SegmentMetadata;
 use weir::internal::wire::record::RpcMeta;
 use weir::internal::wire::rpc::decode_json;
 
@@ -35,8 +35,8 @@ fn assert_whole<T: Serialize + DeserializeOwned>(record: &str) {
 #[test]
 fn no_field_is_lost() {
     assert_whole::<RpcMeta>(META);
-    assert_whole::<Descriptor>(TCP);
-    assert_whole::<Descriptor>(RDMA);
+    assert_whole::<SegmentMetadata>(TCP);
+    assert_whole::<SegmentMetadata>(RDMA);
 }
 
 /// Lists a running engine in a cluster of its own with these records, and reaches it from there.

@@ -9,7 +9,7 @@ from .._native import Spans
 from .managed import ManagedBuffers
 from .values import ScatterTransferCompletionStatus, ScatterTransferTicket
 
-_PATIENCE_MIN_SECONDS = 5.0
+_STALL_MIN_SECONDS = 5.0
 #: 1 ns a byte, in whole milliseconds, which read better in an error.
 _BYTES_PER_MILLISECOND = 1_000_000
 
@@ -34,12 +34,12 @@ class Session:
         self.engine = _native.Engine(name, metadata, nics, False)
         self.nics = [name.strip() for name in nics.split(",") if name.strip()]
         self.managed = ManagedBuffers(self.engine)
-        self._patience = max(self.engine.patience, _PATIENCE_MIN_SECONDS)
+        self._stall_seconds = max(self.engine.timeout, _STALL_MIN_SECONDS)
         #: Each with its time limit. The engine bounds their number.
         self._batches: dict[int, tuple[_native.Batch, float]] = {}
 
     def limit(self, spans: Spans) -> float:
-        return self._patience + spans.nbytes // _BYTES_PER_MILLISECOND / 1000
+        return self._stall_seconds + spans.nbytes // _BYTES_PER_MILLISECOND / 1000
 
     def begin(self, peer: str, is_write: bool, spans: Spans) -> int:
         batch = self.engine.begin(peer, is_write, spans, None)

@@ -182,7 +182,7 @@ impl Job {
             if earlier != work.progress {
                 work.moved_at = Instant::now();
             }
-            return if work.moved_at.elapsed() < core.patience { Ok(false) } else { Err(core.out_of_time()) };
+            return if work.moved_at.elapsed() < core.timeout { Ok(false) } else { Err(core.out_of_time()) };
         };
         let piece = &work.descriptors[work.completed..][..count];
         // SAFETY: only `start` makes work, and its caller lends the memory until the job has an outcome.
@@ -196,10 +196,10 @@ impl Job {
         let core = &self.core;
         // SAFETY: `post` got the handle, and it is forgotten with its last state.
         match core.call("GetTransferStatus", |vendor| unsafe { vendor.poll(request) })? {
-            State::Waiting if work.moved_at.elapsed() < core.patience => Ok(false),
+            State::Waiting if work.moved_at.elapsed() < core.timeout => Ok(false),
             State::Waiting => Err(error!(
                 Timeout,
-                "the vendor made no progress for {:?} (MC_TRANSFER_TIMEOUT)", core.patience
+                "the vendor made no progress for {:?} (MC_TRANSFER_TIMEOUT)", core.timeout
             )
             .into()),
             State::TimedOut => {

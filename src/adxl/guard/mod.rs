@@ -52,7 +52,7 @@ struct Core {
     auto_connects: bool,
     /// Otherwise the caller sends it, but only to these: Mooncake sends one for each `Connect`.
     connected: Mutex<HashSet<Arc<str>>>,
-    patience: Duration,
+    timeout: Duration,
     pool: u32,
     credits: Arc<Credits>,
     regions: Regions,
@@ -90,7 +90,7 @@ impl Guard {
             context: AscendContext::current(),
             auto_connects,
             connected: Mutex::default(),
-            patience: settings.patience,
+            timeout: settings.timeout,
             pool: settings.guard_credits,
             credits: Credits::new(settings.guard_credits),
             regions: Regions::default(),

@@ -43,7 +43,7 @@ impl LinkKind {
 
 /// What carries work: a link, or one NIC of it.
 #[derive(Default)]
-pub struct Conduit {
+pub struct LinkMetrics {
     /// `None` for work that has found no link yet.
     pub link: Option<LinkKind>,
     pub nic: Option<String>,
@@ -51,7 +51,7 @@ pub struct Conduit {
     rate: Mutex<Rate>,
 }
 
-impl Conduit {
+impl LinkMetrics {
     /// Before a burst takes its credits.
     pub fn note_start(&self, now: Instant) {
         if self.nic.is_some() && self.meter.bytes_in_flight() == 0 {
@@ -69,23 +69,23 @@ impl Conduit {
     }
 }
 
-type ConduitKey = (Option<LinkKind>, Option<String>);
+type LinkKey = (Option<LinkKind>, Option<String>);
 
 #[derive(Default)]
 pub struct Metrics {
-    conduits: Mutex<BTreeMap<ConduitKey, Arc<Conduit>>>,
+    links: Mutex<BTreeMap<LinkKey, Arc<LinkMetrics>>>,
     peers: Mutex<PeerTable>,
 }
 
 impl Metrics {
-    pub fn conduit(&self, link: Option<LinkKind>, nic: Option<&str>) -> Arc<Conduit> {
+    pub fn link_metrics(&self, link: Option<LinkKind>, nic: Option<&str>) -> Arc<LinkMetrics> {
         let nic = nic.map(str::to_owned);
-        let fresh = || Arc::new(Conduit { link, nic: nic.clone(), ..Conduit::default() });
-        lock(&self.conduits).entry((link, nic.clone())).or_insert_with(fresh).clone()
+        let fresh = || Arc::new(LinkMetrics { link, nic: nic.clone(), ..LinkMetrics::default() });
+        lock(&self.links).entry((link, nic.clone())).or_insert_with(fresh).clone()
     }
 
-    pub fn conduits(&self) -> Vec<Arc<Conduit>> {
-        lock(&self.conduits).values().cloned().collect()
+    pub fn links(&self) -> Vec<Arc<LinkMetrics>> {
+        lock(&self.links).values().cloned().collect()
     }
 
     pub fn peer(&self, name: &str) -> Arc<PeerMeters> {
@@ -106,7 +106,8 @@ mod tests {
 
     #[test]
     fn a_nic_is_rated_only_while_it_works_and_as_slow_if_all_its_work_fails() {
-        let (nic, began) = (Metrics::default().conduit(Some(LinkKind::Rdma), Some("nic")), Instant::now());
+        let (nic, began) =
+            (Metrics::default().link_metrics(Some(LinkKind::Rdma), Some("nic")), Instant::now());
         let work = |at, moved_bytes| {
             nic.note_start(began + Duration::from_secs(at));
             nic.note_end(began + Duration::from_secs(at + 1), moved_bytes);

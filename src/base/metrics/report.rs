@@ -79,11 +79,13 @@ impl Report {
             counters: named.filter_map(|name| Some((name.to_owned(), counters.by_name(name)?))).collect(),
             ..Self::default()
         };
-        for conduit in counters.metrics().conduits() {
-            let figures = conduit.meter.read();
-            report.links.entry(name_of(conduit.link)).or_default().add(&figures);
-            let bytes_per_second = conduit.meter.bytes_per_second();
-            report.nics.extend(conduit.nic.clone().map(|nic| (nic, NicReport { bytes_per_second, figures })));
+        for link_metrics in counters.metrics().links() {
+            let figures = link_metrics.meter.read();
+            report.links.entry(name_of(link_metrics.link)).or_default().add(&figures);
+            let bytes_per_second = link_metrics.meter.bytes_per_second();
+            report
+                .nics
+                .extend(link_metrics.nic.clone().map(|nic| (nic, NicReport { bytes_per_second, figures })));
         }
         for link in LinkKind::ALL {
             let figures =

@@ -25,7 +25,7 @@ pub const DEFAULT_RPC_PORTS: RangeInclusive<u16> = 15000..=17000;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// How long a peer may make no progress.
-    pub patience: Duration,
+    pub timeout: Duration,
     pub connect_timeout: Duration,
     pub rpc_ports: RangeInclusive<u16>,
     /// For a peer's name that has no port.
@@ -92,7 +92,7 @@ pub struct RdmaSettings {
     /// A larger region is pinned in parts.
     pub pin_max_bytes: u64,
     /// Queue pairs offered to a stock peer, which refuses any count but its own.
-    pub stock_pairs: usize,
+    pub stock_qps: usize,
     pub device_filter: NicFilter,
     /// A file with the topology to use when `installTransport` is given none.
     pub topology_file: Option<String>,
@@ -155,7 +155,7 @@ fn logs_metrics(source: &Source<'_>) -> bool {
 
 const SECONDS: RangeInclusive<u64> = 1..=365 * 86_400;
 
-fn patience(source: &Source<'_>) -> Duration {
+fn timeout(source: &Source<'_>) -> Duration {
     // Mooncake reads what is no number as 0, and raises all to 5.
     let salvage = |text: &str| {
         // Through a float, so that a number too large for any integer still means "as long as possible".
@@ -204,7 +204,7 @@ impl Settings {
         let seconds = |name| Duration::from_secs(source.number_or(name, SECONDS, LeadingDigits, 5));
         let connections = source.spelling("MC_TCP_LANES_PER_PEER", "MC_TCP_MAX_CONNECTIONS_PER_PEER");
         Ok(Self {
-            patience: patience(&source),
+            timeout: timeout(&source),
             connect_timeout: seconds("MC_HANDSHAKE_CONNECT_TIMEOUT"),
             rpc_ports: rpc_ports(&source),
             default_port: source.number_or("MC_HANDSHAKE_PORT", 1..=u16::MAX, LeadingDigits, 12001),
@@ -304,7 +304,7 @@ impl RdmaSettings {
             pin_max_bytes: source
                 .lenient_number("MC_MAX_MR_SIZE", 4096..=u64::MAX, Default, "the NICs' limit")
                 .unwrap_or(u64::MAX),
-            stock_pairs: source.number_or("MC_NUM_QP_PER_EP", 1..=256, LeadingDigits, 2),
+            stock_qps: source.number_or("MC_NUM_QP_PER_EP", 1..=256, LeadingDigits, 2),
             device_filter: NicFilter::parse(
                 "MC_TE_FILTERS",
                 &source.text("MC_TE_FILTERS").unwrap_or_default(),

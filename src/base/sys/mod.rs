@@ -16,7 +16,7 @@ use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::EfdFlags;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SigSet, SigmaskHow};
@@ -101,12 +101,12 @@ pub fn is_ready(fd: RawFd, events: libc::c_short, limit: Duration) -> bool {
 }
 
 /// An eventfd: a wake-up that is kept until it is cleared.
-pub struct Bell(File);
+pub struct EventFd(File);
 
-impl Bell {
+impl EventFd {
     pub fn new() -> io::Result<Self> {
         let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-        open(|| Ok(EventFd::from_flags(flags)?)).map(|fd| Self(fd.into()))
+        open(|| Ok(nix::sys::eventfd::EventFd::from_flags(flags)?)).map(|fd| Self(fd.into()))
     }
 
     /// Safe in a signal handler.
@@ -114,7 +114,7 @@ impl Bell {
         let _ = (&self.0).write(&1u64.to_ne_bytes());
     }
 
-    /// Sleeps until the bell rings, one of `others` turns readable or `limit` passes. Clears the bell.
+    /// Sleeps until the eventfd rings, one of `others` turns readable or `limit` passes. Clears the eventfd.
     pub fn wait(&self, others: &[RawFd], limit: Option<Duration>) {
         let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
         let mut fds: Vec<_> = [self.0.as_raw_fd()].iter().chain(others).map(watch).collect();

@@ -115,15 +115,15 @@ fn with_options<T>(socket: RawFd, call: impl FnOnce(SockRef<'_>) -> T) -> T {
     call(SockRef::from(&unsafe { BorrowedFd::borrow_raw(socket) }))
 }
 
-/// Ends a TCP connection whose other host has taken nothing for three times `patience`: one that
+/// Ends a TCP connection whose other host has taken nothing for three times `timeout`: one that
 /// vanishes sends no FIN. On a listener, it holds for the connections that are accepted.
-pub fn end_when_silent(socket: RawFd, patience: Duration) -> io::Result<()> {
-    let idle_seconds = patience.as_secs().clamp(1, 30);
+pub fn end_when_silent(socket: RawFd, timeout: Duration) -> io::Result<()> {
+    let idle_seconds = timeout.as_secs().clamp(1, 30);
     let probes = TcpKeepalive::new()
         .with_time(Duration::from_secs(idle_seconds))
         .with_interval(Duration::from_secs((idle_seconds / 3).max(1)));
     // Probes go only while nothing is being sent. This limit covers retransmissions too.
-    let limit = patience.saturating_mul(3).min(Duration::from_millis(libc::c_int::MAX as u64));
+    let limit = timeout.saturating_mul(3).min(Duration::from_millis(libc::c_int::MAX as u64));
     with_options(socket, |socket| {
         socket.set_tcp_keepalive(&probes)?;
         socket.set_tcp_user_timeout(Some(limit))

@@ -7,16 +7,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Era, Peer, Reach, State};
+use super::{Incarnation, Peer, Reach, State};
 use crate::base::counters::Counter;
 use crate::base::sync::lock;
 use crate::base::sys;
 use crate::engine::Engine;
 use crate::engine::batch::Batch;
 use crate::flow::Tracked;
+use crate::link::job::{Descriptor, Job};
 use crate::link::spread::{self, Sorting};
 use crate::link::stream::part::{Part, Parts};
-use crate::link::transfer::{Descriptor, Transfer};
 
 /// Less is not worth waking another thread for.
 const PART_MIN_BYTES: u64 = 2 << 20;
@@ -43,9 +43,9 @@ impl Engine {
 
 impl State {
     /// `None` unless it is connected, and all its work takes the stream.
-    fn era_on_stream(&self) -> Option<Era> {
+    fn era_on_stream(&self) -> Option<Incarnation> {
         let is_up = matches!(self.session.as_ref()?.up, Some((Reach::Stream, _)));
-        (is_up && self.route.is_none()).then(|| self.era.clone())
+        (is_up && self.route.is_none()).then(|| self.incarnation.clone())
     }
 }
 
@@ -60,7 +60,7 @@ impl Peer {
     }
 
     /// Never waits for the peer.
-    pub(in crate::engine) fn spread(self: &Arc<Self>, engine: &Arc<Engine>, batch: &Batch, job: Transfer) {
+    pub(in crate::engine) fn spread(self: &Arc<Self>, engine: &Arc<Engine>, batch: &Batch, job: Job) {
         let on_first_lane = |job| batch.note_link(self.submit(engine, job));
         if engine.settings.lanes == 1 {
             return on_first_lane(job.into());
@@ -70,7 +70,7 @@ impl Peer {
         let is_worth_it = bytes >= if is_alone { 2 * PART_MIN_BYTES } else { QUEUED_MIN_BYTES };
         // Held until each part is in a lane, so that a fence or a restart that this lane learns of finds them all.
         let mut state = lock(&self.state);
-        let Some(era) = state.era_on_stream().filter(|_| is_worth_it) else {
+        let Some(incarnation) = state.era_on_stream().filter(|_| is_worth_it) else {
             drop(state);
             return on_first_lane(job.into());
         };
@@ -78,7 +78,7 @@ impl Peer {
         let count = (bytes / PART_MIN_BYTES).clamp(1, lanes.len() as u64);
         let mut own_link = None;
         for (lane, part) in lanes.iter().cycle().zip(split(job.into(), bytes, count)) {
-            let own_part = if lane.rank == 0 { Some(part) } else { lane.offer(engine, &era, part) };
+            let own_part = if lane.rank == 0 { Some(part) } else { lane.offer(engine, &incarnation, part) };
             own_link = own_part.map(|part| self.dispatch(engine, &mut state, part)).or(own_link);
         }
         drop(state);
@@ -89,10 +89,10 @@ impl Peer {
         }
     }
 
-    /// Gives the job back unless this lane is connected in `era`.
-    fn offer(&self, engine: &Engine, era: &Era, job: Tracked<Transfer>) -> Option<Tracked<Transfer>> {
+    /// Gives the job back unless this lane is connected in `incarnation`.
+    fn offer(&self, engine: &Engine, incarnation: &Incarnation, job: Tracked<Job>) -> Option<Tracked<Job>> {
         let state = &mut *lock(&self.state);
-        if state.era_on_stream().is_none_or(|own| own.differs_from(era)) {
+        if state.era_on_stream().is_none_or(|own| own.differs_from(incarnation)) {
             return Some(job);
         }
         self.dispatch(engine, state, job);
@@ -131,7 +131,7 @@ impl Peer {
 struct WholeDescriptors;
 
 impl Sorting for WholeDescriptors {
-    fn class_of(&mut self, _: &Transfer, _: &Descriptor, _: u64) -> usize {
+    fn class_of(&mut self, _: &Job, _: &Descriptor, _: u64) -> usize {
         0
     }
 
@@ -141,13 +141,13 @@ impl Sorting for WholeDescriptors {
 }
 
 /// Into at most `count` parts of about equal size.
-fn split(job: Tracked<Transfer>, bytes: u64, count: u64) -> Vec<Tracked<Transfer>> {
+fn split(job: Tracked<Job>, bytes: u64, count: u64) -> Vec<Tracked<Job>> {
     if count == 1 || job.job.descriptors.len() == 1 {
         return vec![job];
     }
     let (pieces, parts) =
         (spread::split(job, bytes.div_ceil(count), &mut WholeDescriptors), Parts::default());
-    let join = |(number, (_, mut piece)): (usize, (usize, Tracked<Transfer>))| {
+    let join = |(number, (_, mut piece)): (usize, (usize, Tracked<Job>))| {
         piece.job.part = Some(Part { parts: parts.clone(), number });
         piece
     };

@@ -21,10 +21,10 @@ use crate::base::promise::Promise;
 use crate::base::sync::lock;
 use crate::directory::Found;
 use crate::flow::Tracked;
+use crate::link::job::{Job, Selection, fenced, restarted};
 use crate::link::rdma::fan::Connection;
 use crate::link::remote::Staged;
 use crate::link::stream::initiator::Initiator;
-use crate::link::transfer::{Selection, Transfer, fenced, restarted};
 use crate::link::worker::{Link, Worker};
 use crate::wire::Identity;
 
@@ -60,10 +60,10 @@ pub enum Nature {
 
 impl Nature {
     pub fn of(found: &Found, engine: &Engine) -> Self {
-        match found.descriptor.identity() {
+        match found.metadata.identity() {
             None => Self::Stock,
             Some(identity) if identity == engine.own.identity => Self::Own,
-            Some(_) => Self::Weir(found.descriptor.name.as_str().into()),
+            Some(_) => Self::Weir(found.metadata.name.as_str().into()),
         }
     }
 }
@@ -78,7 +78,7 @@ struct State {
     bound: Option<Bound>,
     session: Option<Session>,
     last_session: u64,
-    era: Era,
+    incarnation: Incarnation,
     /// At the last connection, which it outlasts.
     nature: Option<Nature>,
     waiters: Vec<Promise<Result<Reach>>>,
@@ -93,9 +93,9 @@ struct Bound {
 
 /// The start and the epoch that work submitted now goes to, once a connection has shown them.
 #[derive(Clone, Default)]
-pub struct Era(Arc<OnceLock<(Start, u64)>>);
+pub struct Incarnation(Arc<OnceLock<(Start, u64)>>);
 
-impl Era {
+impl Incarnation {
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -115,9 +115,9 @@ enum Start {
 
 impl Start {
     fn of(found: &Found) -> Self {
-        let Found { address, descriptor, .. } = found;
-        let earlier = descriptor.weir_v1.as_ref().map(|weir| weir.identity);
-        descriptor.identity().map_or(Self::Stock(*address, descriptor.tcp_data_port, earlier), Self::Weir)
+        let Found { address, metadata, .. } = found;
+        let earlier = metadata.weir_v1.as_ref().map(|weir| weir.identity);
+        metadata.identity().map_or(Self::Stock(*address, metadata.tcp_data_port, earlier), Self::Weir)
     }
 }
 
@@ -159,8 +159,8 @@ impl Peer {
         })
     }
 
-    pub fn era(&self) -> Era {
-        lock(&self.state).era.clone()
+    pub fn incarnation(&self) -> Incarnation {
+        lock(&self.state).incarnation.clone()
     }
 
     pub fn nature(&self) -> Option<Nature> {
@@ -200,7 +200,7 @@ impl Peer {
     }
 
     /// Never waits for the peer. Gives the link that took the job.
-    pub fn submit(self: &Arc<Self>, engine: &Arc<Engine>, job: Tracked<Transfer>) -> Arc<dyn Link> {
+    pub fn submit(self: &Arc<Self>, engine: &Arc<Engine>, job: Tracked<Job>) -> Arc<dyn Link> {
         let mut state = lock(&self.state);
         let link = self.dispatch(engine, &mut state, job);
         self.ensure_session(engine, &mut state);
@@ -237,7 +237,7 @@ impl Peer {
     fn unbind(&self, engine: &Engine, state: &mut State, why: &Error) {
         self.withdraw(engine, state, Selection::Peer(self.key), why);
         (state.route, state.staged) = Default::default();
-        state.era = Era::default();
+        state.incarnation = Incarnation::default();
         if let Some(Bound { start: Start::Stock(..), .. }) = state.bound.take() {
             let _ = engine
                 .links
@@ -278,9 +278,9 @@ impl Peer {
             self.reset(engine, &mut state, &restarted());
         } else if self.rank > 0 {
             // It takes only the stream, which caches nothing.
-        } else if found.descriptor.weir.is_none() && !found.descriptor.offers_rdma() {
+        } else if found.metadata.weir.is_none() && !found.metadata.offers_rdma() {
             let _ = engine.links.stock_initiators.of(self.key).with(|link| link.refresh(self.key, found));
-        } else if let Some(rdma) = engine.links.rdma.get().filter(|_| found.descriptor.offers_rdma()) {
+        } else if let Some(rdma) = engine.links.rdma.get().filter(|_| found.metadata.offers_rdma()) {
             drop(state);
             rdma.refresh(found);
             self.hang_up_if_idle(engine);
@@ -299,13 +299,12 @@ impl Peer {
             return Ok(None);
         }
         let Connected { found, stream, way } = connected;
-        let (identity, epoch) =
-            (found.descriptor.identity(), stream.as_ref().map_or(0, |stream| stream.epoch));
+        let (identity, epoch) = (found.metadata.identity(), stream.as_ref().map_or(0, |stream| stream.epoch));
         match &state.bound {
             Some(bound) if bound.start != Start::of(&found) => self.unbind(engine, state, &restarted()),
             Some(bound) if bound.epoch != epoch => {
                 self.withdraw(engine, state, Selection::WritesTo(self.key), &fenced());
-                state.era = Era::default();
+                state.incarnation = Incarnation::default();
             }
             Some(_) => {}
             // This work knows no earlier epoch, so only its age tells whether a fence came after it.
@@ -316,7 +315,7 @@ impl Peer {
             }
         }
         state.nature = Some(Nature::of(&found, engine));
-        state.era.0.get_or_init(|| (Start::of(&found), epoch));
+        state.incarnation.0.get_or_init(|| (Start::of(&found), epoch));
         // From the table, which may have dropped the ones that earlier work still holds.
         let meters = engine.counters.metrics().peer(&self.name);
         *lock(&self.meters) = Arc::downgrade(&meters);

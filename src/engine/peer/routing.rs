@@ -11,11 +11,11 @@ use crate::base::runtime::sleep;
 use crate::base::sync::{lock, write};
 use crate::directory::Found;
 use crate::engine::Engine;
-use crate::flow::{LaneId, Tracked};
+use crate::flow::{PathId, Tracked};
+use crate::link::job::Job;
 use crate::link::rdma::Rdma;
 use crate::link::rdma::fan::{Connection, Fan, Submitted, Terms};
 use crate::link::remote::Staged;
-use crate::link::transfer::Transfer;
 use crate::link::worker::Link;
 use crate::wire::stream::NO_HORIZON;
 
@@ -24,7 +24,7 @@ const PIECE_MIN_SLICES: u64 = 4;
 const PIECE_MIN_BYTES_MAX: u64 = 1 << 20;
 
 pub enum Route {
-    Lane(Arc<dyn Link>, LaneId),
+    Lane(Arc<dyn Link>, PathId),
     Rdma(Box<Fan>),
 }
 
@@ -42,7 +42,7 @@ impl State {
         if let Some(Route::Rdma(fan)) = &mut self.route { Some(fan) } else { None }
     }
 
-    fn routed_lanes(&self, engine: &Engine) -> Vec<(Arc<dyn Link>, LaneId)> {
+    fn routed_lanes(&self, engine: &Engine) -> Vec<(Arc<dyn Link>, PathId)> {
         match &self.route {
             None => Vec::new(),
             Some(Route::Lane(link, lane)) => vec![(link.clone(), *lane)],
@@ -62,7 +62,7 @@ impl State {
 }
 
 impl Peer {
-    fn stream(&self, engine: &Engine) -> (Arc<dyn Link>, LaneId) {
+    fn stream(&self, engine: &Engine) -> (Arc<dyn Link>, PathId) {
         (self.initiator(engine).clone(), self.key)
     }
 
@@ -71,7 +71,7 @@ impl Peer {
         &self,
         engine: &Engine,
         state: &State,
-    ) -> impl Iterator<Item = (Arc<dyn Link>, LaneId)> {
+    ) -> impl Iterator<Item = (Arc<dyn Link>, PathId)> {
         state.routed_lanes(engine).into_iter().chain([self.stream(engine)])
     }
 
@@ -80,7 +80,7 @@ impl Peer {
         &self,
         engine: &Engine,
         state: &mut State,
-        mut job: Tracked<Transfer>,
+        mut job: Tracked<Job>,
     ) -> Arc<dyn Link> {
         let (link, lane) = match (state.staged.is_touched_by(&job.job), &mut state.route) {
             (false, Some(Route::Lane(link, lane))) => (link.clone(), *lane),
@@ -106,7 +106,7 @@ impl Peer {
         state: &mut State,
         connection: Connection,
     ) -> Result<()> {
-        let peer = &connection.found.descriptor;
+        let peer = &connection.found.metadata;
         rdma(engine).start_threads()?;
         match state.fan() {
             Some(fan) => fan.renew(rdma(engine), connection)?,
@@ -171,7 +171,7 @@ impl Peer {
         let is_same = state.bound.as_ref().is_some_and(|bound| bound.start == Start::of(found));
         match state.fan().filter(|_| is_same) {
             Some(fan) => fan.ring_path(Instant::now()),
-            None => rdma(engine).first_path(&found.descriptor, turn(engine, self.key)),
+            None => rdma(engine).first_path(&found.metadata, turn(engine, self.key)),
         }
     }
 
@@ -196,7 +196,7 @@ impl Peer {
         state.session.as_ref().filter(|current| current.id == session)?;
         let epoch = state.bound.as_ref().filter(|bound| bound.start == Start::of(found))?.epoch;
         let renewed = self.initiator(engine).with(|initiator| initiator.renew_alarm(self.key, &alarm));
-        if renewed != Ok(true) || !found.descriptor.offers_rdma() {
+        if renewed != Ok(true) || !found.metadata.offers_rdma() {
             return None;
         }
         self.route_over_rdma(engine, state, Connection { found, epoch, alarm: &alarm }).ok()?;
@@ -215,7 +215,7 @@ impl Peer {
     fn sort_work(&self, engine: &Engine, state: &mut State) {
         let (_moving, (stream, stream_lane)) = (write(&engine.links.moving), self.stream(engine));
         let staged = &state.staged;
-        let is_staged = |job: &Tracked<Transfer>| staged.is_touched_by(&job.job);
+        let is_staged = |job: &Tracked<Job>| staged.is_touched_by(&job.job);
         // Only the stream knows which regions a job that has begun there meant.
         let waiting = stream.take_jobs(stream_lane, &|job| job.job.horizon == NO_HORIZON && !is_staged(job));
         if let Some(Route::Rdma(fan)) = state.route.as_ref().filter(|_| !staged.is_empty()) {

@@ -6,14 +6,14 @@ use std::ptr::null_mut;
 use ffi_support::FfiStr;
 
 use super::WEIR_ERR_OVERLAP;
+use crate::ffi::arena::Arena;
 use crate::ffi::arguments::{copy_text, output, text};
 use crate::ffi::boundary::{boundary, status, with_engine};
 use crate::ffi::codes::negative;
 use crate::ffi::handles;
 use crate::ffi::mooncake::transfer_engine_t;
-use crate::ffi::parcel::Parcel;
-use crate::wire::descriptor::Buffer;
 use crate::wire::encode_json;
+use crate::wire::metadata::Buffer;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -49,7 +49,7 @@ fn narrow(segment_id: u64) -> i32 {
 pub unsafe extern "C" fn weir_free(answer: *mut c_void) {
     if !answer.is_null() {
         // SAFETY: the contract in `ffi`.
-        unsafe { Parcel::free(answer) }
+        unsafe { Arena::free(answer) }
     }
 }
 
@@ -69,22 +69,22 @@ pub unsafe extern "C" fn weir_describe_segment(
         let answer = unsafe { output(segment, "segment") }?.write(null_mut());
         let description = handles::get(engine)?.describe_segment(narrow(segment_id), afresh)?;
         if description.version != known_version {
-            let (descriptor, mut parcel) = (&description.descriptor, Parcel::default());
+            let (metadata, mut arena) = (&description.metadata, Arena::default());
             let convert = |buffer: &Buffer| weir_buffer_t {
-                location: parcel.text(&buffer.name),
+                location: arena.text(&buffer.name),
                 addr: buffer.addr,
                 length: buffer.length,
             };
-            let buffers = descriptor.buffers.iter().map(convert).collect();
+            let buffers = metadata.buffers.iter().map(convert).collect();
             let head = weir_segment_t {
                 version: description.version,
-                name: parcel.text(&descriptor.name),
-                protocol: parcel.text(&descriptor.protocol),
-                topology: parcel.text(encode_json(&descriptor.priority_matrix)),
-                buffers: parcel.array(buffers),
-                buffer_count: descriptor.buffers.len(),
+                name: arena.text(&metadata.name),
+                protocol: arena.text(&metadata.protocol),
+                topology: arena.text(encode_json(&metadata.priority_matrix)),
+                buffers: arena.array(buffers),
+                buffer_count: metadata.buffers.len(),
             };
-            *answer = parcel.send(head);
+            *answer = arena.send(head);
         }
         Ok(0)
     })

@@ -5,12 +5,12 @@ use std::ptr::{null, null_mut};
 
 use crate::base::error::error;
 use crate::base::metrics::{Figures, LinkKind};
+use crate::ffi::arena::Arena;
 use crate::ffi::arguments::output;
 use crate::ffi::boundary::boundary;
 use crate::ffi::codes::negative;
 use crate::ffi::handles;
 use crate::ffi::mooncake::transfer_engine_t;
-use crate::ffi::parcel::Parcel;
 
 /// The formats of weir_metrics_text.
 pub const WEIR_METRICS_JSON: c_int = 0;
@@ -73,18 +73,18 @@ pub struct weir_text_t {
 }
 
 fn row(
-    parcel: &mut Parcel,
+    arena: &mut Arena,
     link: &str,
     nic: Option<&str>,
     peer: Option<&str>,
     figures: &Figures,
 ) -> *const weir_figures_t {
-    let convert = |(cause, &descriptors)| weir_failures_t { cause: parcel.text(cause), descriptors };
+    let convert = |(cause, &descriptors)| weir_failures_t { cause: arena.text(cause), descriptors };
     let failures = figures.failures.iter().map(convert).collect();
     let row = weir_figures_t {
-        link: parcel.text(link),
-        nic: nic.map_or(null(), |nic| parcel.text(nic)),
-        peer: peer.map_or(null(), |peer| parcel.text(peer)),
+        link: arena.text(link),
+        nic: nic.map_or(null(), |nic| arena.text(nic)),
+        peer: peer.map_or(null(), |peer| arena.text(peer)),
         read_bytes: figures.read_bytes,
         write_bytes: figures.write_bytes,
         served_bytes: figures.served_bytes,
@@ -93,12 +93,12 @@ fn row(
         credits_in_use: figures.credits_in_use,
         credits_high_water: figures.credits_high_water,
         credit_wait_seconds: figures.credit_wait_seconds,
-        latency_counts: parcel.array(figures.latency.counts.clone()),
+        latency_counts: arena.array(figures.latency.counts.clone()),
         latency_sum_seconds: figures.latency.sum_seconds,
-        failures: parcel.array(failures),
+        failures: arena.array(failures),
         failure_count: figures.failures.len(),
     };
-    parcel.array(vec![row])
+    arena.array(vec![row])
 }
 
 /// Gives the figures since the engine was created, for weir_free. It waits for no peer and no transfer.
@@ -107,26 +107,26 @@ pub unsafe extern "C" fn weir_metrics(engine: transfer_engine_t, metrics: *mut *
     boundary("weir_metrics", negative, || {
         // SAFETY: the contract in `ffi`.
         let answer = unsafe { output(metrics, "metrics") }?.write(null_mut());
-        let (report, mut parcel, mut rows) = (handles::get(engine)?.metrics(), Parcel::default(), Vec::new());
+        let (report, mut arena, mut rows) = (handles::get(engine)?.metrics(), Arena::default(), Vec::new());
         for (link, figures) in &report.links {
-            rows.push(row(&mut parcel, link, None, None, figures));
+            rows.push(row(&mut arena, link, None, None, figures));
         }
         for (name, nic) in &report.nics {
-            rows.push(row(&mut parcel, LinkKind::Rdma.name(), Some(name), None, &nic.figures));
+            rows.push(row(&mut arena, LinkKind::Rdma.name(), Some(name), None, &nic.figures));
         }
         for (name, peer) in &report.peers {
             rows.extend(
-                peer.links.iter().map(|(link, figures)| row(&mut parcel, link, None, Some(name), figures)),
+                peer.links.iter().map(|(link, figures)| row(&mut arena, link, None, Some(name), figures)),
             );
         }
         let head = weir_metrics_t {
             row_count: rows.len(),
-            rows: parcel.array(rows),
+            rows: arena.array(rows),
             latency_bound_count: report.latency_bounds_seconds.len(),
-            latency_bounds_seconds: parcel.array(report.latency_bounds_seconds),
+            latency_bounds_seconds: arena.array(report.latency_bounds_seconds),
             metrics_port: report.metrics_port.unwrap_or(0),
         };
-        *answer = parcel.send(head);
+        *answer = arena.send(head);
         Ok(0)
     })
 }
@@ -142,7 +142,7 @@ pub unsafe extern "C" fn weir_metrics_text(
     boundary("weir_metrics_text", negative, || {
         // SAFETY: the contract in `ffi`.
         let answer = unsafe { output(text, "text") }?.write(null_mut());
-        let (report, mut parcel) = (handles::get(engine)?.metrics(), Parcel::default());
+        let (report, mut arena) = (handles::get(engine)?.metrics(), Arena::default());
         let text = match format {
             WEIR_METRICS_JSON => report.to_json(),
             WEIR_METRICS_PROMETHEUS => report.to_prometheus(),
@@ -153,8 +153,8 @@ pub unsafe extern "C" fn weir_metrics_text(
                 ));
             }
         };
-        let head = weir_text_t { length: text.len(), text: parcel.text(text) };
-        *answer = parcel.send(head);
+        let head = weir_text_t { length: text.len(), text: arena.text(text) };
+        *answer = arena.send(head);
         Ok(0)
     })
 }

@@ -6,12 +6,12 @@ use std::ptr::null_mut;
 use ffi_support::FfiStr;
 
 use crate::base::error::Result;
+use crate::ffi::arena::Arena;
 use crate::ffi::arguments::{array, copy_notice, free_notices, notice, notices_to_c, output, request, text};
 use crate::ffi::boundary::{boundary, status};
 use crate::ffi::codes::{self, negative};
 use crate::ffi::handles;
 use crate::ffi::mooncake::{batch_id_t, notify_msg_t, transfer_engine_t, transfer_request_t};
-use crate::ffi::parcel::Parcel;
 use crate::wire::Notice;
 
 /// Either part may have any bytes. A stock peer gets what is not UTF-8 as U+FFFD.
@@ -122,17 +122,17 @@ pub unsafe extern "C" fn weir_take_notices(
     boundary("weir_take_notices", negative, || {
         // SAFETY: the contract in `ffi`.
         let answer = unsafe { output(notices, "notices") }?.write(null_mut());
-        let mut parcel = Parcel::default();
+        let mut arena = Arena::default();
         let convert = |Notice { name, text }| weir_notice_t {
             name_len: name.len(),
-            name: parcel.text(name),
+            name: arena.text(name),
             text_len: text.len(),
-            text: parcel.text(text),
+            text: arena.text(text),
         };
         let items: Vec<_> = handles::get(engine)?.take_notices().into_iter().map(convert).collect();
         if !items.is_empty() {
-            let head = weir_notices_t { count: items.len(), items: parcel.array(items) };
-            *answer = parcel.send(head);
+            let head = weir_notices_t { count: items.len(), items: arena.array(items) };
+            *answer = arena.send(head);
         }
         Ok(0)
     })

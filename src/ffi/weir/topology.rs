@@ -7,12 +7,12 @@ use ffi_support::FfiStr;
 
 use crate::base::error::Result;
 use crate::engine::find_nics;
+use crate::ffi::arena::Arena;
 use crate::ffi::arguments::{output, text};
 use crate::ffi::boundary::{boundary, status};
 use crate::ffi::codes::negative;
 use crate::ffi::handles;
 use crate::ffi::mooncake::transfer_engine_t;
-use crate::ffi::parcel::Parcel;
 use crate::wire::encode_json;
 use crate::wire::topology::{Choice, Topology};
 
@@ -59,13 +59,13 @@ unsafe fn answer_with(
     boundary(function, negative, || {
         // SAFETY: the contract in `ffi`.
         let answer = unsafe { output(answer, "topology") }?.write(null_mut());
-        let (topology, mut parcel, mut choices) = (make()?, Parcel::default(), Vec::new());
+        let (topology, mut arena, mut choices) = (make()?, Arena::default(), Vec::new());
         for (location, Choice(near, far)) in &topology.0 {
-            let location = parcel.text(location);
+            let location = arena.text(location);
             for (place, nic) in near.iter().chain(far).enumerate() {
                 choices.push(weir_nic_choice_t {
                     location,
-                    nic: parcel.text(nic),
+                    nic: arena.text(nic),
                     preferred: place < near.len(),
                 });
             }
@@ -74,11 +74,11 @@ unsafe fn answer_with(
             }
         }
         let head = weir_topology_t {
-            json: parcel.text(encode_json(&topology)),
+            json: arena.text(encode_json(&topology)),
             choice_count: choices.len(),
-            choices: parcel.array(choices),
+            choices: arena.array(choices),
         };
-        *answer = parcel.send(head);
+        *answer = arena.send(head);
         Ok(0)
     })
 }
@@ -114,14 +114,14 @@ pub unsafe extern "C" fn weir_describe_engine(
     boundary("weir_describe_engine", negative, || {
         // SAFETY: the contract in `ffi`.
         let answer = unsafe { output(info, "info") }?.write(null_mut());
-        let (overview, mut parcel) = (handles::get(engine)?.overview(), Parcel::default());
+        let (overview, mut arena) = (handles::get(engine)?.overview(), Arena::default());
         let head = weir_engine_info_t {
             rpc_port: overview.rpc_port,
             has_tcp: overview.has_tcp,
             nic_count: overview.topology.devices().len(),
-            topology: parcel.text(encode_json(&overview.topology)),
+            topology: arena.text(encode_json(&overview.topology)),
         };
-        *answer = parcel.send(head);
+        *answer = arena.send(head);
         Ok(0)
     })
 }

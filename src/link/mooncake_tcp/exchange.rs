@@ -8,17 +8,17 @@ use super::Dialect;
 use crate::base::counters::Counters;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::sys;
-use crate::flow::{Burst, Cut, Flow, LaneId, Outcome, Slice};
+use crate::flow::{Burst, Cut, Flow, Outcome, PathId, Slice};
+use crate::link::job::{Job, LinkKind, Selection, locally_unregistered, refusal, unmapped};
 use crate::link::pipe::loading::Loading;
-use crate::link::pipe::{self, switchboard::Line};
+use crate::link::pipe::{self, poller::Connection};
 use crate::link::remote::RemoteMap;
-use crate::link::transfer::{LinkKind, Selection, Transfer, locally_unregistered, refusal, unmapped};
 use crate::wire::Op;
 use crate::wire::mooncake_tcp::{ACCEPTED, REFUSED, Request};
 use crate::wire::stream::Verdict;
 
 pub struct Exchange {
-    pub lane: LaneId,
+    pub path: PathId,
     pub dialect: Dialect,
     pub opened: Instant,
     pub half_closed: bool,
@@ -30,9 +30,9 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(now: Instant, lane: LaneId, dialect: Dialect) -> Self {
+    pub fn new(now: Instant, path: PathId, dialect: Dialect) -> Self {
         Self {
-            lane,
+            path,
             dialect,
             opened: now,
             half_closed: false,
@@ -47,14 +47,14 @@ impl Exchange {
     }
 }
 
-fn request(job: &Transfer, slice: Slice, dialect: Dialect) -> Request {
+fn request(job: &Job, slice: Slice, dialect: Dialect) -> Request {
     let address = job.descriptor(slice.descriptor).remote + slice.offset;
     Request { length: slice.bytes.into(), address, op: job.op, with_status: dialect == Dialect::V2 }
 }
 
-impl Line<Exchange> {
+impl Connection<Exchange> {
     /// Adds the request for a slice that has passed the range check.
-    pub(super) fn offer(&mut self, job: &Transfer, slice: Slice) -> Cut {
+    pub(super) fn offer(&mut self, job: &Job, slice: Slice) -> Cut {
         let chunk = &mut self.state.loading.next;
         if self.state.dialect == Dialect::V1Once && chunk.remaining() > 0 {
             return Cut::Full;
@@ -69,7 +69,7 @@ impl Line<Exchange> {
     }
 
     /// Takes the burst whose slices were offered.
-    pub(super) fn post(&mut self, flow: &Flow<Transfer>, burst: Burst) {
+    pub(super) fn post(&mut self, flow: &Flow<Job>, burst: Burst) {
         let (chunk, job) = (&mut self.state.loading.next, &flow.job(&burst).job);
         if (self.state.dialect, job.op) == (Dialect::V1, Op::Write) {
             // Requests run strictly in turn, so this one's answer proves the writes before it.
@@ -80,7 +80,7 @@ impl Line<Exchange> {
     }
 
     /// Sends what is loaded, as far as the socket takes it.
-    pub(super) fn send(&mut self, now: Instant, flow: &mut Flow<Transfer>) -> Result<()> {
+    pub(super) fn send(&mut self, now: Instant, flow: &mut Flow<Job>) -> Result<()> {
         self.channel.flush()?;
         while let Some(burst) = self.state.loading.pop(now, flow, &mut self.channel) {
             self.state.awaited.push_back(burst);
@@ -90,7 +90,7 @@ impl Line<Exchange> {
     }
 
     /// Lays `incoming` out for the answer to the first awaited burst.
-    fn expect(&mut self, flow: &Flow<Transfer>) {
+    fn expect(&mut self, flow: &Flow<Job>) {
         let (burst, chunk) = (&self.state.awaited[0], &mut self.channel.incoming);
         let job = flow.job(burst);
         for (place, &slice) in burst.slices().iter().enumerate() {
@@ -119,13 +119,13 @@ impl Line<Exchange> {
         statuses.enumerate().find(|(_, status)| *status != ACCEPTED)
     }
 
-    pub(super) fn awaits_end(&self, flow: &Flow<Transfer>) -> bool {
+    pub(super) fn awaits_end(&self, flow: &Flow<Job>) -> bool {
         self.state.dialect == Dialect::V1Once
             && self.state.awaited.front().is_some_and(|burst| flow.job(burst).job.op == Op::Write)
     }
 
     /// Whether the answer to the first awaited burst is whole.
-    fn is_answered(&mut self, flow: &Flow<Transfer>) -> Result<bool> {
+    fn is_answered(&mut self, flow: &Flow<Job>) -> Result<bool> {
         let answered =
             if self.awaits_end(flow) { self.channel.has_ended()? } else { self.channel.receive_payload()? };
         if !answered {
@@ -151,7 +151,7 @@ impl Line<Exchange> {
     pub(super) fn receive(
         &mut self,
         now: Instant,
-        flow: &mut Flow<Transfer>,
+        flow: &mut Flow<Job>,
         counters: &Counters,
     ) -> Result<usize> {
         let mut retired = 0;
@@ -162,7 +162,7 @@ impl Line<Exchange> {
             if !self.is_answered(flow)? {
                 return Ok(retired);
             }
-            let Poll::Ready(stored) = self.channel.incoming.store(&self.channel.dock) else {
+            let Poll::Ready(stored) = self.channel.incoming.store(&self.channel.staging_handle) else {
                 return Ok(retired);
             };
             self.channel.incoming.clear();
@@ -178,20 +178,14 @@ impl Line<Exchange> {
         Ok(retired)
     }
 
-    pub(super) fn discard_unwanted(&mut self, flow: &Flow<Transfer>) {
+    pub(super) fn discard_unwanted(&mut self, flow: &Flow<Job>) {
         if let Some(burst) = self.state.awaited.front() {
             pipe::discard_unwanted(&mut self.channel.incoming, flow, burst, &mut self.state.outcomes);
         }
     }
 
     /// Closes the connection and retires what was out on it. Gives whether one request was to blame.
-    pub(super) fn wind_up(
-        self,
-        now: Instant,
-        flow: &mut Flow<Transfer>,
-        remote: &RemoteMap,
-        why: &Error,
-    ) -> bool {
+    pub(super) fn wind_up(self, now: Instant, flow: &mut Flow<Job>, remote: &RemoteMap, why: &Error) -> bool {
         let refused =
             self.first_odd_status().filter(|(_, status)| *status == REFUSED).map(|(place, _)| place);
         let Self { channel, mut state, .. } = self;
@@ -202,7 +196,7 @@ impl Line<Exchange> {
             // The descriptor is out of date, and each further request there would cost a connection.
             let (job, slice) = (&flow.job(&state.awaited[0]).job, state.awaited[0].slices()[place]);
             let (batch, address) = (job.batch, request(job, slice, state.dialect).address);
-            remote.fail_region_at(address, flow, state.lane, batch, &refusal(Verdict::NotRegistered));
+            remote.fail_region_at(address, flow, state.path, batch, &refusal(Verdict::NotRegistered));
         }
         // Only a close by the target shows that nothing more of these writes will land.
         let target_closed = why.kind() == ErrorKind::PeerLost && unmapped_burst.is_none();

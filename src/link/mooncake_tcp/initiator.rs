@@ -17,13 +17,13 @@ use crate::base::promise::Promise;
 use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
 use crate::directory::{Found, socket_error};
-use crate::flow::{Cut, DEADLINE_TICK, Flow, Gauges, LaneId, Turn};
-use crate::link::pipe::switchboard::Switchboard;
+use crate::flow::{Cut, DEADLINE_TICK, Flow, Gauges, PathId, Turn};
+use crate::link::job::{Job, LinkKind, Selection, no_progress};
+use crate::link::pipe::poller::Poller;
 use crate::link::pipe::{self, LIMITS, TURN_BURSTS};
 use crate::link::remote::RemoteMap;
 use crate::link::tcp::TcpPipe;
-use crate::link::transfer::{LinkKind, Selection, Transfer, no_progress};
-use crate::link::worker::{Carrier, Machine, Pace};
+use crate::link::worker::{Carrier, Pace, StateMachine};
 use crate::memory::Staging;
 
 /// After this many broken connections with no answer between them, the peer's work fails.
@@ -31,17 +31,17 @@ const BREAKS_MAX: u32 = 4;
 /// How long a first write waits for the target to close by itself.
 const CLOSE_WAIT: Duration = Duration::from_millis(50);
 
-const RELEARN_LINES: u64 = 2048;
+const RELEARN_CONNECTIONS: u64 = 2048;
 
 pub struct Initiator {
     // Before `flow`, so that connections let go of memory before their jobs end.
-    board: Switchboard<Exchange>,
-    flow: Flow<Transfer>,
-    targets: BTreeMap<LaneId, Target>,
+    poller: Poller<Exchange>,
+    flow: Flow<Job>,
+    targets: BTreeMap<PathId, Target>,
     counters: Counters,
     /// At once to one `V1Once` target.
     connections_max: usize,
-    last_line: u64,
+    last_connection: u64,
     next_tick: Option<Instant>,
 }
 
@@ -54,7 +54,7 @@ struct Target {
     /// A connection broke, so nothing is sent until that descriptor has come.
     stale: bool,
     breaks: u32,
-    lines: Vec<u64>,
+    connections: Vec<u64>,
     /// Whether it closes after one request, once that is known. If it does not, this side must close
     /// first, which keeps a local port busy for a minute.
     closes_itself: Option<bool>,
@@ -64,103 +64,105 @@ impl Initiator {
     pub fn new(settings: &Settings, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
         let gauges = Gauges { in_use: Some(Counter::StreamCreditsInUse), high_water: None };
         Ok(Self {
-            board: Switchboard::new(staging, counters.clone())?,
-            flow: Flow::new(LIMITS, settings.patience, counters.clone(), gauges)
+            poller: Poller::new(staging, counters.clone())?,
+            flow: Flow::new(LIMITS, settings.timeout, counters.clone(), gauges)
                 .over(LinkKind::MooncakeTcp, None),
             targets: BTreeMap::new(),
             counters,
             connections_max: settings.stock_connections,
-            last_line: 0,
+            last_connection: 0,
             next_tick: None,
         })
     }
 
-    /// Gives a lane its target, or a newer descriptor of it.
+    /// Gives a path its target, or a newer descriptor of it.
     pub fn attach(
         &mut self,
-        lane: LaneId,
+        path: PathId,
         address: SocketAddr,
         dialect: Dialect,
         found: &Found,
         alarm: &Promise<Error>,
     ) {
-        let (breaks, lines, closes_itself) = self
+        let (breaks, connections, closes_itself) = self
             .targets
-            .remove(&lane)
-            .map(|old| (old.breaks, old.lines, old.closes_itself))
+            .remove(&path)
+            .map(|old| (old.breaks, old.connections, old.closes_itself))
             .unwrap_or_default();
         let (remote, alarm) = (RemoteMap::new(found, None), alarm.clone());
         self.targets.insert(
-            lane,
-            Target { address, dialect, remote, alarm, stale: false, breaks, lines, closes_itself },
+            path,
+            Target { address, dialect, remote, alarm, stale: false, breaks, connections, closes_itself },
         );
-        self.flow.release(lane);
-        self.tend(lane);
+        self.flow.release(path);
+        self.tend(path);
     }
 
     /// From now on ranges are checked against this descriptor, if it is the newer one.
-    pub fn refresh(&mut self, lane: LaneId, found: &Found) {
+    pub fn refresh(&mut self, path: PathId, found: &Found) {
         if let Some(target) =
-            self.targets.get_mut(&lane).filter(|target| target.remote.asked_at < found.asked_at)
+            self.targets.get_mut(&path).filter(|target| target.remote.asked_at < found.asked_at)
         {
             target.remote = RemoteMap::new(found, None);
         }
     }
 
-    /// Fails the lane's work and closes its connections.
-    pub fn detach(&mut self, now: Instant, lane: LaneId, why: &Error) {
-        self.flow.visit(lane, |job| job.fail(why, |_, _| true));
-        self.close_all(now, lane, why);
-        self.targets.remove(&lane);
-        self.tend(lane);
+    /// Fails the path's work and closes its connections.
+    pub fn detach(&mut self, now: Instant, path: PathId, why: &Error) {
+        self.flow.visit(path, |job| job.fail(why, |_, _| true));
+        self.close_all(now, path, why);
+        self.targets.remove(&path);
+        self.tend(path);
     }
 
-    /// Opens the lane if a burst could go out on it now.
-    fn tend(&mut self, lane: LaneId) {
-        let has_room = |target: &Target| match (target.dialect, target.lines.first()) {
-            (Dialect::V1Once, _) => target.lines.len() < self.connections_max,
-            (_, line) => line
-                .map(|line| &self.board.lines[line])
-                .is_none_or(|line| line.state.loading.takes_bursts(&line.channel)),
+    /// Opens the path if a burst could go out on it now.
+    fn tend(&mut self, path: PathId) {
+        let has_room = |target: &Target| match (target.dialect, target.connections.first()) {
+            (Dialect::V1Once, _) => target.connections.len() < self.connections_max,
+            (_, connection) => connection
+                .map(|connection| &self.poller.connections[connection])
+                .is_none_or(|connection| connection.state.loading.takes_bursts(&connection.channel)),
         };
         self.flow
-            .set_open(lane, self.targets.get(&lane).is_some_and(|target| !target.stale && has_room(target)));
+            .set_open(path, self.targets.get(&path).is_some_and(|target| !target.stale && has_room(target)));
     }
 
-    /// The connection for the lane's next burst. A new one takes bytes once it is established.
-    fn line_for(&mut self, now: Instant, lane: LaneId) -> Result<u64> {
-        let target = self.targets.get_mut(&lane).expect("an open lane has a target");
-        if let Some(&line) = target.lines.first().filter(|_| target.dialect != Dialect::V1Once) {
-            return Ok(line);
+    /// The connection for the path's next burst. A new one takes bytes once it is established.
+    fn connection_for(&mut self, now: Instant, path: PathId) -> Result<u64> {
+        let target = self.targets.get_mut(&path).expect("an open path has a target");
+        if let Some(&connection) = target.connections.first().filter(|_| target.dialect != Dialect::V1Once) {
+            return Ok(connection);
         }
-        self.last_line += 1;
+        self.last_connection += 1;
         // A slow moment may have taught the wrong thing.
-        target.closes_itself.take_if(|&mut closes| !closes && self.last_line.is_multiple_of(RELEARN_LINES));
+        target
+            .closes_itself
+            .take_if(|&mut closes| !closes && self.last_connection.is_multiple_of(RELEARN_CONNECTIONS));
         let pipe = Socket::connect(target.address).and_then(|stream| {
-            sys::end_when_silent(stream.as_raw_fd(), self.flow.patience())?;
+            sys::end_when_silent(stream.as_raw_fd(), self.flow.timeout())?;
             TcpPipe::new(stream)
         });
-        let exchange = Exchange::new(now, lane, target.dialect);
-        pipe.and_then(|pipe| self.board.add(now, self.last_line, Box::new(pipe), exchange))
+        let exchange = Exchange::new(now, path, target.dialect);
+        pipe.and_then(|pipe| self.poller.add(now, self.last_connection, Box::new(pipe), exchange))
             .map_err(socket_error)?;
-        target.lines.push(self.last_line);
-        Ok(self.last_line)
+        target.connections.push(self.last_connection);
+        Ok(self.last_connection)
     }
 
     fn post(&mut self, now: Instant, turn: Turn) {
-        let lane = turn.lane;
-        let id = match self.line_for(now, lane) {
+        let path = turn.path;
+        let id = match self.connection_for(now, path) {
             Ok(id) => id,
             // Local ports and descriptors come free again, so the work waits for its deadline.
             Err(why) if why.kind() == ErrorKind::Limit => {
-                return self.note_break(now, lane, &why.with_kind(ErrorKind::Timeout));
+                return self.note_break(now, path, &why.with_kind(ErrorKind::Timeout));
             }
-            Err(why) => return self.note_break(now, lane, &why),
+            Err(why) => return self.note_break(now, path, &why),
         };
-        let (line, target) =
-            (self.board.wake(now, id).expect("the line was just found"), &self.targets[&lane]);
+        let (connection, target) =
+            (self.poller.wake(now, id).expect("the connection was just found"), &self.targets[&path]);
         let burst = self.flow.cut(now, turn, |job, slice| match target.remote.place(job, slice) {
-            Ok((_, slice)) => line.offer(job, slice),
+            Ok((_, slice)) => connection.offer(job, slice),
             Err(cut) => {
                 if matches!(cut, Cut::Hold) {
                     target.alarm.set(error!(Stale, "a remote range is not in its descriptor"));
@@ -168,146 +170,153 @@ impl Initiator {
                 cut
             }
         });
-        burst.into_iter().for_each(|burst| line.post(&self.flow, burst));
+        burst.into_iter().for_each(|burst| connection.post(&self.flow, burst));
         self.pump(now, id);
     }
 
     fn pump(&mut self, now: Instant, id: u64) {
-        let Some(line) = self.board.lines.get_mut(&id) else { return };
-        let lane = line.state.lane;
-        let target = self.targets.get_mut(&lane).expect("a line has a target");
-        let (sent, awaited_end) = (line.send(now, &mut self.flow), line.awaits_end(&self.flow));
+        let Some(connection) = self.poller.connections.get_mut(&id) else { return };
+        let path = connection.state.path;
+        let target = self.targets.get_mut(&path).expect("a connection has a target");
+        let (sent, awaited_end) = (connection.send(now, &mut self.flow), connection.awaits_end(&self.flow));
         // A refusal can still be read after sending has failed because of it.
-        match line.receive(now, &mut self.flow, &self.counters).and_then(|retired| sent.map(|()| retired)) {
+        match connection
+            .receive(now, &mut self.flow, &self.counters)
+            .and_then(|retired| sent.map(|()| retired))
+        {
             Err(why) => {
-                let had_work = !line.state.is_idle();
+                let had_work = !connection.state.is_idle();
                 let explained = self.close(now, id, &why);
                 if had_work && !explained {
-                    return self.note_break(now, lane, &why);
+                    return self.note_break(now, path, &why);
                 }
-                self.ask_again(lane, &why);
+                self.ask_again(path, &why);
             }
             Ok(retired) => {
                 target.breaks *= u32::from(retired == 0);
-                if line.state.dialect == Dialect::V1Once && line.state.is_idle() {
-                    if awaited_end && !line.state.half_closed {
+                if connection.state.dialect == Dialect::V1Once && connection.state.is_idle() {
+                    if awaited_end && !connection.state.half_closed {
                         target.closes_itself = Some(true);
                     }
-                    sys::reset_on_close(line.channel.pipe.fd());
+                    sys::reset_on_close(connection.channel.pipe.fd());
                     self.close(now, id, &error!(PeerLost, "its request is done"));
-                } else if awaited_end && line.channel.is_flushed() && !line.state.half_closed {
-                    let is_late = now >= line.state.opened + CLOSE_WAIT;
+                } else if awaited_end && connection.channel.is_flushed() && !connection.state.half_closed {
+                    let is_late = now >= connection.state.opened + CLOSE_WAIT;
                     target.closes_itself = target.closes_itself.or(is_late.then_some(false));
                     if target.closes_itself == Some(false) || is_late {
-                        line.state.half_closed = true;
-                        sys::finish_sending(line.channel.pipe.fd());
+                        connection.state.half_closed = true;
+                        sys::finish_sending(connection.channel.pipe.fd());
                     }
                 }
             }
         }
-        self.tend(lane);
+        self.tend(path);
     }
 
     /// Gives whether one request was to blame, and so not the connection.
     fn close(&mut self, now: Instant, id: u64, why: &Error) -> bool {
-        let Some(line) = self.board.remove(id) else { return false };
-        let target = self.targets.get_mut(&line.state.lane).expect("a line has a target");
-        target.lines.retain(|&other| other != id);
-        line.wind_up(now, &mut self.flow, &target.remote, why)
+        let Some(connection) = self.poller.remove(id) else { return false };
+        let target = self.targets.get_mut(&connection.state.path).expect("a connection has a target");
+        target.connections.retain(|&other| other != id);
+        connection.wind_up(now, &mut self.flow, &target.remote, why)
     }
 
-    fn close_all(&mut self, now: Instant, lane: LaneId, why: &Error) {
-        for id in self.targets.get(&lane).map(|target| target.lines.clone()).unwrap_or_default() {
+    fn close_all(&mut self, now: Instant, path: PathId, why: &Error) {
+        for id in self.targets.get(&path).map(|target| target.connections.clone()).unwrap_or_default() {
             self.close(now, id, why);
         }
     }
 
     /// The target may have gone, or may have dropped a region.
-    fn ask_again(&mut self, lane: LaneId, why: &Error) {
-        let target = self.targets.get_mut(&lane).expect("the lane has a target");
+    fn ask_again(&mut self, path: PathId, why: &Error) {
+        let target = self.targets.get_mut(&path).expect("the path has a target");
         target.stale = true;
         target.alarm.set(why.clone());
     }
 
-    fn note_break(&mut self, now: Instant, lane: LaneId, why: &Error) {
-        let target = self.targets.get_mut(&lane).expect("the lane has a target");
+    fn note_break(&mut self, now: Instant, path: PathId, why: &Error) {
+        let target = self.targets.get_mut(&path).expect("the path has a target");
         // Connections that break together are one fault.
         target.breaks += u32::from(!target.stale);
         let why = why.context(format_args!("its data port {}", target.address));
         if target.breaks >= BREAKS_MAX && why.kind() != ErrorKind::Timeout {
             target.breaks = 0;
-            self.flow.visit(lane, |job| job.fail(&why, |_, _| true));
-            self.close_all(now, lane, &why);
+            self.flow.visit(path, |job| job.fail(&why, |_, _| true));
+            self.close_all(now, path, &why);
         }
-        self.ask_again(lane, &why);
-        self.tend(lane);
+        self.ask_again(path, &why);
+        self.tend(path);
     }
 
     /// Wakes the writes that wait for the target to close, so that they see the time.
     fn tick(&mut self, now: Instant) {
         if self.next_tick.is_none_or(|tick| now >= tick) && !self.flow.is_idle() {
             self.next_tick = Some(now + DEADLINE_TICK);
-            let waiting = self
-                .board
-                .lines
-                .iter()
-                .filter(|(_, line)| line.awaits_end(&self.flow) && !line.state.half_closed);
+            let waiting =
+                self.poller.connections.iter().filter(|(_, connection)| {
+                    connection.awaits_end(&self.flow) && !connection.state.half_closed
+                });
             for id in waiting.map(|(&id, _)| id).collect::<Vec<_>>() {
-                self.board.wake(now, id);
+                self.poller.wake(now, id);
             }
         }
     }
 }
 
-impl Machine for Initiator {
+impl StateMachine for Initiator {
     fn turn(&mut self, now: Instant) -> Pace {
         self.tick(now);
-        self.board.begin_turn(now).into_iter().for_each(|id| self.pump(now, id));
+        self.poller.begin_turn(now).into_iter().for_each(|id| self.pump(now, id));
         let mut posted = 0;
         while let Some(turn) = (posted < TURN_BURSTS).then(|| self.flow.next_turn()).flatten() {
             self.post(now, turn);
             posted += 1;
         }
-        for lane in self.flow.overdue(now) {
-            let why = no_progress(Some(LinkKind::MooncakeTcp), self.flow.patience());
+        for path in self.flow.overdue(now) {
+            let why = no_progress(Some(LinkKind::MooncakeTcp), self.flow.timeout());
             // First, because the writes that closing fails would count as answers.
-            self.flow.expire(now, lane, &why);
-            self.close_all(now, lane, &why);
-            if self.targets.contains_key(&lane) {
-                self.ask_again(lane, &why);
+            self.flow.expire(now, path, &why);
+            self.close_all(now, path, &why);
+            if self.targets.contains_key(&path) {
+                self.ask_again(path, &why);
             }
-            self.tend(lane);
+            self.tend(path);
         }
-        let pace = self.board.end_turn(now, |_| true);
+        let pace = self.poller.end_turn(now, |_| true);
         if posted > 0 { Pace::Moved } else { pace.unwrap_or_else(|| Pace::asleep_with(&self.flow)) }
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
-        self.board.wake_fds()
+        self.poller.wake_fds()
     }
 
     fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {
-        for lane in self.flow.busy_lanes() {
-            let mut lines: Vec<_> =
-                self.board.lines.values_mut().filter(|line| line.state.lane == lane).collect();
-            for line in lines.iter_mut().filter(|line| !line.state.loading.is_empty()) {
-                line.state.loading.take_back(now, &mut self.flow, selection);
-                line.channel.dock.waker.wake_by_ref();
+        for path in self.flow.busy_paths() {
+            let mut connections: Vec<_> = self
+                .poller
+                .connections
+                .values_mut()
+                .filter(|connection| connection.state.path == path)
+                .collect();
+            for connection in connections.iter_mut().filter(|connection| !connection.state.loading.is_empty())
+            {
+                connection.state.loading.take_back(now, &mut self.flow, selection);
+                connection.channel.staging_handle.waker.wake_by_ref();
             }
             pipe::abandon(
                 &mut self.flow,
-                lane,
+                path,
                 selection,
                 why,
-                lines.iter_mut().map(|line| &mut line.channel),
+                connections.iter_mut().map(|connection| &mut connection.channel),
             );
-            lines.into_iter().for_each(|line| line.discard_unwanted(&self.flow));
+            connections.into_iter().for_each(|connection| connection.discard_unwanted(&self.flow));
         }
     }
 }
 
 impl Carrier for Initiator {
-    fn flow(&mut self) -> &mut Flow<Transfer> {
+    fn flow(&mut self) -> &mut Flow<Job> {
         &mut self.flow
     }
 }

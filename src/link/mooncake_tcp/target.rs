@@ -16,24 +16,24 @@ use crate::directory::gate::Visitor;
 use crate::directory::socket_error;
 use crate::link::admit::bind_remote;
 use crate::link::guest::Guest;
-use crate::link::pipe::switchboard::{Line, Switchboard};
+use crate::link::job::Selection;
+use crate::link::pipe::poller::{Connection, Poller};
 use crate::link::pipe::{CONNECTIONS_MAX, LIMITS};
 use crate::link::tcp::TcpPipe;
-use crate::link::transfer::Selection;
-use crate::link::worker::{Machine, Pace};
+use crate::link::worker::{Pace, StateMachine};
 use crate::memory::{Binding, Bindings, Chunk, RegionTable, Staging};
 use crate::wire::Op;
 use crate::wire::mooncake_tcp::{ACCEPTED, REFUSED, REQUEST_BYTES, Request};
 use crate::wire::stream::NO_HORIZON;
 
 pub struct Target {
-    board: Switchboard<Connection>,
+    poller: Poller<Caller>,
     regions: Arc<RegionTable>,
     counters: Counters,
     last_id: u64,
 }
 
-struct Connection {
+struct Caller {
     serving: Option<Serving>,
     /// A read's next bytes, until a device has given them.
     loading: Chunk,
@@ -58,24 +58,24 @@ fn unregistered() -> Error {
 
 impl Target {
     pub fn new(regions: Arc<RegionTable>, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
-        Ok(Self { board: Switchboard::new(staging, counters.clone())?, regions, counters, last_id: 0 })
+        Ok(Self { poller: Poller::new(staging, counters.clone())?, regions, counters, last_id: 0 })
     }
 
     pub fn accept(&mut self, socket: Socket, visitor: Visitor) -> Result<()> {
-        if self.board.lines.len() >= CONNECTIONS_MAX {
+        if self.poller.connections.len() >= CONNECTIONS_MAX {
             return Err(error!(Limit, "the engine already serves {CONNECTIONS_MAX} connections"));
         }
         self.last_id += 1;
         // Stock gives no name.
         let guest = Guest::arrive(&self.counters, &visitor.origin.to_string(), None);
         let (serving, loading, refused, blocked) = Default::default();
-        let connection = Connection { serving, loading, refused, blocked, guest, _visitor: visitor };
-        let add = |pipe| self.board.add(Instant::now(), self.last_id, Box::new(pipe), connection);
+        let connection = Caller { serving, loading, refused, blocked, guest, _visitor: visitor };
+        let add = |pipe| self.poller.add(Instant::now(), self.last_id, Box::new(pipe), connection);
         TcpPipe::new(socket).and_then(add).map_err(socket_error)
     }
 }
 
-impl Line<Connection> {
+impl Connection<Caller> {
     /// Gives whether there was a request.
     fn begin(&mut self, regions: &RegionTable) -> Result<bool> {
         let Some(header) = self.channel.take(REQUEST_BYTES)? else { return Ok(false) };
@@ -112,10 +112,14 @@ impl Line<Connection> {
             self.state.guest.meters().on(Some(LinkKind::MooncakeTcp)).count_served(bytes);
         }
         if request.op == Op::Read {
-            let Poll::Ready(()) = self.state.loading.load(&self.channel.dock)? else { return Ok(false) };
+            let Poll::Ready(()) = self.state.loading.load(&self.channel.staging_handle)? else {
+                return Ok(false);
+            };
             std::mem::swap(&mut self.channel.outgoing, &mut self.state.loading);
         } else if self.channel.receive_payload()? {
-            let Poll::Ready(()) = self.channel.incoming.store(&self.channel.dock)? else { return Ok(false) };
+            let Poll::Ready(()) = self.channel.incoming.store(&self.channel.staging_handle)? else {
+                return Ok(false);
+            };
             self.channel.incoming.clear();
             self.channel.heads.extend(
                 (request.with_status && request.length == 0).then_some(ACCEPTED).into_iter().flatten(),
@@ -144,38 +148,38 @@ impl Line<Connection> {
     }
 }
 
-impl Machine for Target {
+impl StateMachine for Target {
     fn turn(&mut self, now: Instant) -> Pace {
-        for id in self.board.begin_turn(now) {
-            let line = self.board.lines.get_mut(&id).expect("the line is awake");
-            if let Err(why) = line.pump(&self.regions, &self.counters) {
+        for id in self.poller.begin_turn(now) {
+            let connection = self.poller.connections.get_mut(&id).expect("the connection is awake");
+            if let Err(why) = connection.pump(&self.regions, &self.counters) {
                 // A caller that has finished sending is still owed its statuses.
-                let _ = line.channel.flush();
+                let _ = connection.channel.flush();
                 // Stock has no goodbye, so a hang-up between two requests counts as one.
-                let is_busy = line.state.serving.is_some() || !line.channel.is_flushed();
+                let is_busy = connection.state.serving.is_some() || !connection.channel.is_flushed();
                 match why.kind() {
                     ErrorKind::PeerLost if !is_busy => log::debug!("a stock peer hung up: {why}"),
                     ErrorKind::PeerLost | ErrorKind::Timeout => {
-                        line.state.guest.lose(&self.counters, is_busy, &why)
+                        connection.state.guest.lose(&self.counters, is_busy, &why)
                     }
                     _ => log::warn!("closed a stock peer's connection: {why}"),
                 }
-                self.board.remove(id);
+                self.poller.remove(id);
             }
         }
-        self.board
+        self.poller
             .end_turn(now, |connection| !connection.blocked && connection.loading.is_empty())
             .unwrap_or(Pace::Asleep(None))
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
-        self.board.wake_fds()
+        self.poller.wake_fds()
     }
 
     /// A target has no jobs, so only closed regions concern it.
     fn withdraw(&mut self, _: Instant, _: Selection, _: &Error) {
         let mut cut = Vec::new();
-        for (&id, Line { channel, state, .. }) in &mut self.board.lines {
+        for (&id, Connection { channel, state, .. }) in &mut self.poller.connections {
             if channel.outgoing.uses_closed_region() {
                 channel.outgoing.set_aside();
             }
@@ -183,6 +187,6 @@ impl Machine for Target {
                 (channel.incoming.uses_closed_region() || state.loading.uses_closed_region()).then_some(id),
             );
         }
-        cut.into_iter().for_each(|id| drop(self.board.remove(id)));
+        cut.into_iter().for_each(|id| drop(self.poller.remove(id)));
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use super::{Needs, Pipe, TURN_BYTES};
 use crate::base::error::{Error, Result, error};
 use crate::base::sys::vector;
-use crate::memory::{Chunk, Dock};
+use crate::memory::{Chunk, StagingHandle};
 use crate::wire::Op;
 
 /// Read past what is needed, so that a small frame and its payload take one call.
@@ -26,7 +26,7 @@ pub struct Channel {
     unread: std::ops::Range<usize>,
     pub incoming: Chunk,
     vectors: Vectors,
-    pub dock: Dock,
+    pub staging_handle: StagingHandle,
     /// Its peer has sat on staging blocks that others need, so the next `flush` ends the connection.
     pub evicted: bool,
     /// The kernel could not reach the user memory of `outgoing`, for a write, or of `incoming`.
@@ -66,7 +66,7 @@ fn blame(fault: &mut Option<Op>, op: Op, failure: io::Error) -> Error {
 }
 
 impl Channel {
-    pub fn new(pipe: Box<dyn Pipe>, dock: Dock) -> Self {
+    pub fn new(pipe: Box<dyn Pipe>, staging_handle: StagingHandle) -> Self {
         let (heads, outgoing, incoming) = Default::default();
         let ahead_bytes = if pipe.is_in_memory() { READ_AHEAD_IN_MEMORY_BYTES } else { READ_AHEAD_BYTES };
         Self {
@@ -79,7 +79,7 @@ impl Channel {
             unread: 0..0,
             incoming,
             vectors: Vectors::default(),
-            dock,
+            staging_handle,
             evicted: false,
             fault: None,
             sent_bytes: 0,
@@ -109,7 +109,7 @@ impl Channel {
     /// Whether it holds a staging block that only its peer can free.
     pub fn holds_block_for_peer(&self) -> bool {
         let incoming = &self.incoming;
-        self.dock.has_stages()
+        self.staging_handle.has_stages()
             && (!self.is_flushed() || incoming.remaining() > 0 && !incoming.awaits_staging())
     }
 
@@ -188,7 +188,7 @@ impl Channel {
 
     /// Fills `incoming`, and gives whether it is full.
     pub fn receive_payload(&mut self) -> Result<bool> {
-        if !self.incoming.make_room(&self.dock) {
+        if !self.incoming.make_room(&self.staging_handle) {
             return Ok(false);
         }
         self.unread.start += self.incoming.fill(&self.ahead[self.unread.clone()]);

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::STAGED_AHEAD;
 use super::channel::Channel;
 use crate::flow::{Burst, Flow, Outcome};
-use crate::link::transfer::{Selection, Transfer};
+use crate::link::job::{Job, Selection};
 use crate::memory::Chunk;
 
 #[derive(Default)]
@@ -41,9 +41,9 @@ impl Loading {
     }
 
     /// Gives a burst whose payload is now the channel's `outgoing`. Those that a device fails end here.
-    pub fn pop(&mut self, now: Instant, flow: &mut Flow<Transfer>, channel: &mut Channel) -> Option<Burst> {
+    pub fn pop(&mut self, now: Instant, flow: &mut Flow<Job>, channel: &mut Channel) -> Option<Burst> {
         loop {
-            let mut loads = self.queue.iter_mut().map(|(_, chunk)| chunk.load(&channel.dock));
+            let mut loads = self.queue.iter_mut().map(|(_, chunk)| chunk.load(&channel.staging_handle));
             let first = loads.next()?;
             loads.for_each(drop);
             let Poll::Ready(result) = first else { return None };
@@ -61,7 +61,7 @@ impl Loading {
     }
 
     /// Lets go of the memory of the jobs that `selection` touches, and gives their bursts back to the flow.
-    pub fn take_back(&mut self, now: Instant, flow: &mut Flow<Transfer>, selection: Selection) {
+    pub fn take_back(&mut self, now: Instant, flow: &mut Flow<Job>, selection: Selection) {
         let mut taken = Vec::new();
         // From the back, so that the copier does not begin the next while one is waited for.
         for (burst, chunk) in std::mem::take(&mut self.queue).into_iter().rev() {

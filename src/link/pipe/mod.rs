@@ -2,24 +2,24 @@
 
 pub mod channel;
 pub mod loading;
-pub mod switchboard;
+pub mod poller;
 
 use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::transfer::{LinkKind, Selection, Transfer, locally_unregistered};
+use super::job::{Job, LinkKind, Selection, locally_unregistered};
 use crate::base::error::Error;
-use crate::flow::{Burst, Flow, LaneId, Limits, Outcome};
+use crate::flow::{Burst, Flow, Limits, Outcome, PathId};
 use crate::memory::{BLOCK_BYTES, Chunk};
 use channel::Channel;
 
 pub const LIMITS: Limits = Limits {
-    // Connections share no queue, so the pool only has to hold every lane's share.
+    // Connections share no queue, so the pool only has to hold every path's share.
     pool_slices: u32::MAX,
-    lane_slices: 4096,
+    path_slices: 4096,
     // Fills 4 GB/s at a round trip of 2 ms, and holds a small transfer up for about as long.
-    lane_bytes: 8 << 20,
+    path_bytes: 8 << 20,
     burst_slices: 256,
     // So that a device copies a whole block at a time.
     burst_bytes: BLOCK_BYTES as u32,
@@ -31,7 +31,7 @@ pub const STAGED_AHEAD: usize = 3;
 /// That one worker serves.
 pub const CONNECTIONS_MAX: usize = 65_536;
 
-/// Over all lanes, in one turn.
+/// Over all paths, in one turn.
 pub const TURN_BURSTS: usize = 32;
 
 /// What one connection may move in one turn, which bounds how long a worker's lock is held.
@@ -96,23 +96,23 @@ pub trait Pipe: Send {
 }
 
 /// Turns the incoming payload of `burst` away from descriptors that have ended, and from closed regions.
-pub fn discard_unwanted(chunk: &mut Chunk, flow: &Flow<Transfer>, burst: &Burst, outcomes: &mut [Outcome]) {
+pub fn discard_unwanted(chunk: &mut Chunk, flow: &Flow<Job>, burst: &Burst, outcomes: &mut [Outcome]) {
     let job = flow.job(burst);
     for place in chunk.discard(|place| job.descriptor_has_ended(burst.slices()[place].descriptor)) {
         outcomes[place] = Outcome::Failed(locally_unregistered());
     }
 }
 
-/// Ends a lane's selected descriptors at once. The caller then turns incoming chunks away from them.
+/// Ends a path's selected descriptors at once. The caller then turns incoming chunks away from them.
 pub fn abandon<'a>(
-    flow: &mut Flow<Transfer>,
-    lane: LaneId,
+    flow: &mut Flow<Job>,
+    path: PathId,
     selection: Selection,
     why: &Error,
     channels: impl IntoIterator<Item = &'a mut Channel>,
 ) {
     let mut channels = Some(channels);
-    flow.visit_group(lane, selection.group(), |job| {
+    flow.visit_group(path, selection.group(), |job| {
         if selection.touches(&job.job) {
             // A task's memory may be freed the moment it is reported, so copy out of it first.
             for channel in channels.take().into_iter().flatten() {

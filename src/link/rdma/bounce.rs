@@ -5,7 +5,7 @@ use std::task::Poll;
 
 use super::nic::{MemoryRegion, Nic};
 use crate::base::error::Result;
-use crate::memory::{self, Chunk, Device, Direction, Dock, Stage};
+use crate::memory::{self, Chunk, Device, Direction, Stage, StagingHandle};
 
 const HOST_BLOCK_BYTES: u32 = 256 << 10;
 const HOST_BLOCKS_MAX: usize = 16;
@@ -35,7 +35,7 @@ pub struct BouncePool {
     index: usize,
     free: Vec<Block>,
     made: usize,
-    dock: Dock,
+    staging_handle: StagingHandle,
     /// By direction: this NIC's place in the line for a staging block.
     claims: [Option<Stage>; 2],
 }
@@ -61,8 +61,8 @@ impl Block {
 }
 
 impl BouncePool {
-    pub fn new(nic: Arc<dyn Nic>, index: usize, dock: Dock) -> Self {
-        Self { nic, index, free: Vec::new(), made: 0, dock, claims: [None, None] }
+    pub fn new(nic: Arc<dyn Nic>, index: usize, staging_handle: StagingHandle) -> Self {
+        Self { nic, index, free: Vec::new(), made: 0, staging_handle, claims: [None, None] }
     }
 
     /// `None` while all are in use.
@@ -83,14 +83,14 @@ impl BouncePool {
         }
     }
 
-    /// `None` until the dock is woken.
+    /// `None` until the staging handle is woken.
     pub fn take_for_device(
         &mut self,
         device: &Arc<dyn Device>,
         direction: Direction,
     ) -> Result<Option<Block>> {
         let claim = &mut self.claims[direction as usize];
-        let mut stage = claim.take().unwrap_or_else(|| Stage::new(&self.dock, direction));
+        let mut stage = claim.take().unwrap_or_else(|| Stage::new(&self.staging_handle, direction));
         let Poll::Ready(address) = stage.poll_block(device)? else {
             *claim = Some(stage);
             return Ok(None);

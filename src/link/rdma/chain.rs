@@ -7,9 +7,9 @@ use super::bounce::{Block, BouncePool};
 use super::nic::WorkRequest;
 use crate::base::error::Result;
 use crate::flow::{Cut, Slice};
-use crate::link::aims::{Aims, ClaimId, Conflict};
+use crate::link::job::remote_binding::{ClaimId, Conflict, RemoteBinding};
+use crate::link::job::{Job, locally_unregistered, refusal};
 use crate::link::remote::{RemoteMap, RemoteRegion};
-use crate::link::transfer::{Transfer, locally_unregistered, refusal};
 use crate::memory::{Binding, Chunk, Device, Direction, Lease};
 use crate::wire::Op;
 use crate::wire::stream::Verdict;
@@ -45,7 +45,7 @@ pub struct ChainBuilder<'a> {
     pub nic: usize,
     pub slice_max_bytes: u32,
     pub remote: &'a RemoteMap,
-    pub aims: &'a mut Aims,
+    pub remote_binding: &'a mut RemoteBinding,
     pub pool: &'a mut BouncePool,
     pub may_take_block: bool,
     /// Why the job was held, if it was.
@@ -126,7 +126,7 @@ impl Chain {
 
 impl ChainBuilder<'_> {
     #[inline]
-    pub fn offer(&mut self, job: &Transfer, slice: Slice) -> Cut {
+    pub fn offer(&mut self, job: &Job, slice: Slice) -> Cut {
         let descriptor = job.descriptor(slice.descriptor);
         let slice = Slice { bytes: slice.bytes.min(self.slice_max_bytes), ..slice };
         match self.last.keyed {
@@ -144,7 +144,7 @@ impl ChainBuilder<'_> {
     #[inline]
     fn push(
         &mut self,
-        job: &Transfer,
+        job: &Job,
         slice: Slice,
         (local_address, local_key): (u64, u32),
         remote_key: u32,
@@ -161,7 +161,7 @@ impl ChainBuilder<'_> {
         Cut::Take(slice.bytes)
     }
 
-    fn claim_and_add(&mut self, job: &Transfer, slice: Slice) -> Cut {
+    fn claim_and_add(&mut self, job: &Job, slice: Slice) -> Cut {
         self.last.keyed = None;
         // A key covers one region, so a request ends where a region does on either side.
         let (remote, slice) = match self.remote.place(job, slice) {
@@ -174,7 +174,7 @@ impl ChainBuilder<'_> {
         if self.last.claimed == Some(remote.whole.0) {
             return self.add_request(job, slice, remote);
         }
-        let claim = match self.aims.claim(remote) {
+        let claim = match self.remote_binding.claim(remote) {
             Ok(claim) => claim,
             // It may be this lane's map that is behind.
             Err(_) if self.remote.asked_at < job.submitted => {
@@ -189,7 +189,7 @@ impl ChainBuilder<'_> {
                 self.chain.claims.push((place, claim));
                 self.last.claimed = Some(remote.whole.0);
             }
-            _ => self.aims.release(claim, false),
+            _ => self.remote_binding.release(claim, false),
         }
         cut
     }
@@ -200,7 +200,7 @@ impl ChainBuilder<'_> {
     }
 
     #[inline(always)]
-    fn add_request(&mut self, job: &Transfer, slice: Slice, remote: &RemoteRegion) -> Cut {
+    fn add_request(&mut self, job: &Job, slice: Slice, remote: &RemoteRegion) -> Cut {
         if remote.is_staged {
             return self.hold(Wait::Stream { address: remote.start });
         }
@@ -236,7 +236,7 @@ impl ChainBuilder<'_> {
     /// The address, key and length that the NIC is given.
     fn bounce(
         &mut self,
-        job: &Transfer,
+        job: &Job,
         slice: Slice,
         device: Option<&Arc<dyn Device>>,
     ) -> std::result::Result<(u64, u32, u32), Cut> {

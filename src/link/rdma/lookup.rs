@@ -10,8 +10,8 @@ use super::nic::{Gid, Nic, narrow_lid};
 use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::directory::blocking::Blocking;
-use crate::wire::descriptor::decode_gid;
 use crate::wire::handshake::Handshake;
+use crate::wire::metadata::decode_gid;
 
 /// Then they are all forgotten.
 const SILENT_MAX: usize = 16_384;

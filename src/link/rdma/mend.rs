@@ -3,31 +3,31 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::Surroundings;
+use super::Context;
 use super::lookup::Lookup;
 use super::rail::{Rail, Step};
 use crate::base::error::{Result, error};
 use crate::base::panics::surviving_panic;
 use crate::base::runtime::{back_off, sleep};
 use crate::directory::Directory;
-use crate::flow::LaneId;
+use crate::flow::PathId;
 use crate::link::worker::Worker;
-use crate::wire::descriptor::Descriptor;
 use crate::wire::handshake::Handshake;
+use crate::wire::metadata::SegmentMetadata;
 use crate::wire::rpc::Kind;
 
 struct Mender {
     rail: Arc<Worker<Rail>>,
-    lane: LaneId,
+    lane: PathId,
     lookup: Lookup,
     directory: Arc<Directory>,
-    caller: Arc<Descriptor>,
+    caller: Arc<SegmentMetadata>,
 }
 
 /// `caller` is how this engine describes itself when it asks for a descriptor.
-pub fn serve(rail: &Arc<Worker<Rail>>, lookup: Lookup, around: &Surroundings, caller: &Arc<Descriptor>) {
+pub fn serve(rail: &Arc<Worker<Rail>>, lookup: Lookup, context: &Context, caller: &Arc<SegmentMetadata>) {
     let (weak, runtime, directory, caller) =
-        (Arc::downgrade(rail), around.runtime.clone(), around.directory.clone(), caller.clone());
+        (Arc::downgrade(rail), context.runtime.clone(), context.directory.clone(), caller.clone());
     let call_mender = move |lane| {
         if let Some(rail) = weak.upgrade() {
             runtime.spawn(

@@ -27,8 +27,8 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use super::job::locally_unregistered;
 use super::own::Own;
-use super::transfer::locally_unregistered;
 use super::worker::{Driven, Link, Worker};
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result, error};
@@ -39,8 +39,8 @@ use crate::directory::shares::Origin;
 use crate::directory::{Directory, Found};
 use crate::memory::{Region, Staging};
 use crate::wire::Identity;
-use crate::wire::descriptor::{Descriptor, Device, Extension, encode_gid};
 use crate::wire::handshake::{Handshake, split_nic_path};
+use crate::wire::metadata::{Device, Extension, SegmentMetadata, encode_gid};
 use crate::wire::stream::RingOffer;
 use crate::wire::topology::Topology;
 use affinity::{Side, rank};
@@ -59,7 +59,7 @@ const STREAMS_MAX: usize = 512;
 
 /// What the RDMA link borrows from its engine.
 #[derive(Clone)]
-pub struct Surroundings {
+pub struct Context {
     pub own: Arc<Own>,
     pub settings: Settings,
     pub counters: Counters,
@@ -99,11 +99,11 @@ impl Pinned {
 }
 
 impl Rdma {
-    pub fn start(Discovered { nics, topology }: Discovered, around: &Surroundings) -> Result<Self> {
+    pub fn start(Discovered { nics, topology }: Discovered, context: &Context) -> Result<Self> {
         let sysfs = Sysfs::default();
         let mut rdma = Self {
             is_surveyed: survey::is_by_node(&sysfs, &topology),
-            part_bytes: pins::part_bytes(&nics, around.settings.rdma.pin_max_bytes),
+            part_bytes: pins::part_bytes(&nics, context.settings.rdma.pin_max_bytes),
             lookups: nics.iter().cloned().map(Lookup::new).collect(),
             nics,
             rails: Vec::new(),
@@ -113,22 +113,22 @@ impl Rdma {
             serves_staged: false.into(),
             streams: Arc::default(),
         };
-        let caller = Arc::new(Descriptor {
-            name: around.own.name.clone(),
+        let caller = Arc::new(SegmentMetadata {
+            name: context.own.name.clone(),
             protocol: "rdma".into(),
-            weir: Some(Extension { identity: around.own.identity, host: None }),
+            weir: Some(Extension { identity: context.own.identity, host: None }),
             devices: rdma.devices(),
             priority_matrix: (*rdma.topology()).clone(),
-            ..Descriptor::default()
+            ..SegmentMetadata::default()
         });
         for (index, nic) in rdma.nics.iter().enumerate() {
-            let rail = Rail::new(index, nic.clone(), around)?;
+            let rail = Rail::new(index, nic.clone(), context)?;
             let rail = Worker::new("weir-rdma", rail)
                 .map_err(|why| error!(Internal, "cannot make an eventfd: {why}"))?;
             if let Some(node) = nic.info().numa_node {
                 rail.keep_on(&sysfs.cpus_of(node));
             }
-            mend::serve(&rail, rdma.lookups[index].clone(), around, &caller);
+            mend::serve(&rail, rdma.lookups[index].clone(), context, &caller);
             rdma.rails.push(rail);
         }
         Ok(rdma)
@@ -227,12 +227,12 @@ impl Rdma {
     }
 
     /// For a peer that has no fan yet: a NIC whose port is up, and the peer's of that name, or its first.
-    pub fn first_path(&self, peer: &Descriptor, turn: usize) -> Option<(usize, String)> {
+    pub fn first_path(&self, peer: &SegmentMetadata, turn: usize) -> Option<(usize, String)> {
         let ours: Vec<_> = self.nics().map(|nic| nic.name.as_str()).collect();
         let theirs: Vec<_> = peer.devices.iter().map(|device| device.name.as_str()).collect();
         let any = |names| Side::new(names, &Topology::default(), 0);
-        let mut pairs = rank(&any(&ours), &any(&theirs), turn).into_iter().flatten();
-        pairs.find(|&(near, _)| self.nics[near].is_active()).map(|(near, far)| (near, theirs[far].into()))
+        let mut qps = rank(&any(&ours), &any(&theirs), turn).into_iter().flatten();
+        qps.find(|&(near, _)| self.nics[near].is_active()).map(|(near, far)| (near, theirs[far].into()))
     }
 
     pub fn take_up_ring(&self, far: &RingOffer) -> Result<(Rings, RingOffer)> {
@@ -247,7 +247,7 @@ impl Rdma {
 
     /// Brings the paths to a peer up to date with a descriptor that was fetched anyway.
     pub fn refresh(&self, found: &Found) {
-        let peer = &found.descriptor;
+        let peer = &found.metadata;
         let keys: Vec<_> = peer.devices.iter().map(|device| PathKey::new(peer, &device.name)).collect();
         for rail in &self.rails {
             let _ = rail.with(|rail| keys.iter().try_for_each(|key| rail.refresh(key, found)));

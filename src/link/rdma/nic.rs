@@ -47,7 +47,7 @@ pub trait Nic: Send + Sync {
     ) -> Result<Box<dyn MemoryRegion>>;
 
     /// Creates a completion queue. The first that is open takes the device's events, and others only wake-ups.
-    fn open_queues(&self, depth: u32) -> Result<Box<dyn CompletionQueue>>;
+    fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>>;
 
     /// Whether the port is up now.
     fn is_active(&self) -> bool {
@@ -165,7 +165,7 @@ pub enum Event {
     /// The same, of another completion queue on the device.
     OtherQueueOverrun,
     /// This queue pair has moved to the error state.
-    PairFailed(u32),
+    QpFailed(u32),
     PortDown,
     PortUp,
     DeviceFailed,
@@ -181,25 +181,25 @@ pub trait CompletionQueue: Send {
     fn depth(&self) -> u32;
 
     /// Creates a queue pair that allows remote reads and writes, ready for `connect`.
-    fn create_pair(&mut self, depth: u32) -> Result<QueuePair>;
+    fn create_qp(&mut self, depth: u32) -> Result<QueuePair>;
 
-    /// Takes the pair to ready-to-send.
-    fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()>;
+    /// Takes the QP to ready-to-send.
+    fn connect(&mut self, qp: u32, far: &FarEnd) -> Result<()>;
 
     /// Posts `chain` in order and signals only its last request. A request that fails always completes.
     ///
     /// # Safety
-    /// The NIC may use each local range until that request, or a later one of this pair, has
-    /// completed, or the pair has been destroyed.
-    unsafe fn post(&mut self, pair: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost>;
+    /// The NIC may use each local range until that request, or a later one of this QP, has
+    /// completed, or the QP has been destroyed.
+    unsafe fn post(&mut self, qp: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost>;
 
-    /// Moves the pair to the error state, which flushes what it holds.
-    fn fail_pair(&mut self, pair: u32) -> Result<()>;
+    /// Moves the QP to the error state, which flushes what it holds.
+    fn fail_qp(&mut self, qp: u32) -> Result<()>;
 
-    /// Afterwards the NIC does nothing more for the pair, but its completions may still be queued.
-    fn destroy_pair(&mut self, pair: u32) -> Result<()>;
+    /// Afterwards the NIC does nothing more for the QP, but its completions may still be queued.
+    fn destroy_qp(&mut self, qp: u32) -> Result<()>;
 
-    /// Destroys every pair, and replaces the completion queue with an empty one. The wake fds stay, and
+    /// Destroys every QP, and replaces the completion queue with an empty one. The wake fds stay, and
     /// so does the taking of the device's events. After a failure it may be called again.
     fn rebuild(&mut self) -> Result<()>;
 

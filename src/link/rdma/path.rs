@@ -17,8 +17,8 @@ use crate::flow::{Burst, Spare};
 use crate::link::remote::RemoteMap;
 use crate::link::spread::Gauge;
 use crate::wire::Identity;
-use crate::wire::descriptor::{Descriptor, Device};
 use crate::wire::handshake::{nic_path, split_nic_path};
+use crate::wire::metadata::{Device, SegmentMetadata};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PathKey {
@@ -41,14 +41,14 @@ pub struct Path {
 /// The queue pairs of one attempt. They carry both sides' transfers; this side posts on the first.
 pub struct Endpoint {
     pub attempt: u64,
-    pub pairs: Vec<u32>,
-    /// Whom the pairs are connected to, once they are.
+    pub qps: Vec<u32>,
+    /// Whom the QPs are connected to, once they are.
     pub far: Option<Far>,
-    /// The peer's pairs that already send to these, if its request was answered without connecting.
+    /// The peer's QPs that already send to these, if its request was answered without connecting.
     pub promised_to: Option<Vec<u32>>,
-    /// A request from the peer has been answered with these pairs.
+    /// A request from the peer has been answered with these QPs.
     pub answered: bool,
-    /// The peer's pairs are known to be connected too.
+    /// The peer's QPs are known to be connected too.
     pub ready: bool,
     /// Posted and not retired, oldest first.
     pub chains: VecDeque<(Burst, Chain)>,
@@ -66,7 +66,7 @@ pub struct Endpoint {
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Far {
-    pub pairs: Vec<u32>,
+    pub qps: Vec<u32>,
     pub attempt: u64,
     /// The epoch that the peer holds this engine to.
     pub epoch: u64,
@@ -88,8 +88,8 @@ pub struct Route {
     pub name: String,
     pub address: SocketAddr,
     /// How many queue pairs to offer.
-    pub pairs: usize,
-    /// A stock peer cannot tell that this side has closed its pairs, so it is given new ones unasked.
+    pub qps: usize,
+    /// A stock peer cannot tell that this side has closed its QPs, so it is given new ones unasked.
     pub owes_handshake: bool,
     pub device: Device,
     pub remote: RemoteMap,
@@ -114,7 +114,7 @@ pub struct Route {
 }
 
 impl PathKey {
-    pub fn new(peer: &Descriptor, device: &str) -> Self {
+    pub fn new(peer: &SegmentMetadata, device: &str) -> Self {
         Self { nic_path: nic_path(peer.rdma_name(), device), identity: peer.identity() }
     }
 

@@ -7,8 +7,8 @@ use crate::base::allocation;
 use crate::base::error::{Error, Result};
 use crate::base::sync::lock;
 use crate::flow::{Count, Tracked};
+use crate::link::job::{Descriptor, Job, Outcomes};
 use crate::link::seal::HoldId;
-use crate::link::transfer::{Descriptor, Outcomes, Transfer};
 use crate::memory::Bindings;
 
 /// So that a lane that runs dry finds pieces on the others that have not begun.
@@ -20,7 +20,7 @@ const PIECES_MAX: u64 = 1024;
 /// What the dealer knows about a job's memory.
 pub trait Sorting {
     /// Which lanes suit the descriptor from `offset` on, as a small number.
-    fn class_of(&mut self, job: &Transfer, descriptor: &Descriptor, offset: u64) -> usize;
+    fn class_of(&mut self, job: &Job, descriptor: &Descriptor, offset: u64) -> usize;
     /// Whether the target is known to take the whole range. If not, it must be refused whole.
     fn may_cut(&self, descriptor: &Descriptor) -> bool;
 }
@@ -97,20 +97,20 @@ impl Outcomes for Joiner {
 
 struct Piece {
     class: usize,
-    job: Transfer,
+    job: Job,
     bytes: u64,
     has_part: bool,
 }
 
 impl Piece {
-    fn new(class: usize, whole: &Transfer, room: usize) -> Result<Self> {
-        let job = Transfer {
+    fn new(class: usize, whole: &Job, room: usize) -> Result<Self> {
+        let job = Job {
             peer_name: whole.peer_name.clone(),
             peer_meters: whole.peer_meters.clone(),
             descriptors: allocation::with_capacity(room)?,
             bindings: Bindings::default(),
             outcomes: whole.outcomes.clone(),
-            aims: whole.aims().clone().into(),
+            remote_binding: whole.remote_binding().clone().into(),
             ticket: None,
             part: None,
             ..*whole
@@ -118,7 +118,7 @@ impl Piece {
         Ok(Self { class, job, bytes: 0, has_part: false })
     }
 
-    fn add(&mut self, whole: &Transfer, descriptor: &Descriptor, offset: u64, length: u64) -> Result<()> {
+    fn add(&mut self, whole: &Job, descriptor: &Descriptor, offset: u64, length: u64) -> Result<()> {
         let (local, remote) = (descriptor.local + offset, descriptor.remote + offset);
         let binding = self.job.bindings.adopt(&whole.bindings, descriptor.binding, local, length)?;
         self.bytes = self.bytes.saturating_add(length);
@@ -131,10 +131,10 @@ impl Piece {
 /// Gives pieces of about `piece_bytes`, each of one class, with that class. A job that has been touched, or
 /// whose pieces there is no memory for, stays whole.
 pub fn split(
-    tracked: Tracked<Transfer>,
+    tracked: Tracked<Job>,
     piece_bytes: u64,
     sorting: &mut impl Sorting,
-) -> Vec<(usize, Tracked<Transfer>)> {
+) -> Vec<(usize, Tracked<Job>)> {
     let whole = &tracked.job;
     let Some(Ok(pieces)) = tracked.is_untouched().then(|| pieces_of(whole, piece_bytes, sorting)) else {
         return vec![(sorting.class_of(whole, &whole.descriptors[0], 0), tracked)];
@@ -143,7 +143,7 @@ pub fn split(
     classes.into_iter().zip(tracked.give_way_to(jobs)).collect()
 }
 
-fn pieces_of(whole: &Transfer, piece_bytes: u64, sorting: &mut impl Sorting) -> Result<Vec<Piece>> {
+fn pieces_of(whole: &Job, piece_bytes: u64, sorting: &mut impl Sorting) -> Result<Vec<Piece>> {
     // `open` has, by class, the place of the piece that is being filled.
     let (mut pieces, mut open, mut parts) = (Vec::<Piece>::new(), Vec::new(), BTreeMap::new());
     for descriptor in &whole.descriptors {

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::link::transfer::{COPY_TIME, Transfer};
+use crate::link::job::{COPY_TIME, Job};
 
 /// How long after it is sent a write may land. With `COPY_TIME`, it keeps a cancel under 1 s.
 const LIFETIME: Duration = Duration::from_millis(600);
@@ -62,7 +62,7 @@ impl Expiries {
         self.window_bytes.saturating_sub(self.flying_bytes)
     }
 
-    pub fn stamp(&mut self, now: Instant, job: &Transfer, bytes: u64) -> Stamp {
+    pub fn stamp(&mut self, now: Instant, job: &Job, bytes: u64) -> Stamp {
         let expires_at = job.cutoff().map_or(now + LIFETIME, |cutoff| cutoff.min(now + LIFETIME));
         self.flying_bytes += bytes;
         let (expiry_us, void_at) = (self.clock_at(expires_at), expires_at + COPY_TIME);

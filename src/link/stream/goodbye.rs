@@ -37,7 +37,8 @@ mod tests {
         let wake_ups = WakeUps::new(Staging::new(2 << 20, &Counters::default())).unwrap();
         for (unsent, expected) in [(&[][..], &[GOODBYE][..]), (&[2, 0], &[])] {
             let socket = Socket::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
-            let mut channel = Channel::new(Box::new(TcpPipe::new(socket).unwrap()), wake_ups.dock(0));
+            let mut channel =
+                Channel::new(Box::new(TcpPipe::new(socket).unwrap()), wake_ups.staging_handle(0));
             channel.heads.extend(unsent);
             say(&mut channel);
             drop(channel);

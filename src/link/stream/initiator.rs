@@ -14,15 +14,13 @@ use super::{goodbye, next_frame};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
-use crate::flow::{Burst, Cut, Flow, Gauges, LaneId, Limits, Outcome, Slice, Turn};
+use crate::flow::{Burst, Cut, Flow, Gauges, Limits, Outcome, PathId, Slice, Turn};
+use crate::link::job::{Job, LinkKind, Selection, locally_unregistered, no_progress, refusal, unmapped};
 use crate::link::pipe::loading::Loading;
-use crate::link::pipe::switchboard::{Line, Switchboard};
+use crate::link::pipe::poller::{Connection, Poller};
 use crate::link::pipe::{self, LIMITS, STAGED_AHEAD, TURN_BURSTS};
 use crate::link::seal::Unsealed;
-use crate::link::transfer::{
-    LinkKind, Selection, Transfer, locally_unregistered, no_progress, refusal, unmapped,
-};
-use crate::link::worker::{Carrier, Machine, Pace};
+use crate::link::worker::{Carrier, Pace, StateMachine};
 use crate::memory::{Chunk, Staging};
 use crate::wire::stream::{self as wire, ENTRIES_MAX, Kind, Verdict};
 use crate::wire::{Identity, Notice, Op};
@@ -31,13 +29,13 @@ const _: () = assert!(
     LIMITS.burst_bytes as u64 <= wire::PAYLOAD_MAX_BYTES && LIMITS.burst_slices as usize <= ENTRIES_MAX
 );
 
-const _: () = assert!(LIMITS.lane_slices as u64 <= wire::UNANSWERED_MAX);
+const _: () = assert!(LIMITS.path_slices as u64 <= wire::UNANSWERED_MAX);
 
 /// What a small transfer may have to wait behind. It keeps a device busy, and the wire as well.
 const QUEUED_BYTES: u64 = (STAGED_AHEAD as u64 + 1) * LIMITS.burst_bytes as u64;
 /// About what one core sends. So much more may be out for each microsecond of a round trip, up to the limit.
-const PATH_BYTES_PER_MICROSECOND: u64 = 4096;
-const PATH_MAX_BYTES: u64 = 60 << 20;
+const WIRE_BYTES_PER_MICROSECOND: u64 = 4096;
+const WIRE_MAX_BYTES: u64 = 60 << 20;
 
 /// Of the first request of a part that others wait for.
 const LEADING_BYTES: u32 = 4096;
@@ -51,14 +49,14 @@ pub type Delivery = Promise<Result<()>>;
 
 pub struct Initiator {
     // Before `flow`, so that connections let go of memory before their jobs end.
-    board: Switchboard<Connection>,
-    flow: Flow<Transfer>,
+    poller: Poller<Stream>,
+    flow: Flow<Job>,
     /// Only the engine that a write went to can seal it, and not whoever has the name next.
-    unsealed: Unsealed<(LaneId, Identity)>,
+    unsealed: Unsealed<(PathId, Identity)>,
     counters: Counters,
 }
 
-struct Connection {
+struct Stream {
     target: Identity,
     expiries: Expiries,
     /// A write is held until the window has room.
@@ -71,10 +69,10 @@ struct Connection {
     /// Reads that have arrived, and are on their way to a device.
     storing: VecDeque<(Burst, Vec<Outcome>, Chunk)>,
     notices: VecDeque<(Notice, Delivery)>,
-    /// Submits of which a part is held here until another lane has their horizon.
+    /// Submits of which a part is held here until another path has their horizon.
     held: Vec<Parts>,
     alarm: Promise<Error>,
-    path_bytes: u64,
+    wire_bytes: u64,
     /// Reads and writes sent so far, and answered.
     requests: u64,
     answers: u64,
@@ -93,30 +91,30 @@ struct Sent {
     stamp: Option<Stamp>,
 }
 
-fn path_bytes(round_trip: Duration) -> u64 {
-    (round_trip.as_micros() as u64).saturating_mul(PATH_BYTES_PER_MICROSECOND).min(PATH_MAX_BYTES)
+fn wire_bytes(round_trip: Duration) -> u64 {
+    (round_trip.as_micros() as u64).saturating_mul(WIRE_BYTES_PER_MICROSECOND).min(WIRE_MAX_BYTES)
 }
 
 impl Initiator {
-    pub fn new(patience: Duration, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
+    pub fn new(timeout: Duration, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
         let gauges = Gauges { in_use: Some(Counter::StreamCreditsInUse), high_water: None };
         let flow =
-            Flow::new(Limits { lane_bytes: QUEUED_BYTES, ..LIMITS }, patience, counters.clone(), gauges);
+            Flow::new(Limits { path_bytes: QUEUED_BYTES, ..LIMITS }, timeout, counters.clone(), gauges);
         Ok(Self {
-            board: Switchboard::new(staging, counters.clone())?,
+            poller: Poller::new(staging, counters.clone())?,
             flow,
             unsealed: Unsealed::default(),
             counters,
         })
     }
 
-    /// Gives a lane its connection. `alarm` is set when that ends.
+    /// Gives a path its connection. `alarm` is set when that ends.
     ///
     /// Work that was out on the last one is sent again, so the target must have confirmed that it closed that.
-    pub fn connect(&mut self, lane: LaneId, welcomed: Welcomed, alarm: Promise<Error>) {
+    pub fn connect(&mut self, path: PathId, welcomed: Welcomed, alarm: Promise<Error>) {
         let Welcomed { pipe, identity, horizon, .. } = welcomed;
-        self.unsealed.seal((lane, identity));
-        let connection = Connection {
+        self.unsealed.seal((path, identity));
+        let stream = Stream {
             target: identity,
             expiries: Expiries::new(Instant::now()),
             is_window_full: false,
@@ -127,42 +125,44 @@ impl Initiator {
             notices: VecDeque::new(),
             held: Vec::new(),
             alarm: alarm.clone(),
-            path_bytes: path_bytes(pipe.round_trip()),
+            wire_bytes: wire_bytes(pipe.round_trip()),
             requests: 0,
             answers: 0,
             horizon,
         };
         let (link, nic) = (pipe.kind(), pipe.nic().map(str::to_owned));
-        match self.board.add(Instant::now(), lane, pipe, connection) {
+        match self.poller.add(Instant::now(), path, pipe, stream) {
             Ok(()) => {
-                self.flow.set_link(lane, Some(link), nic.as_deref());
-                self.flow.set_open(lane, true);
+                self.flow.set_link(path, Some(link), nic.as_deref());
+                self.flow.set_open(path, true);
             }
             Err(why) => alarm.set(error!(Internal, "cannot watch the connection: {why}")),
         }
     }
 
-    /// Closes the lane's connection. Its work waits for the next one.
-    pub fn disconnect(&mut self, now: Instant, lane: LaneId, why: &Error) {
-        let Some(Line { mut channel, state: mut connection, .. }) = self.board.remove(lane) else { return };
-        connection.leave_unsealed(now, lane, &self.flow, Selection::All, &mut self.unsealed);
-        let culprit = channel.faulty_burst(connection.awaited.len());
+    /// Closes the path's connection. Its work waits for the next one.
+    pub fn disconnect(&mut self, now: Instant, path: PathId, why: &Error) {
+        let Some(Connection { mut channel, state: mut stream, .. }) = self.poller.remove(path) else {
+            return;
+        };
+        stream.leave_unsealed(now, path, &self.flow, Selection::All, &mut self.unsealed);
+        let culprit = channel.faulty_burst(stream.awaited.len());
         goodbye::say(&mut channel);
         drop(channel);
-        self.flow.set_open(lane, false);
-        self.flow.release(lane);
-        self.flow.set_link(lane, None, None);
-        connection.loading.take_back(now, &mut self.flow, Selection::All);
+        self.flow.set_open(path, false);
+        self.flow.release(path);
+        self.flow.set_link(path, None, None);
+        stream.loading.take_back(now, &mut self.flow, Selection::All);
         // Every copy stops before any descriptor ends.
-        let unstored: Vec<Burst> = connection.storing.into_iter().rev().map(|(burst, ..)| burst).collect();
+        let unstored: Vec<Burst> = stream.storing.into_iter().rev().map(|(burst, ..)| burst).collect();
         unstored.into_iter().for_each(|burst| self.flow.retire(now, burst, |_| Outcome::Again));
-        for (place, awaited) in connection.awaited.into_iter().enumerate() {
+        for (place, awaited) in stream.awaited.into_iter().enumerate() {
             match awaited {
                 Awaited::Burst(burst, _) => {
                     // A write that was never answered may have landed in a region that has been replaced since.
                     let job = self.flow.job_mut(&burst);
                     if job.horizon & wire::HORIZON_OF_REQUEST != 0 {
-                        job.horizon = if job.op == Op::Write { connection.horizon } else { wire::NO_HORIZON };
+                        job.horizon = if job.op == Op::Write { stream.horizon } else { wire::NO_HORIZON };
                     }
                     self.flow.retire(now, burst, |_| {
                         if culprit == Some(place) { Outcome::Failed(unmapped()) } else { Outcome::Again }
@@ -172,31 +172,35 @@ impl Initiator {
                 Awaited::Notice(delivery) => delivery.set(Err(why.clone())),
             }
         }
-        connection.notices.iter().for_each(|(_, delivery)| delivery.set(Err(why.clone())));
-        connection.alarm.set(why.clone());
+        stream.notices.iter().for_each(|(_, delivery)| delivery.set(Err(why.clone())));
+        stream.alarm.set(why.clone());
     }
 
-    /// Gives a connection that runs over RDMA a new alarm. `false` if the lane has no such connection.
-    pub fn renew_alarm(&mut self, lane: LaneId, alarm: &Promise<Error>) -> bool {
-        let line = self.board.lines.get_mut(&lane).filter(|line| line.channel.pipe.kind() == LinkKind::Rdma);
-        line.map(|line| line.state.alarm = alarm.clone()).is_some()
+    /// Gives a connection that runs over RDMA a new alarm. `false` if the path has no such connection.
+    pub fn renew_alarm(&mut self, path: PathId, alarm: &Promise<Error>) -> bool {
+        let connection = self
+            .poller
+            .connections
+            .get_mut(&path)
+            .filter(|connection| connection.channel.pipe.kind() == LinkKind::Rdma);
+        connection.map(|connection| connection.state.alarm = alarm.clone()).is_some()
     }
 
     /// As `disconnect`, unless that would fail a notice. Gives whether it did.
-    pub fn disconnect_between_notices(&mut self, now: Instant, lane: LaneId, why: &Error) -> bool {
-        let has_notices = self.board.lines.get(&lane).is_some_and(|Line { state, .. }| {
+    pub fn disconnect_between_notices(&mut self, now: Instant, path: PathId, why: &Error) -> bool {
+        let has_notices = self.poller.connections.get(&path).is_some_and(|Connection { state, .. }| {
             !state.notices.is_empty()
                 || state.awaited.iter().any(|awaited| matches!(awaited, Awaited::Notice(_)))
         });
         if !has_notices {
-            self.disconnect(now, lane, why);
+            self.disconnect(now, path, why);
         }
         !has_notices
     }
 
-    /// `None` if the lane has no connection. A notice whose delivery is dropped before its turn is not sent.
-    pub fn notify(&mut self, now: Instant, lane: LaneId, notice: &Notice) -> Option<Delivery> {
-        let notices = &mut self.board.wake(now, lane)?.state.notices;
+    /// `None` if the path has no connection. A notice whose delivery is dropped before its turn is not sent.
+    pub fn notify(&mut self, now: Instant, path: PathId, notice: &Notice) -> Option<Delivery> {
+        let notices = &mut self.poller.wake(now, path)?.state.notices;
         let delivery = Delivery::default();
         while notices.pop_front_if(|(_, delivery)| delivery.is_abandoned()).is_some() {}
         if notices.len() < NOTICES_MAX {
@@ -208,32 +212,32 @@ impl Initiator {
         Some(delivery)
     }
 
-    /// Runs `step` on a lane's connection, and closes the connection if that fails.
-    fn on_line(
+    /// Runs `step` on a path's connection, and closes the connection if that fails.
+    fn on_connection(
         &mut self,
         now: Instant,
-        lane: LaneId,
-        step: impl FnOnce(&mut Line<Connection>, &mut Flow<Transfer>, &Counters) -> Result<()>,
+        path: PathId,
+        step: impl FnOnce(&mut Connection<Stream>, &mut Flow<Job>, &Counters) -> Result<()>,
     ) {
-        let Some(line) = self.board.lines.get_mut(&lane) else { return };
-        let result = step(line, &mut self.flow, &self.counters);
+        let Some(connection) = self.poller.connections.get_mut(&path) else { return };
+        let result = step(connection, &mut self.flow, &self.counters);
         if !self.unsealed.is_empty() {
-            self.unsealed.seal_below((lane, line.state.target), line.state.answers);
+            self.unsealed.seal_below((path, connection.state.target), connection.state.answers);
         }
         match result {
-            Ok(()) => self.flow.set_open(lane, line.state.loading.takes_bursts(&line.channel)),
-            Err(why) => self.disconnect(now, lane, &why),
+            Ok(()) => self.flow.set_open(path, connection.state.loading.takes_bursts(&connection.channel)),
+            Err(why) => self.disconnect(now, path, &why),
         }
     }
 }
 
 impl Drop for Initiator {
     fn drop(&mut self) {
-        self.board.lines.values_mut().for_each(|line| goodbye::say(&mut line.channel));
+        self.poller.connections.values_mut().for_each(|connection| goodbye::say(&mut connection.channel));
     }
 }
 
-impl Connection {
+impl Stream {
     fn wants_data(&self) -> bool {
         self.storing.len() < STAGED_AHEAD
     }
@@ -246,10 +250,10 @@ impl Connection {
     fn leave_unsealed(
         &self,
         now: Instant,
-        lane: LaneId,
-        flow: &Flow<Transfer>,
+        path: PathId,
+        flow: &Flow<Job>,
         selection: Selection,
-        unsealed: &mut Unsealed<(LaneId, Identity)>,
+        unsealed: &mut Unsealed<(PathId, Identity)>,
     ) {
         // A region can close between this look and the next, and a hold harms no batch that does not fail.
         let selection =
@@ -262,13 +266,13 @@ impl Connection {
             if let Some(stamp) = stamp.as_ref().filter(|stamp| now < stamp.void_at)
                 && selection.touches(&flow.job(burst).job)
             {
-                unsealed.add((lane, self.target), number, &flow.job(burst).job, stamp.void_at);
+                unsealed.add((path, self.target), number, &flow.job(burst).job, stamp.void_at);
             }
         }
     }
 }
 
-impl Line<Connection> {
+impl Connection<Stream> {
     fn send_notices(&mut self) -> Result<()> {
         self.channel.flush()?;
         while let Some((notice, delivery)) = self.state.notices.pop_front_if(|_| self.channel.takes_frames())
@@ -281,13 +285,13 @@ impl Line<Connection> {
         Ok(())
     }
 
-    fn post(&mut self, now: Instant, flow: &mut Flow<Transfer>, turn: Turn) -> Result<()> {
-        flow.allow_for_path(&turn, self.state.path_bytes);
+    fn post(&mut self, now: Instant, flow: &mut Flow<Job>, turn: Turn) -> Result<()> {
+        flow.allow_for_wire(&turn, self.state.wire_bytes);
         let job = &flow.job_of(&turn).job;
         let window = if job.op == Op::Write { self.state.window_room() } else { u64::MAX };
         self.state.is_window_full |= window == 0;
         let (is_too_late, part) = (job.is_past_cutoff(now), job.part.as_ref());
-        let clearance = part.map_or(Clearance::Go, |part| part.clearance(&self.channel.dock.waker));
+        let clearance = part.map_or(Clearance::Go, |part| part.clearance(&self.channel.staging_handle.waker));
         self.state.held.extend(part.filter(|_| clearance == Clearance::Wait).map(|part| part.parts.clone()));
         let chunk = &mut self.state.loading.next;
         let mut room = if clearance == Clearance::Lead { LEADING_BYTES } else { u32::MAX };
@@ -311,14 +315,14 @@ impl Line<Connection> {
         self.send_loaded(now, flow)
     }
 
-    fn send_loaded(&mut self, now: Instant, flow: &mut Flow<Transfer>) -> Result<()> {
+    fn send_loaded(&mut self, now: Instant, flow: &mut Flow<Job>) -> Result<()> {
         while let Some(burst) = self.state.loading.pop(now, flow, &mut self.channel) {
             self.send(now, flow, burst)?;
         }
         Ok(())
     }
 
-    fn send(&mut self, now: Instant, flow: &mut Flow<Transfer>, burst: Burst) -> Result<()> {
+    fn send(&mut self, now: Instant, flow: &mut Flow<Job>, burst: Burst) -> Result<()> {
         let job = flow.job_mut(&burst);
         let shared = job.part.as_ref().and_then(|part| part.parts.horizon());
         job.horizon = job.horizon.min(shared.unwrap_or(wire::HORIZON_OF_REQUEST | self.state.requests));
@@ -339,7 +343,7 @@ impl Line<Connection> {
         if self.channel.takes_frames() && !keeps_target_waiting { Ok(()) } else { self.channel.flush() }
     }
 
-    fn receive(&mut self, now: Instant, flow: &mut Flow<Transfer>, counters: &Counters) -> Result<()> {
+    fn receive(&mut self, now: Instant, flow: &mut Flow<Job>, counters: &Counters) -> Result<()> {
         loop {
             self.retire_stored(now, flow, counters);
             if !self.state.wants_data() || self.state.receiving.is_none() && !self.begin_reply(flow)? {
@@ -354,7 +358,7 @@ impl Line<Connection> {
     }
 
     /// Gives whether there was a reply.
-    fn begin_reply(&mut self, flow: &mut Flow<Transfer>) -> Result<bool> {
+    fn begin_reply(&mut self, flow: &mut Flow<Job>) -> Result<bool> {
         let Some((header, body)) = next_frame(&mut self.channel)? else { return Ok(false) };
         let verdicts: Vec<Verdict> = body.iter().map(|&code| Verdict::decode(code)).collect();
         // The last request cannot have been served while a part of it is still here.
@@ -401,7 +405,7 @@ impl Line<Connection> {
         Ok(true)
     }
 
-    fn end_reply(&mut self, now: Instant, flow: &mut Flow<Transfer>, counters: &Counters) {
+    fn end_reply(&mut self, now: Instant, flow: &mut Flow<Job>, counters: &Counters) {
         let (Some(outcomes), Some(Awaited::Burst(burst, _))) =
             (self.state.receiving.take(), self.state.awaited.pop_front())
         else {
@@ -419,10 +423,10 @@ impl Line<Connection> {
         self.channel.pipe.kind().retire(now, flow, counters, burst, &outcomes);
     }
 
-    fn retire_stored(&mut self, now: Instant, flow: &mut Flow<Transfer>, counters: &Counters) {
+    fn retire_stored(&mut self, now: Instant, flow: &mut Flow<Job>, counters: &Counters) {
         for _ in 0..self.state.storing.len() {
             let (burst, mut outcomes, mut chunk) = self.state.storing.pop_front().expect("it was counted");
-            let Poll::Ready(stored) = chunk.store(&self.channel.dock) else {
+            let Poll::Ready(stored) = chunk.store(&self.channel.staging_handle) else {
                 self.state.storing.push_back((burst, outcomes, chunk));
                 continue;
             };
@@ -433,10 +437,10 @@ impl Line<Connection> {
     }
 
     /// Stops the device copies that `selection` may concern, before any descriptor ends.
-    fn recall(&mut self, now: Instant, flow: &mut Flow<Transfer>, selection: Selection) {
+    fn recall(&mut self, now: Instant, flow: &mut Flow<Job>, selection: Selection) {
         if !self.state.loading.is_empty() {
             self.state.loading.take_back(now, flow, selection);
-            self.channel.dock.waker.wake_by_ref();
+            self.channel.staging_handle.waker.wake_by_ref();
         }
         let storing = self.state.storing.iter_mut().rev();
         storing
@@ -444,7 +448,7 @@ impl Line<Connection> {
             .for_each(|(.., chunk)| chunk.recall());
     }
 
-    fn discard_unwanted(&mut self, flow: &Flow<Transfer>) {
+    fn discard_unwanted(&mut self, flow: &Flow<Job>) {
         if let (Some(Awaited::Burst(burst, _)), Some(outcomes)) =
             (self.state.awaited.front(), &mut self.state.receiving)
         {
@@ -456,46 +460,50 @@ impl Line<Connection> {
     }
 }
 
-impl Machine for Initiator {
+impl StateMachine for Initiator {
     fn turn(&mut self, now: Instant) -> Pace {
-        let mut lanes = self.board.begin_turn(now);
-        for &lane in &lanes {
-            self.on_line(now, lane, |line, flow, counters| {
-                if line.state.held.extract_if(.., |parts| !parts.is_awaited(&line.channel.dock.waker)).count()
+        let mut paths = self.poller.begin_turn(now);
+        for &path in &paths {
+            self.on_connection(now, path, |connection, flow, counters| {
+                if connection
+                    .state
+                    .held
+                    .extract_if(.., |parts| !parts.is_awaited(&connection.channel.staging_handle.waker))
+                    .count()
                     > 0
                 {
-                    flow.release(lane);
+                    flow.release(path);
                 }
-                line.send_notices()?;
-                line.send_loaded(now, flow)?;
-                line.receive(now, flow, counters)?;
-                if line.state.is_window_full && line.state.window_room() > 0 {
-                    line.state.is_window_full = false;
-                    flow.release(lane);
+                connection.send_notices()?;
+                connection.send_loaded(now, flow)?;
+                connection.receive(now, flow, counters)?;
+                if connection.state.is_window_full && connection.state.window_room() > 0 {
+                    connection.state.is_window_full = false;
+                    flow.release(path);
                 }
                 Ok(())
             });
         }
         let mut posted = 0;
         while let Some(turn) = (posted < TURN_BURSTS).then(|| self.flow.next_turn()).flatten() {
-            self.board.wake(now, turn.lane);
-            lanes.extend((!lanes.contains(&turn.lane)).then_some(turn.lane));
-            self.on_line(now, turn.lane, |line, flow, _| line.post(now, flow, turn));
+            self.poller.wake(now, turn.path);
+            paths.extend((!paths.contains(&turn.path)).then_some(turn.path));
+            self.on_connection(now, turn.path, |connection, flow, _| connection.post(now, flow, turn));
             posted += 1;
         }
-        for lane in lanes {
-            self.on_line(now, lane, |line, flow, _| {
-                line.channel.flush().and_then(|()| line.send_loaded(now, flow))
+        for path in paths {
+            self.on_connection(now, path, |connection, flow, _| {
+                connection.channel.flush().and_then(|()| connection.send_loaded(now, flow))
             });
         }
-        for lane in self.flow.overdue(now) {
-            let link = self.board.lines.get(&lane).map(|line| line.channel.pipe.kind());
-            let why = no_progress(link, self.flow.patience());
-            self.disconnect(now, lane, &why);
-            self.flow.expire(now, lane, &why);
+        for path in self.flow.overdue(now) {
+            let link = self.poller.connections.get(&path).map(|connection| connection.channel.pipe.kind());
+            let why = no_progress(link, self.flow.timeout());
+            self.disconnect(now, path, &why);
+            self.flow.expire(now, path, &why);
         }
         self.unsealed.seal_void(now);
-        let pace = self.board.end_turn(now, Connection::wants_data);
+        let pace = self.poller.end_turn(now, Stream::wants_data);
         if posted > 0 {
             return Pace::Moved;
         }
@@ -503,20 +511,26 @@ impl Machine for Initiator {
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
-        self.board.wake_fds()
+        self.poller.wake_fds()
     }
 
     fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {
         self.unsealed.seal_void(now);
-        for lane in self.flow.busy_lanes() {
-            let mut line = self.board.lines.get_mut(&lane);
-            if let Some(line) = &mut line {
-                line.state.leave_unsealed(now, lane, &self.flow, selection, &mut self.unsealed);
-                line.recall(now, &mut self.flow, selection);
+        for path in self.flow.busy_paths() {
+            let mut connection = self.poller.connections.get_mut(&path);
+            if let Some(connection) = &mut connection {
+                connection.state.leave_unsealed(now, path, &self.flow, selection, &mut self.unsealed);
+                connection.recall(now, &mut self.flow, selection);
             }
-            pipe::abandon(&mut self.flow, lane, selection, why, line.as_mut().map(|line| &mut line.channel));
-            if let Some(line) = line {
-                line.discard_unwanted(&self.flow);
+            pipe::abandon(
+                &mut self.flow,
+                path,
+                selection,
+                why,
+                connection.as_mut().map(|connection| &mut connection.channel),
+            );
+            if let Some(connection) = connection {
+                connection.discard_unwanted(&self.flow);
             }
         }
     }
@@ -527,7 +541,7 @@ impl Machine for Initiator {
 }
 
 impl Carrier for Initiator {
-    fn flow(&mut self) -> &mut Flow<Transfer> {
+    fn flow(&mut self) -> &mut Flow<Job> {
         &mut self.flow
     }
 }

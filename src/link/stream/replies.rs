@@ -8,7 +8,7 @@ use crate::base::error::{Error, ErrorKind};
 use crate::link::admit::admit;
 use crate::link::pipe::STAGED_AHEAD;
 use crate::link::pipe::channel::Channel;
-use crate::memory::{Bindings, Chunk, Dock, RegionTable};
+use crate::memory::{Bindings, Chunk, RegionTable, StagingHandle};
 use crate::wire::Op;
 use crate::wire::stream::{Entry, Verdict};
 
@@ -92,11 +92,11 @@ impl Reply {
     }
 
     /// Moves its device copy on. Gives whether the reply can go.
-    fn poll(&mut self, dock: &Dock, last_failure: &mut Option<Error>) -> bool {
+    fn poll(&mut self, staging_handle: &StagingHandle, last_failure: &mut Option<Error>) -> bool {
         let copied = match &mut self.pending {
             Pending::Nothing => return true,
-            Pending::Load(chunk) => chunk.load(dock),
-            Pending::Store(chunk) => chunk.store(dock),
+            Pending::Load(chunk) => chunk.load(staging_handle),
+            Pending::Store(chunk) => chunk.store(staging_handle),
         };
         let Poll::Ready(result) = copied else { return false };
         if result.as_ref().is_err_and(|why| why.kind() == ErrorKind::Stale) {
@@ -149,10 +149,10 @@ impl Replies {
     }
 
     /// Moves the device copies on, and starts those of the next reads.
-    pub fn tend(&mut self, regions: &RegionTable, dock: &Dock) {
+    pub fn tend(&mut self, regions: &RegionTable, staging_handle: &StagingHandle) {
         let is_store = |reply: &&mut Reply| matches!(reply.pending, Pending::Store(_));
         for reply in self.queue.iter_mut().filter(is_store).take(self.storing) {
-            self.storing -= usize::from(reply.poll(dock, &mut self.last_failure));
+            self.storing -= usize::from(reply.poll(staging_handle, &mut self.last_failure));
         }
         // In order, so that no read holds a block while an earlier one waits for it.
         for reply in self.queue.iter_mut().take(STAGED_AHEAD) {
@@ -163,14 +163,14 @@ impl Replies {
                 reply.pending = Pending::Load(chunk);
             }
             if matches!(reply.pending, Pending::Load(_)) {
-                reply.poll(dock, &mut self.last_failure);
+                reply.poll(staging_handle, &mut self.last_failure);
             }
         }
     }
 
     /// The next reply, if it is ready and the channel takes it. Its payload is then the channel's `outgoing`.
     pub fn pop(&mut self, regions: &RegionTable, channel: &mut Channel) -> Option<Reply> {
-        self.tend(regions, &channel.dock);
+        self.tend(regions, &channel.staging_handle);
         let first = self.queue.front_mut().filter(|_| channel.takes_frames())?;
         if first.verdicts.is_empty() {
             first.admit(regions, Op::Read, &mut channel.outgoing);
@@ -194,7 +194,7 @@ impl Replies {
     }
 
     /// On return no reply holds a lease on a closed region.
-    pub fn leave_closed_regions(&mut self, dock: &Dock) {
+    pub fn leave_closed_regions(&mut self, staging_handle: &StagingHandle) {
         // A read is decided afresh, and so are those behind it, to keep their order in the line for blocks.
         let is_cut =
             |reply: &Reply| matches!(&reply.pending, Pending::Load(chunk) if chunk.uses_closed_region());
@@ -206,7 +206,7 @@ impl Replies {
                 Pending::Load(_) if place >= first_cut => {
                     reply.pending = Pending::Nothing;
                     reply.verdicts.clear();
-                    dock.waker.wake_by_ref();
+                    staging_handle.waker.wake_by_ref();
                 }
                 _ => {}
             }

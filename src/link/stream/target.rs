@@ -12,15 +12,15 @@ use super::replies::{Replies, Reply};
 use super::{goodbye, next_frame};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::base::metrics::Conduit;
+use crate::base::metrics::LinkMetrics;
 use crate::base::sync::lock;
 use crate::directory::shares::Sender;
 use crate::link::guest::Guest;
+use crate::link::job::{LinkKind, Selection};
 use crate::link::own::Own;
 use crate::link::pipe::CONNECTIONS_MAX;
-use crate::link::pipe::switchboard::{Line, Switchboard};
-use crate::link::transfer::{LinkKind, Selection};
-use crate::link::worker::{Machine, Pace};
+use crate::link::pipe::poller::{Connection, Poller};
+use crate::link::worker::{Pace, StateMachine};
 use crate::memory::{RegionTable, Staging};
 use crate::wire::stream::{self as wire, Answer, Hello, Kind, VERSION};
 use crate::wire::{Notice, Op};
@@ -42,16 +42,16 @@ pub struct Served {
 }
 
 pub struct Target {
-    board: Switchboard<Connection>,
+    poller: Poller<Stream>,
     served: Served,
     last_id: u64,
 }
 
-struct Connection {
+struct Stream {
     hello: Hello,
     sender: Sender,
     guest: Guest,
-    nic: Option<Arc<Conduit>>,
+    nic: Option<Arc<LinkMetrics>>,
     /// The reply to the write whose payload is coming in.
     receiving: Option<Reply>,
     replies: Replies,
@@ -63,28 +63,21 @@ struct Connection {
 
 impl Target {
     pub fn new(served: Served) -> io::Result<Self> {
-        Ok(Self {
-            board: Switchboard::new(served.staging.clone(), served.counters.clone())?,
-            served,
-            last_id: 0,
-        })
+        Ok(Self { poller: Poller::new(served.staging.clone(), served.counters.clone())?, served, last_id: 0 })
     }
 
     /// Answers the hello and serves the connection. `attached` lives as long as the connection does.
     pub fn accept(&mut self, caller: Caller, attached: Box<dyn Any + Send>) -> Result<()> {
         let hello = &caller.hello;
         let same_channel = |other: &Hello| (other.identity, other.channel) == (hello.identity, hello.channel);
-        if self
-            .board
-            .lines
-            .values()
-            .any(|line| same_channel(&line.state.hello) && line.state.hello.attempt > hello.attempt)
-        {
+        if self.poller.connections.values().any(|connection| {
+            same_channel(&connection.state.hello) && connection.state.hello.attempt > hello.attempt
+        }) {
             return caller.refuse("a later attempt has already connected");
         }
         // The welcome tells the caller that nothing from its old connection can land any more.
         self.close_where(same_channel);
-        if self.board.lines.len() >= CONNECTIONS_MAX {
+        if self.poller.connections.len() >= CONNECTIONS_MAX {
             return caller.refuse(&format!("the engine already serves {CONNECTIONS_MAX} connections"));
         }
         let own = &self.served.own;
@@ -101,9 +94,11 @@ impl Target {
             ring: caller.ring.clone(),
         })?;
         let Caller { pipe, hello, sender, visitor, shares, .. } = caller;
-        let connection = Connection {
+        let stream = Stream {
             guest,
-            nic: pipe.nic().map(|nic| self.served.counters.metrics().conduit(Some(pipe.kind()), Some(nic))),
+            nic: pipe
+                .nic()
+                .map(|nic| self.served.counters.metrics().link_metrics(Some(pipe.kind()), Some(nic))),
             hello,
             sender,
             receiving: None,
@@ -113,24 +108,24 @@ impl Target {
             _attached: Box::new((attached, visitor, shares)),
         };
         self.last_id += 1;
-        let added = self.board.add(Instant::now(), self.last_id, pipe, connection);
+        let added = self.poller.add(Instant::now(), self.last_id, pipe, stream);
         added.map_err(|why| error!(Internal, "cannot watch the connection: {why}"))
     }
 
     /// Gives how many it closed.
     pub fn close_where(&mut self, chosen: impl Fn(&Hello) -> bool) -> usize {
         let ids: Vec<u64> = self
-            .board
-            .lines
+            .poller
+            .connections
             .iter()
-            .filter(|(_, line)| chosen(&line.state.hello))
+            .filter(|(_, connection)| chosen(&connection.state.hello))
             .map(|(&id, _)| id)
             .collect();
-        ids.into_iter().filter_map(|id| self.board.remove(id)).count()
+        ids.into_iter().filter_map(|id| self.poller.remove(id)).count()
     }
 }
 
-impl Line<Connection> {
+impl Connection<Stream> {
     fn note_end(&mut self, counters: &Counters, why: &Error) {
         let is_receiving = self.state.receiving.is_some();
         if why.kind() != ErrorKind::Protocol && !is_receiving && goodbye::was_said(&mut self.channel) {
@@ -143,10 +138,10 @@ impl Line<Connection> {
 
     fn receive(&mut self, now: Instant, served: &Served) -> Result<()> {
         loop {
-            self.state.replies.tend(&served.regions, &self.channel.dock);
+            self.state.replies.tend(&served.regions, &self.channel.staging_handle);
             if let Some(reply) = &mut self.state.receiving {
                 // First, because pinning a new staging block is slow.
-                self.channel.incoming.make_room(&self.channel.dock);
+                self.channel.incoming.make_room(&self.channel.staging_handle);
                 reply.heed_expiry(&mut self.channel.incoming);
             }
             if !self.state.replies.has_room()
@@ -211,34 +206,34 @@ impl Line<Connection> {
     }
 }
 
-impl Machine for Target {
+impl StateMachine for Target {
     fn turn(&mut self, now: Instant) -> Pace {
-        for id in self.board.begin_turn(now) {
-            let line = self.board.lines.get_mut(&id).expect("the line is awake");
+        for id in self.poller.begin_turn(now) {
+            let connection = self.poller.connections.get_mut(&id).expect("the connection is awake");
             // Sending fails as soon as the caller has gone, and its goodbye may lie behind unread requests.
-            let send = |line: &mut Line<Connection>| {
-                line.send(now, &self.served).inspect_err(|_| _ = line.receive(now, &self.served))
+            let send = |connection: &mut Connection<Stream>| {
+                connection.send(now, &self.served).inspect_err(|_| _ = connection.receive(now, &self.served))
             };
-            if let Err(why) = line.receive(now, &self.served).and_then(|()| send(line)) {
-                line.note_end(&self.served.counters, &why);
-                self.board.remove(id);
+            if let Err(why) = connection.receive(now, &self.served).and_then(|()| send(connection)) {
+                connection.note_end(&self.served.counters, &why);
+                self.poller.remove(id);
             }
         }
-        self.board.end_turn(now, |connection| connection.replies.has_room()).unwrap_or(Pace::Asleep(None))
+        self.poller.end_turn(now, |stream| stream.replies.has_room()).unwrap_or(Pace::Asleep(None))
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
-        self.board.wake_fds()
+        self.poller.wake_fds()
     }
 
     /// A target has no jobs, so only closed regions concern it.
     fn withdraw(&mut self, _: Instant, _: Selection, _: &Error) {
-        for Line { channel, state, .. } in self.board.lines.values_mut() {
+        for Connection { channel, state, .. } in self.poller.connections.values_mut() {
             if channel.outgoing.uses_closed_region() {
                 channel.outgoing.set_aside();
             }
             state.receiving.iter_mut().for_each(|reply| reply.turn_away(&mut channel.incoming));
-            state.replies.leave_closed_regions(&channel.dock);
+            state.replies.leave_closed_regions(&channel.staging_handle);
         }
     }
 }

@@ -33,8 +33,8 @@ unsafe impl Device for Idle {
     }
 }
 
-fn dock() -> Dock {
-    Dock::new(Staging::new(2 * BLOCK_BYTES, &Counters::default()), Waker::noop().clone())
+fn staging_handle() -> StagingHandle {
+    StagingHandle::new(Staging::new(2 * BLOCK_BYTES, &Counters::default()), Waker::noop().clone())
 }
 
 /// Four bytes of constants.
@@ -91,14 +91,14 @@ fn moving_past_the_end() {
 fn adding_once_the_block_is_chosen() {
     let mut chunk = Chunk::default();
     add_device_memory(&mut chunk);
-    assert!(chunk.make_room(&dock()));
+    assert!(chunk.make_room(&staging_handle()));
     add_device_memory(&mut chunk);
 }
 
 fn being_loaded() -> Chunk {
     let mut chunk = Chunk::default();
     add_device_memory(&mut chunk);
-    assert!(chunk.load(&dock()).is_pending());
+    assert!(chunk.load(&staging_handle()).is_pending());
     chunk
 }
 

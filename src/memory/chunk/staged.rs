@@ -1,7 +1,7 @@
 //! A chunk's device parts on their way through staging.
 //!
 //! Outgoing: add, `load`, move. Incoming: add, `make_room`, move, `store`. Each step is asked again
-//! after the dock's waker has been woken, and is ready at once for a chunk of host memory.
+//! after the staging handle's waker has been woken, and is ready at once for a chunk of host memory.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::{Chunk, Part, Place};
 use crate::base::error::Result;
-use crate::memory::{BLOCK_BYTES, Device, DeviceCopy, Direction, Dock, Lease, Stage};
+use crate::memory::{BLOCK_BYTES, Device, DeviceCopy, Direction, Lease, Stage, StagingHandle};
 
 fn device_of<'a>(leases: &'a [Option<Lease>], part: &Part) -> Option<(&'a Arc<dyn Device>, usize)> {
     let Place::Device(offset) = part.place else { return None };
@@ -51,9 +51,9 @@ impl Chunk {
         parts.iter().find_map(|part| device_of(&self.leases, part)).map(|(device, _)| device.clone())
     }
 
-    fn copy(&mut self, dock: &Dock, direction: Direction) -> Poll<Result<()>> {
+    fn copy(&mut self, staging_handle: &StagingHandle, direction: Direction) -> Poll<Result<()>> {
         let Some(device) = self.a_device() else { return Poll::Ready(Ok(())) };
-        let stage = self.stage.get_or_insert_with(|| Stage::new(dock, direction));
+        let stage = self.stage.get_or_insert_with(|| Stage::new(staging_handle, direction));
         let lists = |block| lists(&self.parts, &self.leases, |_, offset| block + offset as u64);
         // SAFETY: the parts fit the block. `set_aside`, `discard` and `clear` give their leases up only
         // after the copy has finished or been recalled, and `piece` gives no part of the block meanwhile.
@@ -61,19 +61,19 @@ impl Chunk {
     }
 
     /// Fetches an outgoing chunk's device parts.
-    pub fn load(&mut self, dock: &Dock) -> Poll<Result<()>> {
-        self.copy(dock, Direction::FromDevice)
+    pub fn load(&mut self, staging_handle: &StagingHandle) -> Poll<Result<()>> {
+        self.copy(staging_handle, Direction::FromDevice)
     }
 
     /// Gives whether an incoming chunk can take its bytes.
-    pub fn make_room(&mut self, dock: &Dock) -> bool {
+    pub fn make_room(&mut self, staging_handle: &StagingHandle) -> bool {
         self.assert_writable();
         let Some(device) = self.a_device() else {
             // Its device parts have all been turned away.
             self.stage = None;
             return true;
         };
-        let stage = self.stage.get_or_insert_with(|| Stage::new(dock, Direction::ToDevice));
+        let stage = self.stage.get_or_insert_with(|| Stage::new(staging_handle, Direction::ToDevice));
         let block = stage.poll_block(&device);
         if let Poll::Ready(Err(_)) = block {
             // The bytes must still be read. `store` gives the failure.
@@ -88,8 +88,8 @@ impl Chunk {
     }
 
     /// Delivers the device parts of an incoming chunk that is full.
-    pub fn store(&mut self, dock: &Dock) -> Poll<Result<()>> {
-        self.copy(dock, Direction::ToDevice)
+    pub fn store(&mut self, staging_handle: &StagingHandle) -> Poll<Result<()>> {
+        self.copy(staging_handle, Direction::ToDevice)
     }
 
     /// As `store`, once that has been called, but does not wait for the copier's other work.

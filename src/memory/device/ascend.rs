@@ -101,7 +101,7 @@ impl AscendContext {
 
 /// What an engine knows of the NPUs. Only a thread's current context tells how to reach one.
 pub struct Npus {
-    patience: Duration,
+    timeout: Duration,
     known: Mutex<Known>,
 }
 
@@ -113,8 +113,8 @@ struct Known {
 }
 
 impl Npus {
-    pub fn new(patience: Duration) -> Self {
-        Self { patience, known: Mutex::default() }
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, known: Mutex::default() }
     }
 
     /// Takes note of the calling thread's context, and gives it, or else any that is known.
@@ -152,7 +152,7 @@ impl Npus {
                 name: format!("npu:{id}"),
                 id,
                 context,
-                patience_ms: self.patience.as_millis().try_into().unwrap_or(i32::MAX),
+                patience_ms: self.timeout.as_millis().try_into().unwrap_or(i32::MAX),
                 lacks_batches: AtomicBool::new(false),
                 streams: Mutex::default(),
             })

@@ -18,9 +18,9 @@ pub struct Locator {
 }
 
 impl Locator {
-    /// Takes note of the calling thread's Ascend context. `patience` bounds a wait for a device.
-    pub fn new(patience: Duration) -> Self {
-        let npus = Npus::new(patience);
+    /// Takes note of the calling thread's Ascend context. `timeout` bounds a wait for a device.
+    pub fn new(timeout: Duration) -> Self {
+        let npus = Npus::new(timeout);
         ACL.get().and_then(|acl| npus.learn_context(acl));
         Self { gpus: Gpus::default(), npus }
     }

@@ -28,14 +28,14 @@ pub struct Staging {
 
 /// A link's way to the staging. The waker tells it that a block or a copy that it waits for is ready.
 #[derive(Clone)]
-pub struct Dock {
+pub struct StagingHandle {
     staging: Arc<Staging>,
     pub waker: Waker,
-    /// Each stage holds a copy of its dock.
+    /// Each stage holds a copy of its staging handle.
     copies: Arc<()>,
 }
 
-impl Dock {
+impl StagingHandle {
     pub fn new(staging: Arc<Staging>, waker: Waker) -> Self {
         Self { staging, waker, copies: Arc::default() }
     }

@@ -6,13 +6,13 @@ use std::time::Instant;
 
 use super::copier::Lists;
 use super::pool::{Block, Ticket};
-use super::{BLOCK_BYTES, Dock};
+use super::{BLOCK_BYTES, StagingHandle};
 use crate::base::error::Result;
 use crate::memory::{Device, Direction};
 
 /// Dropping it stops its copy, or waits for it, and then gives the block and the credit back.
 pub struct Stage {
-    dock: Dock,
+    staging_handle: StagingHandle,
     direction: Direction,
     ticket: Ticket,
     block: Option<Block>,
@@ -28,10 +28,10 @@ enum Progress {
 }
 
 impl Stage {
-    pub fn new(dock: &Dock, direction: Direction) -> Self {
-        let ticket = dock.staging.pool(direction).ask(&dock.waker);
+    pub fn new(staging_handle: &StagingHandle, direction: Direction) -> Self {
+        let ticket = staging_handle.staging.pool(direction).ask(&staging_handle.waker);
         Self {
-            dock: dock.clone(),
+            staging_handle: staging_handle.clone(),
             direction,
             ticket,
             block: None,
@@ -45,7 +45,8 @@ impl Stage {
         if let Progress::Finished(Err(why)) = &self.progress {
             return Poll::Ready(Err(why.clone()));
         } else if self.block.is_none() {
-            let Some(block) = self.dock.staging.pool(self.direction).take(&self.ticket, device) else {
+            let Some(block) = self.staging_handle.staging.pool(self.direction).take(&self.ticket, device)
+            else {
                 return Poll::Pending;
             };
             self.block = Some(block.inspect_err(|why| self.progress = Progress::Finished(Err(why.clone())))?);
@@ -96,11 +97,12 @@ impl Stage {
         lists: impl FnOnce(u64) -> Lists,
     ) -> Poll<Result<()>> {
         let address = ready!(self.poll_block(device))?;
-        let copier = self.dock.staging.copier(self.direction);
+        let copier = self.staging_handle.staging.copier(self.direction);
         match self.progress {
             Progress::NotOrdered => {
                 // SAFETY: the caller's contract, and `drop` recalls the order.
-                let order = unsafe { copier.order(lists(address), self.expires_at, &self.dock.waker) };
+                let order =
+                    unsafe { copier.order(lists(address), self.expires_at, &self.staging_handle.waker) };
                 self.progress = order.map_or_else(|why| Progress::Finished(Err(why)), Progress::Ordered);
             }
             Progress::Ordered(order) => {
@@ -121,13 +123,13 @@ impl Stage {
     /// As for `Device::copy`.
     pub unsafe fn copy_now(&self, lists: &Lists) -> Result<()> {
         // SAFETY: the caller's contract.
-        unsafe { self.dock.staging.copier(self.direction).copy_now(lists) }
+        unsafe { self.staging_handle.staging.copier(self.direction).copy_now(lists) }
     }
 
     /// On return no copy is under way. One that had not begun is ordered again by the next `poll_copy`.
     pub fn recall(&mut self) {
         if let Progress::Ordered(order) = self.progress {
-            let result = self.dock.staging.copier(self.direction).recall(order);
+            let result = self.staging_handle.staging.copier(self.direction).recall(order);
             self.progress = result.map_or(Progress::NotOrdered, Progress::Finished);
         }
     }
@@ -136,6 +138,6 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         self.recall();
-        self.dock.staging.pool(self.direction).give_back(&self.ticket, self.block.take());
+        self.staging_handle.staging.pool(self.direction).give_back(&self.ticket, self.block.take());
     }
 }

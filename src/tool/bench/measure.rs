@@ -127,7 +127,7 @@ impl<'engine> Pair<'engine> {
     fn transfer(&mut self, op: Op, pieces: impl Iterator<Item = Piece>) -> Result<Duration> {
         let remote =
             |piece: Piece| self.remote.addresses[piece.region].wrapping_add(self.remote_table.offset(piece));
-        let (mut batch, timeout) = (self.cache.batch(pieces, remote), self.shape.patience());
+        let (mut batch, timeout) = (self.cache.batch(pieces, remote), self.shape.timeout());
         let start = Instant::now();
         match batch.transfer(self.engine, &self.remote.name, op, timeout) {
             Ok(()) => Ok(start.elapsed()),

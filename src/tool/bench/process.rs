@@ -34,7 +34,7 @@ impl Lines {
 pub struct Process {
     child: Child,
     lines: Lines,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Process {
@@ -46,8 +46,8 @@ impl Process {
 
     fn spawn(program: &[OsString], setup: &Setup) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let patience = setup.shape.patience();
-        ours.set_read_timeout(Some(patience))?;
+        let timeout = setup.shape.timeout();
+        ours.set_read_timeout(Some(timeout))?;
         let child = Command::new(&program[0])
             .args(&program[1..])
             .arg("bench-peer")
@@ -57,11 +57,11 @@ impl Process {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()?;
-        Ok(Self { child, lines: Lines(BufReader::new(ours)), patience })
+        Ok(Self { child, lines: Lines(BufReader::new(ours)), timeout })
     }
 
     fn lost(&mut self, why: &io::Error) -> Failure {
-        let (id, seconds) = (self.child.id(), self.patience.as_secs());
+        let (id, seconds) = (self.child.id(), self.timeout.as_secs());
         self.death().unwrap_or_else(|| match why.kind() {
             ErrorKind::WouldBlock => failure!(
                 Failed,

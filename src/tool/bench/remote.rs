@@ -21,18 +21,18 @@ pub struct Remote<'engine> {
     pub name: CString,
     /// What its own notices carry, once that is known. A host may have many names.
     signature: Option<CString>,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl<'engine> Remote<'engine> {
     /// The end of `weir serve`, for a caller that has said `HELLO`.
     pub fn caller(engine: &'engine Engine, name: CString) -> Self {
-        Self { engine, signature: Some(name.clone()), name, patience: GREETING_LIMIT }
+        Self { engine, signature: Some(name.clone()), name, timeout: GREETING_LIMIT }
     }
 
     /// Returns once `weir serve` has agreed to take a `Setup`.
     pub fn call(engine: &'engine Engine, name: &CStr, setup: &Setup) -> Result<Self> {
-        let mut remote = Self { engine, name: name.into(), signature: None, patience: GREETING_LIMIT };
+        let mut remote = Self { engine, name: name.into(), signature: None, timeout: GREETING_LIMIT };
         remote.send_text(HELLO)?;
         let own = engine.name()?;
         let welcome: Result<()> = (&mut remote as &mut dyn Control).receive().map_err(|why| {
@@ -43,7 +43,7 @@ impl<'engine> Remote<'engine> {
                 why.message
             )
         })?;
-        remote.patience = setup.shape.patience();
+        remote.timeout = setup.shape.timeout();
         welcome.map(|()| remote)
     }
 
@@ -66,7 +66,7 @@ impl Control for Remote<'_> {
 
     fn receive_text(&mut self) -> Result<String> {
         let (began, mut probed) = (Instant::now(), Instant::now());
-        while began.elapsed() < self.patience {
+        while began.elapsed() < self.timeout {
             let mut message = None;
             for (sender, text) in self.engine.take_notices()? {
                 if text == HELLO {
@@ -87,7 +87,7 @@ impl Control for Remote<'_> {
             Failed,
             "{} gave no answer in {} s",
             self.name.to_string_lossy(),
-            self.patience.as_secs()
+            self.timeout.as_secs()
         ))
     }
 }

@@ -116,7 +116,7 @@ fn serve_one(engine: &Engine, caller: CString, format: Format) -> Result<()> {
                 &json!({"event": "lending", "peer": peer, "link": link, "bytes": shape.bytes()}),
             )?;
             // The caller fills or checks its own cache, and moves it, between two orders.
-            remote.patience = 4 * shape.patience();
+            remote.timeout = 4 * shape.timeout();
             lend(engine, shape, &mut remote).map_err(|why| match link {
                 Link::Tcp
                     if why.kind == Kind::Unavailable && engine.nics().is_ok_and(|nics| !nics.is_empty()) =>

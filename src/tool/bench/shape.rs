@@ -88,7 +88,7 @@ impl Shape {
     }
 
     /// How long one pass over the cache may take. An emulated NIC manages three times this rate.
-    pub fn patience(self) -> Duration {
+    pub fn timeout(self) -> Duration {
         const SLOWEST_BYTES_PER_SECOND: u64 = 10_000_000;
         Duration::from_secs(30 + self.bytes() / SLOWEST_BYTES_PER_SECOND)
     }

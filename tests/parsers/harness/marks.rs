@@ -44,7 +44,7 @@ impl Nic for Checker {
         unreachable!("rings are host memory")
     }
 
-    fn open_queues(&self, _: u32) -> Result<Box<dyn CompletionQueue>> {
+    fn open_cq(&self, _: u32) -> Result<Box<dyn CompletionQueue>> {
         Ok(Box::new(self.clone()))
     }
 }
@@ -69,7 +69,7 @@ impl CompletionQueue for Checker {
         DEPTH
     }
 
-    fn create_pair(&mut self, _: u32) -> Result<QueuePair> {
+    fn create_qp(&mut self, _: u32) -> Result<QueuePair> {
         Ok(QueuePair { number: 1, depth: DEPTH })
     }
 
@@ -89,11 +89,11 @@ impl CompletionQueue for Checker {
         Ok(())
     }
 
-    fn fail_pair(&mut self, _: u32) -> Result<()> {
+    fn fail_qp(&mut self, _: u32) -> Result<()> {
         Ok(())
     }
 
-    fn destroy_pair(&mut self, _: u32) -> Result<()> {
+    fn destroy_qp(&mut self, _: u32) -> Result<()> {
         Ok(())
     }
 

@@ -10,8 +10,8 @@ use weir::internal::base::name::Name;
 use weir::internal::directory::Found;
 use weir::internal::directory::store::resp;
 use weir::internal::link::remote::RemoteMap;
-use weir::internal::wire::descriptor::{self, Buffer, Descriptor, Device, decode_gid, encode_gid};
 use weir::internal::wire::handshake::{Handshake, split_nic_path};
+use weir::internal::wire::metadata::{self, Buffer, Device, SegmentMetadata, decode_gid, encode_gid};
 use weir::internal::wire::proof::{Bytes, Refusal, Step};
 use weir::internal::wire::record::RpcMeta;
 use weir::internal::wire::rpc::{self, Kind, LENGTH_BYTES, Notify};
@@ -58,7 +58,7 @@ fn frame(bytes: &[u8]) -> bool {
     let Ok(length) = rpc::decode_length(prefix, FRAME_MAX_BYTES) else { return false };
     assert!((1..=FRAME_MAX_BYTES).contains(&length));
     match rpc::decode_kind(&rest[..length.min(rest.len())]) {
-        Ok((Kind::Descriptor, json)) => decode(json).map(use_descriptor).is_some(),
+        Ok((Kind::Metadata, json)) => decode(json).map(use_descriptor).is_some(),
         Ok((Kind::Handshake, json)) => decode::<Handshake>(json).is_some_and(|handshake| {
             let (engine, _) = split_nic_path(&handshake.local_nic_path).unwrap_or_default();
             decode_gid(&handshake.local_gid).is_some() & name(engine.as_bytes())
@@ -68,18 +68,17 @@ fn frame(bytes: &[u8]) -> bool {
     }
 }
 
-pub fn found(descriptor: Descriptor) -> Found {
+pub fn found(metadata: SegmentMetadata) -> Found {
     let address = ([127, 0, 0, 1], 1).into();
-    Found { name: "peer".into(), address, descriptor, asked_at: Instant::now(), remembered: false }
+    Found { name: "peer".into(), address, metadata, asked_at: Instant::now(), remembered: false }
 }
 
 /// Whatever it lists, a range is located only in a region that holds the byte that was asked for.
-fn use_descriptor(descriptor: Descriptor) {
-    let found = found(descriptor);
-    let devices = found.descriptor.devices.iter().map(|device| Some(device.name.as_str()));
+fn use_descriptor(metadata: SegmentMetadata) {
+    let found = found(metadata);
+    let devices = found.metadata.devices.iter().map(|device| Some(device.name.as_str()));
     for map in devices.take(4).chain([None]).map(|device| RemoteMap::new(&found, device)) {
-        for &Buffer { addr, length, .. } in found.descriptor.buffers.iter().filter(|buffer| buffer.length > 0)
-        {
+        for &Buffer { addr, length, .. } in found.metadata.buffers.iter().filter(|buffer| buffer.length > 0) {
             if let Some(region) = map.locate(addr, length, length - 1) {
                 assert!(region.overlaps(addr + (length - 1), 1));
             }
@@ -90,13 +89,13 @@ fn use_descriptor(descriptor: Descriptor) {
 pub fn seeds() -> Vec<Vec<u8>> {
     let (matrix, gid) = (r#"{"cpu:0": [["n0"], [],], /* one */}"#, encode_gid(&[7; 16]));
     let buffer = |addr| Buffer { addr, length: 4096, rkey: vec![1], lkey: vec![1], ..Buffer::default() };
-    let descriptor = Descriptor {
+    let metadata = SegmentMetadata {
         protocol: "rdma".into(),
         buffers: vec![buffer(4096), Buffer { weir_generation: Some(2), weir_staged: true, ..buffer(8192) }],
         devices: vec![Device { name: "n0".into(), lid: 1, gid: gid.clone() }],
         priority_matrix: Topology::parse(matrix).unwrap(),
-        weir: Some(descriptor::Extension { identity: Identity(1), host: Some("h".into()) }),
-        ..Descriptor::default()
+        weir: Some(metadata::Extension { identity: Identity(1), host: Some("h".into()) }),
+        ..SegmentMetadata::default()
     };
     let handshake = Handshake {
         local_nic_path: "h:1@n0".into(),
@@ -106,7 +105,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     let refusal = Refusal { reason: "no".into(), passing: true };
     let seeds: [(u8, Vec<u8>); 13] = [
-        (0, rpc::encode(Kind::Descriptor, &descriptor)),
+        (0, rpc::encode(Kind::Metadata, &metadata)),
         (0, rpc::encode(Kind::Handshake, &handshake)),
         (0, rpc::encode(Kind::Notify, &Notify { name: "a".into(), notify_msg: "b".into() })),
         (1, encode_json(&hello())),

@@ -8,17 +8,17 @@ use std::time::Instant;
 use weir::internal::base::counters::Counters;
 use weir::internal::base::error::Error;
 use weir::internal::base::promise::Promise;
+use weir::internal::link::job::{Descriptor, Job, Outcomes};
 use weir::internal::link::mooncake_tcp::{self, Dialect};
 use weir::internal::link::seal::HoldId;
 use weir::internal::link::stream::greeting::Welcomed;
 use weir::internal::link::stream::initiator::Initiator;
 use weir::internal::link::tcp::TcpPipe;
-use weir::internal::link::transfer::{Descriptor, Outcomes, Transfer};
 use weir::internal::link::worker::Carrier;
 use weir::internal::memory::{Bindings, Staging};
 use weir::internal::wire::mooncake_tcp::ACCEPTED;
 use weir::internal::wire::stream::{NO_HORIZON, Verdict, encode_reply};
-use weir::internal::wire::{Identity, Op, descriptor};
+use weir::internal::wire::{Identity, Op, metadata};
 
 use super::arena::{Arena, OPEN, OPEN_BYTES};
 use super::messages::found;
@@ -52,7 +52,7 @@ fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
             let binding = arena.regions.binder().bind(&mut bindings, local, BYTES).unwrap();
             Descriptor { local, remote: local, length: BYTES, binding, task }
         };
-        let transfer = Transfer {
+        let transfer = Job {
             op,
             peer: LANE,
             peer_name: "target".into(),
@@ -64,7 +64,7 @@ fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
             bindings,
             horizon: NO_HORIZON,
             outcomes: ended.clone(),
-            aims: Default::default(),
+            remote_binding: Default::default(),
             ticket: None,
             part: None,
         };
@@ -79,7 +79,7 @@ pub fn run(input: &[u8]) -> bool {
     let (staging, ended) = (Staging::new(SETTINGS.staging_bytes, &counters), Arc::default());
     if choice & 1 == 0 {
         let (mut peer, socket) = Peer::connect();
-        let mut initiator = Initiator::new(SETTINGS.patience, staging, counters).unwrap();
+        let mut initiator = Initiator::new(SETTINGS.timeout, staging, counters).unwrap();
         let pipe = Box::new(TcpPipe::new(socket).unwrap());
         let welcomed = Welcomed { pipe, identity: Identity(2), epoch: 0, fenced_by: None, horizon: 0 };
         initiator.connect(LANE, welcomed, Promise::default());
@@ -87,8 +87,8 @@ pub fn run(input: &[u8]) -> bool {
         peer.say(bytes, pieces, || settle(&mut initiator));
     } else {
         let mut initiator = mooncake_tcp::initiator::Initiator::new(&SETTINGS, staging, counters).unwrap();
-        let buffers = vec![descriptor::Buffer { addr: OPEN, length: OPEN_BYTES, ..Default::default() }];
-        let found = found(descriptor::Descriptor { buffers, ..Default::default() });
+        let buffers = vec![metadata::Buffer { addr: OPEN, length: OPEN_BYTES, ..Default::default() }];
+        let found = found(metadata::SegmentMetadata { buffers, ..Default::default() });
         let dialect = if choice & 2 == 0 { Dialect::V2 } else { Dialect::V1 };
         initiator.attach(LANE, wire::address(), dialect, &found, &Promise::default());
         submit(&mut initiator, &arena, &ended);

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use weir::internal::base::settings::Settings;
 use weir::internal::base::sys::{self, Socket};
-use weir::internal::link::worker::{Machine, Pace};
+use weir::internal::link::worker::{Pace, StateMachine};
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings::from_source(&|_| None).unwrap());
 
@@ -26,7 +26,7 @@ pub fn address() -> SocketAddr {
 }
 
 /// Takes turns until nothing moves.
-pub fn settle(machine: &mut impl Machine) {
+pub fn settle(machine: &mut impl StateMachine) {
     let moves = (0..10_000).take_while(|_| machine.turn(Instant::now()) == Pace::Moved).count();
     assert!(moves < 10_000, "a bounded input keeps it busy without end");
 }

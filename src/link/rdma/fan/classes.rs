@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::directory::Found;
+use crate::link::job::{Descriptor, Job};
 use crate::link::rdma::affinity::{Side, rank};
 use crate::link::remote::RemoteMap;
 use crate::link::spread::Sorting;
-use crate::link::transfer::{Descriptor, Transfer};
 use crate::wire::topology::Topology;
 
 pub struct Classes {
@@ -41,7 +41,7 @@ impl Classes {
     }
 
     pub fn set_peer(&mut self, found: Found) {
-        if found.asked_at > self.found.asked_at && found.descriptor.offers_rdma() {
+        if found.asked_at > self.found.asked_at && found.metadata.offers_rdma() {
             (self.regions, self.found) = (RemoteMap::new(&found, None), found);
             (self.by_places, self.last) = Default::default();
         }
@@ -56,7 +56,7 @@ impl Classes {
         if let Some(&(_, class)) = self.by_places.iter().find(|known| known.0 == places) {
             return class;
         }
-        let peer = &self.found.descriptor;
+        let peer = &self.found.metadata;
         let ours: Vec<_> = self.nics.iter().map(String::as_str).collect();
         let theirs: Vec<_> = peer.devices.iter().map(|device| device.name.as_str()).collect();
         let sides =
@@ -81,7 +81,7 @@ fn intern<T: PartialEq>(known: &mut Vec<T>, item: T) -> usize {
 }
 
 impl Sorting for Classes {
-    fn class_of(&mut self, job: &Transfer, descriptor: &Descriptor, offset: u64) -> usize {
+    fn class_of(&mut self, job: &Job, descriptor: &Descriptor, offset: u64) -> usize {
         let (local, remote) = (descriptor.local + offset, descriptor.remote + offset);
         let unknown = (0..0, usize::MAX);
         if !self.last[0].0.contains(&local) {
@@ -91,7 +91,7 @@ impl Sorting for Classes {
                 });
         }
         if !self.last[1].0.contains(&remote) {
-            let peer = &self.found.descriptor;
+            let peer = &self.found.metadata;
             self.last[1] = self.regions.locate(remote, 1, 0).map_or(unknown, |region| {
                 let location = &peer.buffers[region.listed_at as usize].name;
                 peer.priority_matrix.place_of(location, region.start..region.end, remote)

@@ -21,9 +21,9 @@ use crate::base::error::{Error, Result};
 use crate::base::metrics::{Choice, LinkKind};
 use crate::base::promise::Promise;
 use crate::directory::Found;
-use crate::flow::{LaneId, Tracked};
+use crate::flow::{PathId, Tracked};
+use crate::link::job::Job;
 use crate::link::spread::{Gauge, Outage, Reading, Sorting, piece_bytes, soonest, split};
-use crate::link::transfer::Transfer;
 use crate::wire::topology::Topology;
 
 /// An engine's rails.
@@ -41,7 +41,7 @@ pub struct Terms {
     /// Whether the Weir stream can take work that no path can.
     pub has_stream: bool,
     pub piece_min_bytes: u64,
-    /// Any number that differs between pairs of engines.
+    /// Any number that differs between QPs of engines.
     pub turn: usize,
     pub counters: Counters,
 }
@@ -78,7 +78,7 @@ pub struct Fan {
 
 struct Lane {
     /// `None` if the rail would not take the path.
-    id: Option<LaneId>,
+    id: Option<PathId>,
     gauge: Arc<Gauge>,
     /// Of the work that it has been dealt since it was last empty.
     classes: Vec<usize>,
@@ -88,7 +88,7 @@ pub enum Submitted {
     /// This rail has the job, or its first piece.
     Rail(usize),
     /// No path works, so the job is for the stream.
-    Stream(Box<Tracked<Transfer>>),
+    Stream(Box<Tracked<Job>>),
 }
 
 impl Fan {
@@ -99,7 +99,7 @@ impl Fan {
         call_steward: Box<dyn Fn() + Send + Sync>,
     ) -> Result<Self> {
         let (Connection { found, epoch, alarm }, nics) = (connection, rails.names());
-        let is_single = nics.len() == 1 && found.descriptor.devices.len() == 1;
+        let is_single = nics.len() == 1 && found.metadata.devices.len() == 1;
         let kept = if is_single { found.without_buffers() } else { found.clone() };
         let mut classes = Classes::new(nics, rails.topology(), kept, terms.turn);
         let class = classes.class_of_any();
@@ -139,7 +139,7 @@ impl Fan {
     /// `fresh` is from the connection that has just shown the epoch.
     fn attach(&mut self, rails: &impl Rails, path: usize, fresh: Option<&Found>) -> Result<()> {
         let ((rail, device), found) = (&self.classes.paths[path], fresh.unwrap_or(&self.classes.found));
-        let key = PathKey::new(&found.descriptor, device);
+        let key = PathKey::new(&found.metadata, device);
         let (id, gauge) = rails.with(*rail, |rail| {
             // `take_over` keeps the writes of an earlier epoch out.
             let epoch = if fresh.is_some() { self.epoch } else { rail.epoch_of(&key).max(self.epoch) };
@@ -164,12 +164,12 @@ impl Fan {
         self.readings[path] = self.lanes[path].as_ref().expect("it was just set").gauge.read(now);
     }
 
-    fn lane_id(&self, path: usize) -> Option<LaneId> {
+    fn lane_id(&self, path: usize) -> Option<PathId> {
         self.lanes[path].as_ref()?.id
     }
 
     /// Each rail and lane that can hold the peer's work.
-    pub fn lanes(&self) -> impl Iterator<Item = (usize, LaneId)> {
+    pub fn lanes(&self) -> impl Iterator<Item = (usize, PathId)> {
         (0..self.lanes.len()).filter_map(|path| Some((self.classes.paths[path].0, self.lane_id(path)?)))
     }
 
@@ -202,14 +202,18 @@ impl Fan {
     }
 
     /// Never waits for the peer.
-    pub fn submit(&mut self, rails: &impl Rails, now: Instant, job: Tracked<Transfer>) -> Submitted {
+    pub fn submit(&mut self, rails: &impl Rails, now: Instant, job: Tracked<Job>) -> Submitted {
         let (class, is_uniform) = self.classify(rails, &job.job);
         self.read_gauges(now);
         if self.due_for_probe(now, class).next().is_some() {
             self.watch.call();
         }
         // A job that has been on a lane before must get its horizon there.
-        if self.terms.has_stream && is_uniform && self.is_cut_off(class) && job.job.aims.get().is_none() {
+        if self.terms.has_stream
+            && is_uniform
+            && self.is_cut_off(class)
+            && job.job.remote_binding.get().is_none()
+        {
             self.note_fallback(class);
             self.watch.call();
             return Submitted::Stream(Box::new(job));
@@ -232,7 +236,7 @@ impl Fan {
     }
 
     /// The class of the job's first descriptor, and whether all have it.
-    fn classify(&mut self, rails: &impl Rails, job: &Transfer) -> (usize, bool) {
+    fn classify(&mut self, rails: &impl Rails, job: &Job) -> (usize, bool) {
         if self.is_single {
             return (0, true);
         }
@@ -244,12 +248,7 @@ impl Fan {
     }
 
     /// Gives the path that each job went to.
-    fn deal(
-        &mut self,
-        rails: &impl Rails,
-        now: Instant,
-        jobs: Vec<(usize, Tracked<Transfer>)>,
-    ) -> Vec<usize> {
+    fn deal(&mut self, rails: &impl Rails, now: Instant, jobs: Vec<(usize, Tracked<Job>)>) -> Vec<usize> {
         let (mut hands, mut dealt): (Vec<_>, _) =
             (self.lanes.iter().map(|_| Vec::new()).collect(), Vec::new());
         for (class, job) in jobs {
@@ -269,8 +268,8 @@ impl Fan {
         rails: &impl Rails,
         now: Instant,
         class: usize,
-        mut job: Tracked<Transfer>,
-    ) -> (usize, Tracked<Transfer>) {
+        mut job: Tracked<Job>,
+    ) -> (usize, Tracked<Job>) {
         let bytes = if self.is_single { 1 } else { job.job.total_bytes() };
         let path = loop {
             match soonest(self.usable(class), bytes) {
@@ -292,7 +291,7 @@ impl Fan {
         (path, job)
     }
 
-    fn hand_over(&self, rails: &impl Rails, path: usize, jobs: impl IntoIterator<Item = Tracked<Transfer>>) {
+    fn hand_over(&self, rails: &impl Rails, path: usize, jobs: impl IntoIterator<Item = Tracked<Job>>) {
         let (lane, mut jobs) = (self.lane_id(path).expect("the path is attached"), jobs.into_iter());
         if let Err(why) =
             rails.with(self.classes.paths[path].0, |rail| rail.take_over(lane, self.epoch, &mut jobs))

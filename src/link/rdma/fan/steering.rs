@@ -6,8 +6,8 @@ use super::{Fan, Rails};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::metrics::LinkKind;
 use crate::flow::Tracked;
+use crate::link::job::Job;
 use crate::link::spread::drain_times;
-use crate::link::transfer::Transfer;
 
 /// Between the steward's looks at a fan with a backlog. It doubles while nothing needs moving.
 const PAUSE_MIN: Duration = Duration::from_millis(1);
@@ -16,14 +16,14 @@ const PAUSE_MAX: Duration = Duration::from_millis(32);
 #[derive(Default)]
 pub struct Steered {
     /// Jobs that no path can take, and of which nothing can still land.
-    pub for_stream: Vec<Tracked<Transfer>>,
+    pub for_stream: Vec<Tracked<Job>>,
     /// A path has gone down or come back, so work on the stream may have a better way.
     pub has_changed: bool,
     /// When to call `steer` again.
     pub pause: Option<Duration>,
 }
 
-fn class_of(job: &Tracked<Transfer>) -> usize {
+fn class_of(job: &Tracked<Job>) -> usize {
     job.job.ticket.as_ref().expect("a job on a fan's lane has a ticket").class
 }
 
@@ -83,11 +83,11 @@ impl Fan {
         rails: &impl Rails,
         now: Instant,
         path: usize,
-        chosen: impl Fn(&Tracked<Transfer>) -> bool,
+        chosen: impl Fn(&Tracked<Job>) -> bool,
     ) -> bool {
         let Some(lane) = self.lane_id(path) else { return false };
         // Two names for one engine share its lanes.
-        let is_chosen = |job: &Tracked<Transfer>| job.job.peer == self.terms.peer && chosen(job);
+        let is_chosen = |job: &Tracked<Job>| job.job.peer == self.terms.peer && chosen(job);
         let taken = rails.with(self.classes.paths[path].0, |rail| rail.give_away(lane, is_chosen));
         let mut jobs: Vec<_> = taken.into_iter().flatten().map(|job| (class_of(&job), job)).collect();
         jobs.iter_mut().for_each(|(_, job)| job.job.ticket = None);
@@ -101,14 +101,14 @@ impl Fan {
         rails: &impl Rails,
         now: Instant,
         path: usize,
-        for_stream: &mut Vec<Tracked<Transfer>>,
+        for_stream: &mut Vec<Tracked<Job>>,
     ) -> bool {
         let Some(lane) = self.lane_id(path) else { return false };
         let is_cut_off: Vec<_> = (0..self.classes.ranks.len()).map(|class| self.is_cut_off(class)).collect();
         let has_moved = self.deal_again(rails, now, path, |job| !is_cut_off[class_of(job)]);
         let (rail, peer, before) = (self.classes.paths[path].0, self.terms.peer, for_stream.len());
         for class in (0..is_cut_off.len()).filter(|&class| is_cut_off[class]) {
-            let is_stranded = |job: &Tracked<Transfer>| job.job.peer == peer && class_of(job) == class;
+            let is_stranded = |job: &Tracked<Job>| job.job.peer == peer && class_of(job) == class;
             if self.terms.has_stream {
                 let jobs =
                     rails.with(rail, |rail| rail.give_to_stream(now, lane, is_stranded)).unwrap_or_default();
@@ -117,7 +117,7 @@ impl Fan {
                 }
                 for_stream.extend(jobs);
             } else if let Some((since, why)) = self.refused_on_every_path(class) {
-                let is_refused = |job: &Tracked<Transfer>| is_stranded(job) && job.job.submitted <= since;
+                let is_refused = |job: &Tracked<Job>| is_stranded(job) && job.job.submitted <= since;
                 for mut job in rails.with(rail, |rail| rail.give_away(lane, is_refused)).into_iter().flatten()
                 {
                     job.fail(&why, |_, _| true);
@@ -134,11 +134,11 @@ impl Fan {
         &self,
         rails: &impl Rails,
         now: Instant,
-        chosen: impl Fn(&Tracked<Transfer>) -> bool,
-    ) -> Vec<Tracked<Transfer>> {
+        chosen: impl Fn(&Tracked<Job>) -> bool,
+    ) -> Vec<Tracked<Job>> {
         // Two names for one engine share its lanes.
         let is_chosen =
-            |job: &Tracked<Transfer>| job.job.peer == self.terms.peer && job.is_settled() && chosen(job);
+            |job: &Tracked<Job>| job.job.peer == self.terms.peer && job.is_settled() && chosen(job);
         let take = |(rail, lane)| rails.with(rail, |rail| rail.give_to_stream(now, lane, is_chosen));
         self.lanes().flat_map(take).flatten().collect()
     }

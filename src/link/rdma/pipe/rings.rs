@@ -11,7 +11,7 @@ use crate::base::sys;
 use crate::link::rdma::nic::{
     Completion, CompletionQueue, FarEnd, FirstPackets, MemoryRegion, Nic, Status, WorkRequest,
 };
-use crate::wire::descriptor::{decode_gid, encode_gid};
+use crate::wire::metadata::{decode_gid, encode_gid};
 use crate::wire::stream::{RING_BYTES, RingOffer};
 
 /// The most that one READ covers, so that the copies at both ends overlap with the NIC.
@@ -20,10 +20,10 @@ const READS_MAX: u32 = 8;
 
 pub struct Rings {
     // First, so that the NIC stops before the memory is freed.
-    queues: Box<dyn CompletionQueue>,
+    cq: Box<dyn CompletionQueue>,
     pub nic: String,
-    pair: u32,
-    /// At random, so that a new pair with an old one's number ignores the old sender.
+    qp: u32,
+    /// At random, so that a new QP with an old one's number ignores the old sender.
     psn: u32,
     /// As the device granted, for both queues.
     reads_max: usize,
@@ -82,8 +82,8 @@ impl Rings {
     /// `far_nic` names the peer's NIC that is to be the other end.
     pub fn open(nic: &dyn Nic, far_nic: &str, _counted: Arc<()>) -> Result<(Self, RingOffer)> {
         let (outgoing, incoming) = (Ring::new(nic, true)?, Ring::new(nic, false)?);
-        let mut queues = nic.open_queues(READS_MAX)?;
-        let pair = queues.create_pair(READS_MAX)?;
+        let mut cq = nic.open_cq(READS_MAX)?;
+        let qp = cq.create_qp(READS_MAX)?;
         let info = nic.info();
         let offer = RingOffer {
             nic: info.name.clone(),
@@ -91,18 +91,18 @@ impl Rings {
             gid: encode_gid(&info.gid),
             lid: info.lid,
             mtu: info.mtu_bytes,
-            pair: pair.number,
+            pair: qp.number,
             psn: sys::random() as u32 >> 8,
             address: outgoing.address,
             key: outgoing.pin.remote_key(),
         };
-        let reads_max = READS_MAX.min(pair.depth).min(queues.depth()) as usize;
+        let reads_max = READS_MAX.min(qp.depth).min(cq.depth()) as usize;
         let (far, reads, fetched) = Default::default();
         Ok((
             Self {
-                queues,
+                cq,
                 nic: info.name.clone(),
-                pair: pair.number,
+                qp: qp.number,
                 psn: offer.psn,
                 reads_max,
                 outgoing,
@@ -120,8 +120,8 @@ impl Rings {
         let gid = decode_gid(&far.gid).filter(|_| far.address.checked_add(RING_BYTES).is_some());
         let gid = gid.ok_or_else(|| error!(Protocol, "it offered a ring with a bad GID or address"))?;
         self.far = (far.address, far.key);
-        self.queues.connect(
-            self.pair,
+        self.cq.connect(
+            self.qp,
             &FarEnd {
                 gid,
                 lid: far.lid,
@@ -133,20 +133,20 @@ impl Rings {
     }
 
     pub fn wake_fds(&self) -> Vec<RawFd> {
-        self.queues.wake_fds()
+        self.cq.wake_fds()
     }
 
     /// Takes the wake-up that has come, and asks for the next. `fetch` must follow.
     pub fn arm(&mut self) -> Result<()> {
-        self.queues.take_events(&mut Vec::new());
-        self.queues.arm()
+        self.cq.take_events(&mut Vec::new());
+        self.cq.arm()
     }
 
     /// Reaps READs, and posts more for the peer's bytes up to `end`, for which `incoming` has room.
     pub fn fetch(&mut self, end: u64) -> Result<()> {
         let mut completions = Vec::new();
         if !self.reads.is_empty() {
-            self.queues.poll(&mut completions)?;
+            self.cq.poll(&mut completions)?;
         }
         for Completion { id, status } in completions {
             if status != Status::Success || self.reads.pop_front() != Some(id) {
@@ -170,8 +170,8 @@ impl Rings {
                 remote_key: self.far.1,
                 length: length as u32,
             };
-            // SAFETY: the range lies in the ring, which outlives the pair.
-            unsafe { self.queues.post(self.pair, &[request]) }.map_err(|partial| partial.error)?;
+            // SAFETY: the range lies in the ring, which outlives the QP.
+            unsafe { self.cq.post(self.qp, &[request]) }.map_err(|partial| partial.error)?;
             self.reads.push_back(request.id);
         }
     }

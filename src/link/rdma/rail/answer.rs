@@ -1,11 +1,11 @@
 //! Answering a peer's handshakes.
 
 use super::Rail;
-use super::pairs::{PAIRS_MAX, PAIRS_SPENT, far_of};
+use super::qps::{PAIRS_MAX, PAIRS_SPENT, far_of};
 use crate::base::error::{Result, error};
 use crate::base::name::NAME_MAX_BYTES;
 use crate::directory::shares::Origin;
-use crate::flow::LaneId;
+use crate::flow::PathId;
 use crate::link::rdma::path::{Endpoint, PathKey};
 use crate::wire::handshake::{Extension, Handshake};
 
@@ -52,14 +52,14 @@ impl Rail {
                 self.tend(lane);
             }
         }
-        self.stuck_pair.clone().map_or(Ok(()), Err)?;
+        self.stuck_qp.clone().map_or(Ok(()), Err)?;
         let weir = Some(Extension { identity: self.own.identity, ..request });
         Ok(Handshake { weir, ..Handshake::default() })
     }
 
-    fn answer(&mut self, lane: LaneId, request: &Handshake) -> Result<Handshake> {
+    fn answer(&mut self, lane: PathId, request: &Handshake) -> Result<Handshake> {
         let (path, far) = (self.paths.get_mut(&lane).expect("the caller found the path"), far_of(request));
-        // Old stock dials again only after it has reset its pairs, which may keep their numbers.
+        // Old stock dials again only after it has reset its QPs, which may keep their numbers.
         let is_spent =
             |endpoint: &Endpoint| endpoint.answered && endpoint.far.is_some() && request.ready_ack.is_none();
         let usable =
@@ -72,25 +72,25 @@ impl Rail {
                 .ready = true;
             return Ok(Handshake::default());
         } else if request.weir.is_some() && far.attempt <= path.peer_attempt && !is_repeat {
-            // They may still be sending to pairs that were closed here, whose numbers new ones can get.
+            // They may still be sending to QPs that were closed here, whose numbers new ones can get.
             return Err(error!(Invalid, "{PAIRS_SPENT}"));
         } else if !is_repeat {
-            // If this side is dialling too, both roles use the same pairs.
+            // If this side is dialling too, both roles use the same QPs.
             let offered =
-                usable.filter(|endpoint| endpoint.far.is_none() && endpoint.pairs.len() == far.pairs.len());
+                usable.filter(|endpoint| endpoint.far.is_none() && endpoint.qps.len() == far.qps.len());
             match (offered, &mut path.route) {
-                // Stock 0.3.9 resets or replaces its pairs when this side's request reaches it. Pairs that
+                // Stock 0.3.9 resets or replaces its QPs when this side's request reaches it. Pairs that
                 // had carried anything by then would take its later writes for duplicates, and
                 // acknowledge them unwritten. So these stay unconnected until its reply.
                 (Some(endpoint), Some(route)) if route.mending && request.ready_ack.is_none() => {
-                    endpoint.promised_to = Some(far.pairs);
+                    endpoint.promised_to = Some(far.qps);
                     route.owes_handshake = true;
                     return Ok(self.reply_to(lane, request));
                 }
                 (Some(_), _) => {}
                 (None, _) => self.close(self.nic.now(), &[lane]),
             }
-            self.ensure_endpoint(lane, far.pairs.len())?;
+            self.ensure_endpoint(lane, far.qps.len())?;
             self.join(lane, request)?;
         }
         // A peer that knows no third step will never say that it is ready.
@@ -98,7 +98,7 @@ impl Rail {
         Ok(self.reply_to(lane, request))
     }
 
-    fn reply_to(&mut self, lane: LaneId, request: &Handshake) -> Handshake {
+    fn reply_to(&mut self, lane: PathId, request: &Handshake) -> Handshake {
         self.endpoint(lane).expect("the caller made the endpoint").answered = true;
         Handshake { local_nic_path: request.peer_nic_path.clone(), ..self.introduce(lane, request.ready_ack) }
     }

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 
 use super::Rail;
 use super::health::Symptom;
-use super::pairs::{PAIRS_MAX, PAIRS_SPENT, far_of};
+use super::qps::{PAIRS_MAX, PAIRS_SPENT, far_of};
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::flow::LaneId;
-use crate::link::transfer::restarted;
+use crate::flow::PathId;
+use crate::link::job::restarted;
 use crate::wire::handshake::Handshake;
 
 /// The RPC that a path needs next.
@@ -30,13 +30,13 @@ enum Need {
 }
 
 impl Rail {
-    fn need(&self, lane: LaneId) -> Option<Need> {
+    fn need(&self, lane: PathId) -> Option<Need> {
         let path = self.paths.get(&lane)?;
         let (route, has_work) = (path.route.as_ref()?, || self.flow.has_work(lane));
         let (health, is_stock) = (&route.health, path.key.identity.is_none());
         let ready = path.endpoint.as_ref().is_some_and(|endpoint| endpoint.ready) && !path.is_outdated();
         if health.is_down() && health.unconfirmed.is_some() && has_work() {
-            // Stock closes old pairs only when it is offered new ones.
+            // Stock closes old QPs only when it is offered new ones.
             Some(if is_stock { Need::Pairs } else { Need::Closing })
         } else if route.refresh_after.is_some() && has_work() {
             Some(Need::Descriptor)
@@ -48,7 +48,7 @@ impl Rail {
     }
 
     /// Opens or closes the lane to match its path, and calls a mender if it needs one.
-    pub(super) fn tend(&mut self, lane: LaneId) {
+    pub(super) fn tend(&mut self, lane: PathId) {
         let Some(path) = self.paths.get_mut(&lane) else {
             return self.give_up(self.nic.now(), lane, &error!(PeerLost, "the peer has gone"));
         };
@@ -64,19 +64,19 @@ impl Rail {
     }
 
     /// How many times running the path has failed.
-    pub fn failures(&mut self, lane: LaneId) -> u32 {
+    pub fn failures(&mut self, lane: PathId) -> u32 {
         self.route(lane).map_or(0, |route| route.failures)
     }
 
     /// `None` ends the mender's task.
-    pub fn next_step(&mut self, lane: LaneId) -> Option<(SocketAddr, Step)> {
+    pub fn next_step(&mut self, lane: PathId) -> Option<(SocketAddr, Step)> {
         if self.paths.get(&lane)?.is_outdated() {
             self.close(self.nic.now(), &[lane]);
         }
         let is_stock = self.paths.get(&lane)?.key.identity.is_none();
         while let Some(need) = self.need(lane) {
             let route = self.route(lane)?;
-            let (address, count) = (route.address, route.pairs);
+            let (address, count) = (route.address, route.qps);
             let step = match need {
                 Need::Descriptor => Ok(Step::Refresh { name: route.name.clone(), is_stock }),
                 Need::Closing => {
@@ -88,7 +88,7 @@ impl Rail {
                 }
                 Need::Pairs => {
                     route.owes_handshake = false;
-                    // Stock's answer is worth having even if the pairs can carry nothing.
+                    // Stock's answer is worth having even if the QPs can carry nothing.
                     let needs_port = route.is_watched() && !(is_stock && route.health.unconfirmed.is_some());
                     if needs_port && let Err(why) = self.check_port() {
                         self.take_down(self.nic.now(), &[lane], &why, Symptom::Silence);
@@ -111,8 +111,8 @@ impl Rail {
         None
     }
 
-    /// Takes a path down whose pairs cannot be made or joined. False if its work has no other way.
-    fn take_refusal(&mut self, lane: LaneId, why: &Error) -> bool {
+    /// Takes a path down whose QPs cannot be made or joined. False if its work has no other way.
+    fn take_refusal(&mut self, lane: PathId, why: &Error) -> bool {
         let now = self.nic.now();
         if !self.mark_down(now, lane, why, Symptom::Refusal) {
             return false;
@@ -125,7 +125,7 @@ impl Rail {
     }
 
     /// Takes the failure of a step. A passing one is tried again, until the work's deadline.
-    pub fn handle_failure(&mut self, lane: LaneId, why: &Error) {
+    pub fn handle_failure(&mut self, lane: PathId, why: &Error) {
         if why.kind() == ErrorKind::Device && self.take_refusal(lane, why) {
             return;
         }
@@ -148,7 +148,7 @@ impl Rail {
     /// Takes the reply to this side's request. Gives the third step's request if the peer expects one.
     pub fn handle_reply(
         &mut self,
-        lane: LaneId,
+        lane: PathId,
         attempt: u64,
         reply: &Handshake,
     ) -> Result<Option<Handshake>> {
@@ -156,7 +156,7 @@ impl Rail {
         let Some(endpoint) = self.endpoint(lane).filter(|endpoint| endpoint.attempt == attempt) else {
             return Ok(None);
         };
-        let (ours, theirs) = (endpoint.pairs.len(), reply.qp_num.len());
+        let (ours, theirs) = (endpoint.qps.len(), reply.qp_num.len());
         if !reply.reply_msg.is_empty()
             && identity.is_none()
             && (1..=PAIRS_MAX).contains(&theirs)
@@ -164,7 +164,7 @@ impl Rail {
         {
             // Stock takes only its own count, which its refusal shows.
             self.close(self.nic.now(), &[lane]);
-            self.route(lane).into_iter().for_each(|route| route.pairs = theirs);
+            self.route(lane).into_iter().for_each(|route| route.qps = theirs);
             return Err(error!(PeerLost, "it wants {theirs} queue pairs, not {ours}"));
         } else if reply.reply_msg == PAIRS_SPENT {
             self.close(self.nic.now(), &[lane]);
@@ -180,12 +180,12 @@ impl Rail {
             ));
         }
         match &endpoint.far {
-            None if endpoint.promised_to.as_ref().is_none_or(|pairs| *pairs == reply.qp_num) => {
-                // The old pairs are closed, whether or not this side can join the new.
+            None if endpoint.promised_to.as_ref().is_none_or(|qps| *qps == reply.qp_num) => {
+                // The old QPs are closed, whether or not this side can join the new.
                 self.confirm_closed(lane);
                 self.join(lane, reply)?;
             }
-            // Both sides dialled, and the peer's own request has already joined these pairs.
+            // Both sides dialled, and the peer's own request has already joined these QPs.
             Some(far) if *far == far_of(reply) => {}
             _ => {
                 self.close(self.nic.now(), &[lane]);
@@ -197,10 +197,10 @@ impl Rail {
         Ok(reply.ready_ack.map(|_| self.introduce(lane, Some(true))))
     }
 
-    /// In place of `handle_reply`, if the peer has offered pairs that cannot be reached.
+    /// In place of `handle_reply`, if the peer has offered QPs that cannot be reached.
     pub fn handle_no_route(
         &mut self,
-        lane: LaneId,
+        lane: PathId,
         attempt: u64,
         reply: &Handshake,
         why: Error,
@@ -214,7 +214,7 @@ impl Rail {
     }
 
     /// Takes the reply to a request that `closes`.
-    pub fn handle_closed(&mut self, lane: LaneId, attempt: u64, reply: &Handshake) -> Result<()> {
+    pub fn handle_closed(&mut self, lane: PathId, attempt: u64, reply: &Handshake) -> Result<()> {
         let Some(path) = self.paths.get_mut(&lane) else { return Ok(()) };
         let Some(route) = &mut path.route else { return Ok(()) };
         if route.health.unconfirmed.is_none_or(|unconfirmed| unconfirmed > attempt) {

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use super::Rail;
 use crate::base::counters::{Counter, Held};
 use crate::base::error::{Error, Result, error};
-use crate::flow::LaneId;
+use crate::flow::PathId;
 use crate::link::rdma::chain::request_id;
 use crate::link::rdma::nic::WorkRequest;
 use crate::link::rdma::path::{Failure, Path};
 use crate::link::spread::Outage;
 
-/// One silence is routine: it is how a pair that the peer has closed shows. A second this soon is not.
+/// One silence is routine: it is how a QP that the peer has closed shows. A second this soon is not.
 const STRIKE_LIFE: Duration = Duration::from_secs(10);
 const PROBE_PAUSE_MIN: Duration = Duration::from_millis(25);
 const PROBE_PAUSE_MAX: Duration = Duration::from_millis(800);
@@ -31,7 +31,7 @@ pub struct Health {
     failed_probes: u32,
     /// An attempt whose writes went unanswered. They can land until the peer has closed its end.
     pub unconfirmed: Option<u64>,
-    /// How long earlier pairs, which never even flushed, were silent. The peer can replace pairs
+    /// How long earlier QPs, which never even flushed, were silent. The peer can replace QPs
     /// sooner than a stall shows.
     pub unheard_for: Duration,
 }
@@ -67,7 +67,7 @@ impl Rail {
     }
 
     /// Gives whether the path is watched, and so now down. The caller closes it.
-    pub(super) fn mark_down(&mut self, now: Instant, lane: LaneId, why: &Error, symptom: Symptom) -> bool {
+    pub(super) fn mark_down(&mut self, now: Instant, lane: PathId, why: &Error, symptom: Symptom) -> bool {
         let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return false };
         if !route.is_watched() {
             route.health.wants_probe = false;
@@ -91,7 +91,7 @@ impl Rail {
         true
     }
 
-    pub(super) fn take_down(&mut self, now: Instant, lanes: &[LaneId], why: &Error, symptom: Symptom) {
+    pub(super) fn take_down(&mut self, now: Instant, lanes: &[PathId], why: &Error, symptom: Symptom) {
         let mut lanes = lanes.to_vec();
         lanes.retain(|&lane| self.mark_down(now, lane, why, symptom));
         self.close(now, &lanes);
@@ -103,7 +103,7 @@ impl Rail {
     }
 
     /// The far NIC has answered a probe.
-    pub(super) fn revive(&mut self, lane: LaneId) {
+    pub(super) fn revive(&mut self, lane: PathId) {
         let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return };
         (route.health.struck_at, route.health.wants_probe) = (None, false);
         if route.health.down.take().is_some() {
@@ -115,7 +115,7 @@ impl Rail {
     }
 
     /// Finds out whether the path works, unless its own work is about to.
-    pub fn probe(&mut self, lane: LaneId) {
+    pub fn probe(&mut self, lane: PathId) {
         let has_work = self.flow.has_work(lane);
         let Some(route) = self.route(lane).filter(|route| route.health.is_down() || !has_work) else {
             return;
@@ -126,8 +126,8 @@ impl Rail {
         self.tend(lane);
     }
 
-    /// For when the peer cannot be asked for pairs, which says nothing about the path.
-    pub(super) fn drop_probe(&mut self, lane: LaneId) {
+    /// For when the peer cannot be asked for QPs, which says nothing about the path.
+    pub(super) fn drop_probe(&mut self, lane: PathId) {
         let retry_at = self.nic.now() + PROBE_PAUSE_MAX;
         if let Some(route) = self.route(lane).filter(|route| route.health.wants_probe) {
             route.health.wants_probe = false;
@@ -151,7 +151,7 @@ impl Rail {
                     (endpoint.probe, endpoint.drained, endpoint.heard_at) = (Some(credit), false, now);
                     let request = WorkRequest::probe(request_id(endpoint.attempt, endpoint.sequence));
                     // SAFETY: the request names no memory.
-                    let posted = unsafe { self.queues.post(endpoint.pairs[0], &[request]) };
+                    let posted = unsafe { self.cq.post(endpoint.qps[0], &[request]) };
                     self.flow.set_open(lane, false);
                     posted.unwrap_or_else(|partial| self.mark_broken(lane, Failure::Other(partial.error)));
                 }
@@ -161,9 +161,9 @@ impl Rail {
     }
 
     pub(super) fn take_down_stalled(&mut self, now: Instant) {
-        // At the deadline the pairs are replaced, which would start this wait afresh, for ever.
-        let limit = STALL_MIN.max(self.flow.patience() / 4).min(self.flow.patience() / 2);
-        let mut lanes = self.flow.busy_lanes();
+        // At the deadline the QPs are replaced, which would start this wait afresh, for ever.
+        let limit = STALL_MIN.max(self.flow.timeout() / 4).min(self.flow.timeout() / 2);
+        let mut lanes = self.flow.busy_paths();
         lanes.extend(self.probing.iter().filter(|&&lane| !self.flow.has_work(lane)));
         let is_stalled = |rail: &mut Self, lane| {
             let left = limit
@@ -178,7 +178,7 @@ impl Rail {
         if !lanes.is_empty() {
             // If the whole NIC is silent, the others would each wait for a credit, and only then begin a silence of their own.
             if self.flow.is_exhausted() && self.answered_at.is_none_or(|at| now >= at + limit) {
-                for lane in self.flow.busy_lanes() {
+                for lane in self.flow.busy_paths() {
                     let is_up = self.route(lane).is_some_and(|route| !route.health.is_down());
                     lanes.extend((is_up && !lanes.contains(&lane)).then_some(lane));
                 }

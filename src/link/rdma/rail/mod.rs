@@ -8,8 +8,8 @@ mod answer;
 mod dial;
 mod handover;
 mod health;
-mod pairs;
 mod posting;
+mod qps;
 mod rebuild;
 mod recovery;
 mod revoked;
@@ -27,19 +27,19 @@ pub use health::Health;
 #[cfg(test)]
 pub use sealing::DRAIN_TIME;
 
-use super::Surroundings;
+use super::Context;
 use super::bounce::BouncePool;
 use super::chain::Chain;
 use super::nic::{Completion, CompletionQueue, Nic};
 use super::path::{Endpoint, Path, PathKey};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
-use crate::flow::{Burst, DEADLINE_TICK, Flow, Gauges, LaneId, Limits, Tracked};
+use crate::flow::{Burst, DEADLINE_TICK, Flow, Gauges, Limits, PathId, Tracked};
+use crate::link::job::{Job, LinkKind, Selection};
 use crate::link::own::Own;
 use crate::link::seal::Unsealed;
-use crate::link::transfer::{LinkKind, Selection, Transfer};
 use crate::link::wake_ups::WakeUps;
-use crate::link::worker::{Carrier, LINGER, Machine, Pace};
+use crate::link::worker::{Carrier, LINGER, Pace, StateMachine};
 
 /// As many as one staging block holds of 16 KiB each.
 const CHAIN_REQUESTS: u32 = 64;
@@ -53,26 +53,26 @@ const EVENT_INTERVAL: Duration = Duration::from_millis(1);
 
 pub struct Rail {
     // First, so that the NIC stops before leases, bounce blocks and jobs are dropped.
-    queues: Box<dyn CompletionQueue>,
-    paths: BTreeMap<LaneId, Path>,
-    lanes: BTreeMap<PathKey, LaneId>,
+    cq: Box<dyn CompletionQueue>,
+    paths: BTreeMap<PathId, Path>,
+    lanes: BTreeMap<PathKey, PathId>,
     /// The lane of each live endpoint, by attempt.
-    attempts: BTreeMap<u64, LaneId>,
-    flow: Flow<Transfer>,
-    unsealed: Unsealed<LaneId>,
+    attempts: BTreeMap<u64, PathId>,
+    flow: Flow<Job>,
+    unsealed: Unsealed<PathId>,
     nic: Arc<dyn Nic>,
     own: Arc<Own>,
     counters: Counters,
     send_queue_depth: u32,
-    stock_pairs: usize,
+    stock_qps: usize,
     /// The last lane id or attempt given out.
     serial: u64,
     /// Asks for a `mend` task. Called under the worker's lock.
-    pub(super) call_mender: Box<dyn Fn(LaneId) + Send>,
+    pub(super) call_mender: Box<dyn Fn(PathId) + Send>,
     /// Why the NIC can no longer be used.
     dead: Option<Error>,
     /// A queue pair could not be destroyed, so some peer may still write through it.
-    stuck_pair: Option<Error>,
+    stuck_qp: Option<Error>,
     /// Why the completion queue cannot be used until it is rebuilt.
     queue_failure: Option<Error>,
     /// The credits that the completion queue has to have room for.
@@ -83,11 +83,11 @@ pub struct Rail {
     wake_ups: WakeUps,
     /// Lanes with a job that is held until a block comes free, or until a chain of its own is retired,
     /// which may be on another rail.
-    awaiting_room: Vec<LaneId>,
+    awaiting_room: Vec<PathId>,
     /// Lanes whose endpoint has failed and is yet to be closed.
-    broken: Vec<LaneId>,
+    broken: Vec<PathId>,
     /// Lanes that want a probe, or have one out.
-    probing: BTreeSet<LaneId>,
+    probing: BTreeSet<PathId>,
     completions: Vec<Completion>,
     /// Retired and empty, so that the next ones need no allocation.
     spare_chains: Vec<Chain>,
@@ -99,21 +99,21 @@ pub struct Rail {
 }
 
 impl Rail {
-    pub fn new(index: usize, nic: Arc<dyn Nic>, around: &Surroundings) -> Result<Self> {
-        let Surroundings { own, settings, counters, staging, .. } = around.clone();
+    pub fn new(index: usize, nic: Arc<dyn Nic>, context: &Context) -> Result<Self> {
+        let Context { own, settings, counters, staging, .. } = context.clone();
         let wake_ups =
             WakeUps::new(staging).map_err(|why| error!(Internal, "cannot make an eventfd: {why}"))?;
-        let mut queues = nic.open_queues(settings.rdma.cq_depth)?;
+        let mut cq = nic.open_cq(settings.rdma.cq_depth)?;
         // A device may grant less than was asked, and shows its send-queue limit only by granting a queue.
-        let pool_slices = queues.depth().min(settings.rdma.cq_depth);
+        let pool_slices = cq.depth().min(settings.rdma.cq_depth);
         let wanted_depth = settings.rdma.send_queue_depth.min(pool_slices);
-        let trial = queues.create_pair(wanted_depth)?;
-        queues.destroy_pair(trial.number)?;
+        let trial = cq.create_qp(wanted_depth)?;
+        cq.destroy_qp(trial.number)?;
         let send_queue_depth = trial.depth.min(wanted_depth);
         let limits = Limits {
             pool_slices,
-            lane_slices: send_queue_depth,
-            lane_bytes: PATH_BYTES,
+            path_slices: send_queue_depth,
+            path_bytes: PATH_BYTES,
             burst_slices: CHAIN_REQUESTS,
             burst_bytes: CHAIN_BYTES,
         };
@@ -122,25 +122,25 @@ impl Rail {
             high_water: Some(Counter::RdmaCreditsHighWater),
         };
         Ok(Self {
-            queues,
+            cq,
             paths: BTreeMap::new(),
             lanes: BTreeMap::new(),
             attempts: BTreeMap::new(),
-            flow: Flow::new(limits, settings.patience, counters.clone(), gauges)
+            flow: Flow::new(limits, settings.timeout, counters.clone(), gauges)
                 .over(LinkKind::Rdma, Some(&nic.info().name)),
             unsealed: Unsealed::default(),
             slice_max_bytes: settings.rdma.slice_bytes.min(nic.info().message_max_bytes),
-            pool: BouncePool::new(nic.clone(), index, wake_ups.dock(0)),
+            pool: BouncePool::new(nic.clone(), index, wake_ups.staging_handle(0)),
             wake_ups,
             nic,
             own,
             counters,
             send_queue_depth,
-            stock_pairs: settings.rdma.stock_pairs,
+            stock_qps: settings.rdma.stock_qps,
             serial: 0,
             call_mender: Box::new(drop),
             dead: None,
-            stuck_pair: None,
+            stuck_qp: None,
             queue_failure: None,
             queue_depth: pool_slices,
             index,
@@ -156,7 +156,7 @@ impl Rail {
         })
     }
 
-    fn endpoint(&mut self, lane: LaneId) -> Option<&mut Endpoint> {
+    fn endpoint(&mut self, lane: PathId) -> Option<&mut Endpoint> {
         self.paths.get_mut(&lane)?.endpoint.as_mut()
     }
 
@@ -205,7 +205,7 @@ impl Rail {
             return Pace::Watching;
         } else if !moved {
             self.events_due = None;
-            self.queues.arm().unwrap_or_else(|why| self.lose_queue(why));
+            self.cq.arm().unwrap_or_else(|why| self.lose_queue(why));
             // A completion may have come just before the arming, and `expire` may have freed credits.
             if !self.reap(now) && self.is_sound() && !self.flow.has_turns() {
                 let is_idle = self.flow.is_idle() && self.probing.is_empty();
@@ -217,7 +217,7 @@ impl Rail {
     }
 }
 
-impl Machine for Rail {
+impl StateMachine for Rail {
     fn turn(&mut self, now: Instant) -> Pace {
         self.unsealed.seal_void(now);
         let pace = self.work(now);
@@ -225,13 +225,13 @@ impl Machine for Rail {
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
-        [self.queues.wake_fds(), vec![self.wake_ups.fd()]].concat()
+        [self.cq.wake_fds(), vec![self.wake_ups.fd()]].concat()
     }
 
     fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {
         self.unsealed.seal_void(now);
         while self.reap(now) {}
-        let mut lanes = self.flow.busy_lanes();
+        let mut lanes = self.flow.busy_paths();
         lanes.retain(|&lane| {
             selection.fail(&mut self.flow, lane, why);
             // Posted work cannot be called back, so its whole queue pair goes and the rest is replayed.
@@ -255,11 +255,11 @@ impl Machine for Rail {
 }
 
 impl Carrier for Rail {
-    fn flow(&mut self) -> &mut Flow<Transfer> {
+    fn flow(&mut self) -> &mut Flow<Job> {
         &mut self.flow
     }
 
-    fn enqueue(&mut self, lane: LaneId, job: Tracked<Transfer>) {
+    fn enqueue(&mut self, lane: PathId, job: Tracked<Job>) {
         self.flow.enqueue(lane, job);
         self.tend(lane);
     }

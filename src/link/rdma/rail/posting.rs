@@ -6,12 +6,12 @@ use super::Rail;
 use crate::base::counters::Counter;
 use crate::base::error::error;
 use crate::base::sync::lock;
-use crate::flow::{Burst, Cut, LaneId, Outcome, Turn};
+use crate::flow::{Burst, Cut, Outcome, PathId, Turn};
+use crate::link::job::{LinkKind, refusal};
 use crate::link::rdma::bounce::BLOCKS_PER_PATH;
 use crate::link::rdma::chain::{Chain, ChainBuilder, Last, Wait, attempt_of, request_id};
 use crate::link::rdma::nic::{Completion, Status};
 use crate::link::rdma::path::Failure;
-use crate::link::transfer::{LinkKind, refusal};
 use crate::wire::stream::Verdict;
 
 /// As many as one path has out.
@@ -22,14 +22,14 @@ impl Rail {
         if self.flow.job_of(&turn).job.is_past_cutoff(now) {
             return drop(self.flow.cut(now, turn, |_, _| Cut::TooLate));
         }
-        let lane = turn.lane;
+        let lane = turn.path;
         let path = self.paths.get_mut(&lane).expect("an open lane has a path");
         let (endpoint, route) =
             path.endpoint.as_mut().zip(path.route.as_mut()).expect("an open lane can post");
-        let aims = self.flow.job_of(&turn).job.aims().clone();
-        let mut claims = lock(&aims);
+        let remote_binding = self.flow.job_of(&turn).job.remote_binding().clone();
+        let mut claims = lock(&remote_binding);
         let mut builder = ChainBuilder {
-            aims: &mut claims,
+            remote_binding: &mut claims,
             chain: self.spare_chains.pop().unwrap_or_default(),
             nic: self.index,
             slice_max_bytes: self.slice_max_bytes,
@@ -79,7 +79,7 @@ impl Rail {
         }
     }
 
-    fn post_chain(&mut self, now: Instant, lane: LaneId, burst: Burst, mut chain: Chain) {
+    fn post_chain(&mut self, now: Instant, lane: PathId, burst: Burst, mut chain: Chain) {
         let endpoint =
             self.paths.get_mut(&lane).and_then(|path| path.endpoint.as_mut()).expect("the lane can post");
         for request in &mut chain.requests {
@@ -87,8 +87,8 @@ impl Rail {
             request.id = request_id(endpoint.attempt, endpoint.sequence);
         }
         // SAFETY: each local range is leased by the chain or is its block, and the chain is kept until
-        // its last request succeeds or the pair is destroyed.
-        let result = unsafe { self.queues.post(endpoint.pairs[0], &chain.requests) };
+        // its last request succeeds or the QP is destroyed.
+        let result = unsafe { self.cq.post(endpoint.qps[0], &chain.requests) };
         if endpoint.chains.is_empty() {
             endpoint.heard_at = now;
         }
@@ -122,11 +122,11 @@ impl Rail {
         chain: Chain,
         outcome: impl Fn(usize) -> Outcome,
     ) {
-        let mut aims = lock(self.flow.job(&burst).job.aims());
+        let mut remote_binding = lock(self.flow.job(&burst).job.remote_binding());
         for &(place, claim) in &chain.claims {
-            aims.release(claim, matches!(outcome(place), Outcome::Done));
+            remote_binding.release(claim, matches!(outcome(place), Outcome::Done));
         }
-        drop(aims);
+        drop(remote_binding);
         self.release(chain);
         self.flow.retire(now, burst, outcome);
     }
@@ -137,7 +137,7 @@ impl Rail {
             return false;
         }
         let mut completions = std::mem::take(&mut self.completions);
-        if let Err(why) = self.queues.poll(&mut completions) {
+        if let Err(why) = self.cq.poll(&mut completions) {
             self.lose_queue(why);
         }
         let any = !completions.is_empty();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::Rail;
 use crate::base::counters::Counter;
 use crate::base::error::{Error, Result, error};
-use crate::flow::LaneId;
+use crate::flow::PathId;
 use crate::link::worker::Pace;
 
 /// Between attempts, while the device gives no new queue.
@@ -23,7 +23,7 @@ impl Rail {
 
     /// Completions may have been lost, so posted work fails from our own records. Queued work goes on.
     pub(super) fn rebuild(&mut self, now: Instant) -> Pace {
-        let lanes: Vec<LaneId> = self.attempts.values().copied().collect();
+        let lanes: Vec<PathId> = self.attempts.values().copied().collect();
         self.close(now, &lanes);
         let Err(why) = self.replace_queue() else {
             self.queue_failure = None;
@@ -40,12 +40,12 @@ impl Rail {
     }
 
     fn replace_queue(&mut self) -> Result<()> {
-        self.queues.rebuild()?;
-        let (name, granted, needed) = (&self.nic.info().name, self.queues.depth(), self.queue_depth);
+        self.cq.rebuild()?;
+        let (name, granted, needed) = (&self.nic.info().name, self.cq.depth(), self.queue_depth);
         if granted < needed {
             return Err(error!(Device, "{name} now grants a completion queue of {granted}, not {needed}"));
         }
         // A new queue that fails at once would be rebuilt again without pause.
-        self.queues.poll(&mut Vec::new()).and_then(|()| self.queues.arm())
+        self.cq.poll(&mut Vec::new()).and_then(|()| self.cq.arm())
     }
 }

@@ -6,19 +6,19 @@ use super::Rail;
 use super::health::Symptom;
 use crate::base::counters::Counter;
 use crate::base::error::{Error, error};
-use crate::flow::{LaneId, Outcome};
+use crate::flow::{Outcome, PathId};
+use crate::link::job::{Job, LinkKind, no_progress};
 use crate::link::rdma::nic::{Event, Status};
 use crate::link::rdma::path::{Endpoint, Failure, Path};
-use crate::link::transfer::{LinkKind, Transfer, no_progress};
 
-/// A flush takes microseconds. Past this the pair is destroyed without it, to keep unregistering under 1 s.
+/// A flush takes microseconds. Past this the QP is destroyed without it, to keep unregistering under 1 s.
 const FLUSH_LIMIT: Duration = Duration::from_millis(100);
 /// Keys that are rejected this often, with a fresh descriptor each time, will never work.
 const REJECTIONS_MAX: u32 = 3;
 
 impl Rail {
     /// Stops posting on the lane. `mend_broken` closes its endpoint.
-    pub(super) fn mark_broken(&mut self, lane: LaneId, failure: Failure) {
+    pub(super) fn mark_broken(&mut self, lane: PathId, failure: Failure) {
         if let Some(endpoint) = self.endpoint(lane).filter(|endpoint| endpoint.failure.is_none()) {
             endpoint.failure = Some(failure);
             self.broken.push(lane);
@@ -28,9 +28,9 @@ impl Rail {
 
     /// Closes the lanes' endpoints. On return the NIC is done with their work, which waits to be sent
     /// again, or has failed if the completion queue has.
-    pub(super) fn close(&mut self, now: Instant, lanes: &[LaneId]) {
+    pub(super) fn close(&mut self, now: Instant, lanes: &[PathId]) {
         let is_flushing = |endpoint: &Endpoint| endpoint.is_busy() && !endpoint.drained;
-        let mut pairs = Vec::new();
+        let mut qps = Vec::new();
         for &lane in lanes {
             self.flow.set_open(lane, false);
             let Some(endpoint) = self.paths.get_mut(&lane).and_then(|path| path.endpoint.as_mut()) else {
@@ -38,8 +38,8 @@ impl Rail {
             };
             // The flushes that follow are no fault of the path.
             endpoint.failure.get_or_insert_with(|| Failure::Other(error!(Cancelled, "it was closed")));
-            endpoint.drained |= is_flushing(endpoint) && self.queues.fail_pair(endpoint.pairs[0]).is_err();
-            pairs.extend_from_slice(&endpoint.pairs);
+            endpoint.drained |= is_flushing(endpoint) && self.cq.fail_qp(endpoint.qps[0]).is_err();
+            qps.extend_from_slice(&endpoint.qps);
         }
         let limit = self.nic.now() + FLUSH_LIMIT;
         while lanes.iter().any(|&lane| self.endpoint(lane).is_some_and(|endpoint| is_flushing(endpoint)))
@@ -50,14 +50,14 @@ impl Rail {
                 self.nic.pause();
             }
         }
-        for pair in pairs {
-            if let Err(why) = self.queues.destroy_pair(pair) {
+        for qp in qps {
+            if let Err(why) = self.cq.destroy_qp(qp) {
                 log::error!("{why}");
-                self.stuck_pair = Some(why.clone());
+                self.stuck_qp = Some(why.clone());
                 self.dead.get_or_insert(why);
             }
         }
-        // Some providers leave a destroyed pair's completions in the queue, where they still take room.
+        // Some providers leave a destroyed QP's completions in the queue, where they still take room.
         while self.reap(now) {}
         let unanswered = self.queue_failure.clone().map_or(Outcome::Again, Outcome::Failed);
         for lane in lanes {
@@ -90,7 +90,7 @@ impl Rail {
     }
 
     /// Has lanes that were closed through no fault of theirs connected again, where there is need.
-    pub(super) fn reopen(&mut self, lanes: &[LaneId]) {
+    pub(super) fn reopen(&mut self, lanes: &[PathId]) {
         for &lane in lanes {
             if let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) {
                 route.owes_handshake = key.identity.is_none();
@@ -111,7 +111,7 @@ impl Rail {
     }
 
     /// Records why the lane's endpoint failed. False if it has been replaced meanwhile.
-    fn diagnose(&mut self, now: Instant, lane: LaneId) -> bool {
+    fn diagnose(&mut self, now: Instant, lane: PathId) -> bool {
         let Some(Path { key, endpoint: Some(endpoint), route, .. }) = self.paths.get_mut(&lane) else {
             return false;
         };
@@ -153,7 +153,7 @@ impl Rail {
             .find_map(|(burst, chain)| Some((burst, chain.requests[chain.place_of(id)?])));
         if let Some((burst, request)) = suspect {
             let rejections = route.note_rejection(request);
-            let Transfer { batch, submitted, .. } = self.flow.job(burst).job;
+            let Job { batch, submitted, .. } = self.flow.job(burst).job;
             // With keys from before its submit, this job has not had its chance yet.
             if rejections >= REJECTIONS_MAX && route.remote.asked_at >= submitted {
                 route.remote.fail_region_at(request.remote_address, &mut self.flow, lane, batch, &why);
@@ -165,7 +165,7 @@ impl Rail {
     }
 
     /// Fails all the lane's work.
-    pub(super) fn give_up(&mut self, now: Instant, lane: LaneId, why: &Error) {
+    pub(super) fn give_up(&mut self, now: Instant, lane: PathId, why: &Error) {
         self.flow.visit(lane, |job| job.fail(why, |_, _| true));
         self.close(now, &[lane]);
         self.drop_probe(lane);
@@ -173,7 +173,7 @@ impl Rail {
 
     pub(super) fn take_events(&mut self, now: Instant) {
         let mut events = Vec::new();
-        self.queues.take_events(&mut events);
+        self.cq.take_events(&mut events);
         let name = self.nic.info().name.clone();
         for event in events {
             match event {
@@ -188,9 +188,9 @@ impl Rail {
                 Event::DeviceFailed => {
                     _ = self.dead.get_or_insert(error!(Device, "{name} has failed; see the kernel log"))
                 }
-                Event::PairFailed(pair) => {
+                Event::QpFailed(qp) => {
                     let owns = |path: &Path| {
-                        path.endpoint.as_ref().is_some_and(|endpoint| endpoint.pairs.contains(&pair))
+                        path.endpoint.as_ref().is_some_and(|endpoint| endpoint.qps.contains(&qp))
                     };
                     if let Some((&lane, _)) = self.paths.iter().find(|(_, path)| owns(path)) {
                         self.mark_broken(
@@ -219,7 +219,7 @@ impl Rail {
             self.close(now, &lanes);
         }
         for lane in lanes {
-            let mut why = no_progress(Some(LinkKind::Rdma), self.flow.patience());
+            let mut why = no_progress(Some(LinkKind::Rdma), self.flow.timeout());
             if let Some(last) =
                 self.paths.get(&lane).and_then(|path| path.route.as_ref()?.last_failure.as_ref())
             {
@@ -235,13 +235,13 @@ impl Rail {
         if !self.attempts.is_empty() {
             log::error!("{why}");
         }
-        let lanes: Vec<LaneId> = self.attempts.values().copied().chain(self.flow.busy_lanes()).collect();
+        let lanes: Vec<PathId> = self.attempts.values().copied().chain(self.flow.busy_paths()).collect();
         for lane in lanes {
             let is_down = self.route(lane).is_some_and(|route| route.health.is_down());
             let may_move = is_down || self.mark_down(now, lane, why, Symptom::Refusal);
             self.close(now, &[lane]);
-            // Through a pair that could not be destroyed, a first attempt may still be running.
-            if may_move && self.stuck_pair.is_none() { self.tend(lane) } else { self.give_up(now, lane, why) }
+            // Through a QP that could not be destroyed, a first attempt may still be running.
+            if may_move && self.stuck_qp.is_none() { self.tend(lane) } else { self.give_up(now, lane, why) }
         }
         self.expire(now);
     }

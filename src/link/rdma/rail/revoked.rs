@@ -2,14 +2,14 @@
 
 use super::Rail;
 use crate::base::sync::lock;
-use crate::flow::{LaneId, Tracked};
+use crate::flow::{PathId, Tracked};
+use crate::link::job::{Job, refusal};
 use crate::link::rdma::path::Endpoint;
 use crate::link::remote::RemoteMap;
-use crate::link::transfer::{Transfer, refusal};
 use crate::wire::stream::Verdict;
 
 impl Rail {
-    pub(super) fn revoke(&mut self, lane: LaneId, missing: &RemoteMap) {
+    pub(super) fn revoke(&mut self, lane: PathId, missing: &RemoteMap) {
         let aims_there = |endpoint: &mut Endpoint| {
             let mut posted = endpoint.chains.iter().flat_map(|(_, chain)| &chain.requests);
             posted.any(|request| missing.overlapping(request.remote_address, 1).next().is_some())
@@ -22,7 +22,12 @@ impl Rail {
         let route = route.expect("closing keeps the route");
         self.flow.visit(lane, |job| {
             // A revoked key can look like silence.
-            if job.job.aims.get().is_some_and(|aims| lock(aims).touches(missing)) {
+            if job
+                .job
+                .remote_binding
+                .get()
+                .is_some_and(|remote_binding| lock(remote_binding).touches(missing))
+            {
                 route.health.struck_at = None;
             }
             fail_in_revoked_regions(job, &route.remote);
@@ -32,11 +37,14 @@ impl Rail {
 }
 
 /// Fails the descriptors that touch a region which the job meant, and which has gone.
-pub(super) fn fail_in_revoked_regions(job: &mut Tracked<Transfer>, map: &RemoteMap) {
+pub(super) fn fail_in_revoked_regions(job: &mut Tracked<Job>, map: &RemoteMap) {
     // Another lane may have used a newer map than one from before the submit.
-    let Some(aims) = job.job.aims.get().filter(|_| map.asked_at >= job.job.submitted) else { return };
-    let lost = lock(aims).lost_in(map);
-    let touches = |job: &Transfer, index| {
+    let Some(remote_binding) = job.job.remote_binding.get().filter(|_| map.asked_at >= job.job.submitted)
+    else {
+        return;
+    };
+    let lost = lock(remote_binding).lost_in(map);
+    let touches = |job: &Job, index| {
         let descriptor = job.descriptor(index);
         let first = lost.partition_point(|range| range.1 <= descriptor.remote);
         lost.get(first).is_some_and(|range| range.0 < descriptor.remote + descriptor.length)

@@ -5,17 +5,17 @@ use super::health::Health;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::promise::Promise;
 use crate::directory::Found;
-use crate::flow::LaneId;
+use crate::flow::PathId;
+use crate::link::job::{fenced, restarted};
 use crate::link::rdma::path::{Path, PathKey, Route};
 use crate::link::remote::RemoteMap;
-use crate::link::transfer::{fenced, restarted};
 use crate::wire::{Identity, Op};
 
 /// For one NIC.
 const PATHS_MAX: usize = 16_384;
 
 impl Rail {
-    pub(super) fn lane_of(&mut self, key: &PathKey) -> Result<LaneId> {
+    pub(super) fn lane_of(&mut self, key: &PathKey) -> Result<PathId> {
         if let Some(&lane) = self.lanes.get(key) {
             return Ok(lane);
         } else if self.paths.len() == PATHS_MAX && !self.evict(|_| true) {
@@ -40,12 +40,12 @@ impl Rail {
         oldest.map(|(&lane, _)| lane).inspect(|&lane| self.remove(lane)).is_some()
     }
 
-    pub(super) fn remove(&mut self, lane: LaneId) {
+    pub(super) fn remove(&mut self, lane: PathId) {
         self.give_up(self.nic.now(), lane, &error!(PeerLost, "the peer has gone"));
         self.paths.remove(&lane).and_then(|path| self.lanes.remove(&path.key));
     }
 
-    pub(super) fn route(&mut self, lane: LaneId) -> Option<&mut Route> {
+    pub(super) fn route(&mut self, lane: PathId) -> Option<&mut Route> {
         self.paths.get_mut(&lane)?.route.as_mut()
     }
 
@@ -60,16 +60,16 @@ impl Rail {
         found: &Found,
         epoch: u64,
         alarm: &Promise<Error>,
-    ) -> Result<LaneId> {
+    ) -> Result<PathId> {
         let lane = self.lane_of(&key)?;
         let path = self.paths.get_mut(&lane).expect("the lane was just found");
-        let device = found.descriptor.devices.iter().find(|device| device.name == key.split().1);
+        let device = found.metadata.devices.iter().find(|device| device.name == key.split().1);
         let device = device.ok_or_else(|| error!(Protocol, "it gave a NIC a name with an @ in it"))?;
         let is_stock = key.identity.is_none();
         let route = path.route.get_or_insert_with(|| Route {
             name: found.name.clone(),
             address: found.address,
-            pairs: if is_stock { self.stock_pairs } else { 1 },
+            qps: if is_stock { self.stock_qps } else { 1 },
             owes_handshake: false,
             device: device.clone(),
             remote: RemoteMap::new(found, Some(&device.name)),
@@ -130,12 +130,12 @@ impl Rail {
             self.lanes.iter().filter(|(key, _)| is_peers(key)).map(|(_, &lane)| lane).collect();
         self.close(self.nic.now(), &lanes);
         lanes.into_iter().for_each(|lane| self.tend(lane));
-        self.stuck_pair.clone().map_or(Ok(()), Err)
+        self.stuck_qp.clone().map_or(Ok(()), Err)
     }
 
-    pub fn handle_descriptor(&mut self, lane: LaneId, found: &Found) -> Result<()> {
+    pub fn handle_descriptor(&mut self, lane: PathId, found: &Found) -> Result<()> {
         let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return Ok(()) };
-        if found.descriptor.identity() != key.identity
+        if found.metadata.identity() != key.identity
             || key.identity.is_none() && found.address != route.address
         {
             return Err(restarted().with_kind(ErrorKind::Unreachable));

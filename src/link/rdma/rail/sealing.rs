@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use super::Rail;
-use crate::flow::{DEADLINE_TICK, LaneId};
+use crate::flow::{DEADLINE_TICK, PathId};
 use crate::link::rdma::path::{Endpoint, Path};
 
 /// The longest that the fabric is taken to hold a packet: several times the 67 ms after which a NIC takes one for lost.
@@ -14,8 +14,8 @@ pub const DRAIN_TIME: Duration = Duration::from_millis(250);
 const SILENCE: Duration = Duration::from_millis(100);
 
 impl Rail {
-    /// Takes note of the unanswered writes of an endpoint whose pairs have just been destroyed.
-    pub(super) fn leave_unsealed(&mut self, lane: LaneId, endpoint: &Endpoint) {
+    /// Takes note of the unanswered writes of an endpoint whose QPs have just been destroyed.
+    pub(super) fn leave_unsealed(&mut self, lane: PathId, endpoint: &Endpoint) {
         let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return };
         for (burst, _) in endpoint.chains.iter().filter(|(_, chain)| chain.requests[0].write) {
             route.health.unconfirmed = Some(endpoint.attempt);
@@ -28,14 +28,14 @@ impl Rail {
     }
 
     /// The target has closed its end of every queue pair that this side has closed.
-    pub(super) fn confirm_closed(&mut self, lane: LaneId) {
+    pub(super) fn confirm_closed(&mut self, lane: PathId) {
         self.route(lane).into_iter().for_each(|route| route.health.unconfirmed = None);
         self.unsealed.seal(lane);
     }
 
     /// Closes the silent queue pairs whose writes would otherwise not have drained by their deadline.
     pub(super) fn drain_before_deadlines(&mut self, now: Instant) {
-        let mut lanes = self.flow.busy_lanes();
+        let mut lanes = self.flow.busy_paths();
         lanes.retain(|lane| {
             let endpoint = self
                 .paths

@@ -10,11 +10,11 @@ use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::promise::Promise;
 use crate::directory::Found;
 use crate::directory::shares::Origin;
-use crate::flow::LaneId;
+use crate::flow::PathId;
+use crate::link::job::{Selection, fenced, restarted};
 use crate::link::rdma::fan::Connection;
 use crate::link::rdma::path::PathKey;
 use crate::link::rdma::rail::Step;
-use crate::link::transfer::{Selection, fenced, restarted};
 use crate::wire::Identity;
 use crate::wire::Op;
 use crate::wire::handshake::Handshake;
@@ -81,7 +81,7 @@ async fn shake(world: &Rc<World>, peer: usize, request: Handshake) -> Result<Han
     call(world, peer, serve).await
 }
 
-pub async fn mend(world: Rc<World>, engine: Rc<Engine>, rail: usize, lane: LaneId) {
+pub async fn mend(world: Rc<World>, engine: Rc<Engine>, rail: usize, lane: PathId) {
     let mut waited_for = 0;
     while let Some(failures) = engine.with(&world, rail, |rail| rail.failures(lane)) {
         if failures > std::mem::replace(&mut waited_for, failures) {
@@ -100,7 +100,7 @@ pub async fn mend(world: Rc<World>, engine: Rc<Engine>, rail: usize, lane: LaneI
 async fn take(
     world: &Rc<World>,
     engine: &Rc<Engine>,
-    (rail, lane): (usize, LaneId),
+    (rail, lane): (usize, PathId),
     peer: usize,
     step: Step,
 ) -> Result<()> {
@@ -124,10 +124,9 @@ async fn take(
 pub async fn refresh(world: Rc<World>, engine: Rc<Engine>, peer: usize) {
     let Ok((found, _)) = find(&world, &engine, peer).await else { return };
     world.fabric().trace(format_args!("host {} has a new descriptor of host {peer}", engine.host));
-    for device in &found.descriptor.devices {
-        engine.with_each(&world, |rail| {
-            _ = rail.refresh(&PathKey::new(&found.descriptor, &device.name), &found)
-        });
+    for device in &found.metadata.devices {
+        engine
+            .with_each(&world, |rail| _ = rail.refresh(&PathKey::new(&found.metadata, &device.name), &found));
     }
 }
 
@@ -139,7 +138,7 @@ pub async fn connect(world: Rc<World>, engine: Rc<Engine>, peer: usize) {
             Err(_) => {}
         }
     };
-    let identity = found.descriptor.identity().expect("every host runs Weir");
+    let identity = found.metadata.identity().expect("every host runs Weir");
     let before = engine.sessions.borrow().get(&peer).cloned();
     if let Some(before) = before.as_ref().filter(|before| before.identity != identity) {
         engine.withdraw(&world, Selection::Peer(peer as u64), &restarted(), |order| order.to == peer);

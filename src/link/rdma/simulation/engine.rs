@@ -17,18 +17,18 @@ use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, error};
 use crate::base::runtime::Runtime;
 use crate::directory::{Directory, Found};
-use crate::flow::LaneId;
+use crate::flow::PathId;
+use crate::link::job::Selection;
 use crate::link::own::Own;
-use crate::link::rdma::Surroundings;
+use crate::link::rdma::Context;
 use crate::link::rdma::fan::Fan;
 use crate::link::rdma::nic::{MemoryRegion, Nic};
 use crate::link::rdma::pins::keys_of;
 use crate::link::rdma::rail::Rail;
-use crate::link::transfer::Selection;
-use crate::link::worker::{Machine, Pace};
+use crate::link::worker::{Pace, StateMachine};
 use crate::memory::{Lent, RegionSpec, RegionTable, Staging};
 use crate::wire::Identity;
-use crate::wire::descriptor::{Buffer, Descriptor, Device, Extension, encode_gid};
+use crate::wire::metadata::{Buffer, Device, Extension, SegmentMetadata, encode_gid};
 use crate::wire::topology::Topology;
 
 pub struct Engine {
@@ -56,7 +56,7 @@ pub struct RailThread {
     /// It no longer listens to its NIC.
     is_off: Cell<bool>,
     pub stalled_until: Cell<Instant>,
-    mender_calls: Receiver<LaneId>,
+    mender_calls: Receiver<PathId>,
 }
 
 pub fn name_of(host: usize) -> String {
@@ -65,10 +65,10 @@ pub fn name_of(host: usize) -> String {
 
 impl Engine {
     pub fn start(world: &Rc<World>, host: usize) -> Rc<Self> {
-        // `Surroundings` wants one. No rail gives it a task.
+        // `Context` wants one. No rail gives it a task.
         static RUNTIME: OnceLock<Runtime> = OnceLock::new();
         let (settings, counters) = (world.settings.clone(), Counters::default());
-        let around = Surroundings {
+        let context = Context {
             own: Arc::new(Own::new(name_of(host), Identity(world.serial().into()))),
             staging: Staging::new(settings.staging_bytes, &counters),
             directory: Arc::new(Directory::new("", &settings).unwrap()),
@@ -76,20 +76,20 @@ impl Engine {
             settings,
             counters,
         };
-        world.fabric().counters[host] = around.counters.clone();
+        world.fabric().counters[host] = context.counters.clone();
         let odds = std::mem::take(&mut world.fabric().odds);
         let start_rail = |index| {
             let nic =
                 SimulatedNic::open(&world.fabric, host * world.rails_per_host + index, format!("nic{index}"));
             let (mut rail, (call, mender_calls)) =
-                (Rail::new(index, nic.clone(), &around).unwrap(), channel());
+                (Rail::new(index, nic.clone(), &context).unwrap(), channel());
             rail.call_mender = Box::new(move |lane| call.send(lane).unwrap());
             let (rail, stalled_until) = (Some(rail).into(), world.now().into());
             RailThread { rail, nic, asleep: None.into(), is_off: false.into(), stalled_until, mender_calls }
         };
         let threads = (0..world.rails_per_host).map(start_rail).collect();
         world.fabric().odds = odds;
-        let (Surroundings { own, counters, .. }, (regions, pins, sessions)) = (around, Default::default());
+        let (Context { own, counters, .. }, (regions, pins, sessions)) = (context, Default::default());
         let engine = Rc::new(Self {
             host,
             own,
@@ -238,16 +238,16 @@ impl Engine {
             weir_generation: Some(region.generation),
             ..Buffer::default()
         });
-        let descriptor = Descriptor {
+        let metadata = SegmentMetadata {
             name: self.own.name.clone(),
             protocol: "rdma".into(),
             buffers: buffers.collect(),
             priority_matrix: (*self.topology).clone(),
             devices: self.threads.iter().map(device).collect(),
             weir: Some(Extension { identity: self.own.identity, host: None }),
-            ..Descriptor::default()
+            ..SegmentMetadata::default()
         };
         let address = SocketAddr::from(([127, 0, 0, 1], self.host as u16));
-        Found { name: descriptor.name.clone(), address, descriptor, asked_at, remembered: false }
+        Found { name: metadata.name.clone(), address, metadata, asked_at, remembered: false }
     }
 }

@@ -15,10 +15,10 @@ use crate::link::rdma::rail::DRAIN_TIME;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provider {
-    /// A send-queue slot frees when a completion at or after it is polled. Destroying a pair purges its
-    /// completions. An overrun fails every pair.
+    /// A send-queue slot frees when a completion at or after it is polled. Destroying a QP purges its
+    /// completions. An overrun fails every QP.
     Mlx5,
-    /// A slot frees when its work finishes. Completions outlive their pair. An overrun only drops them.
+    /// A slot frees when its work finishes. Completions outlive their QP. An overrun only drops them.
     Rxe,
 }
 
@@ -38,12 +38,12 @@ pub struct Device {
     pub host: usize,
     pub provider: Provider,
     pub queue_depth_max: u32,
-    pub pair_depth_max: u32,
+    pub qp_depth_max: u32,
     pub queue: Option<Queue>,
     pub events: Vec<Event>,
-    /// Each live pair's place in `Fabric::pairs`, by number.
+    /// Each live QP's place in `Fabric::qps`, by number.
     pub numbers: BTreeMap<u32, usize>,
-    /// The lowest number for the present engine's pairs.
+    /// The lowest number for the present engine's QPs.
     pub first_number: u32,
     /// By key: the range, and whether peers may reach it.
     pub pins: BTreeMap<u32, (Range<u64>, bool)>,
@@ -61,7 +61,7 @@ pub struct Device {
 #[derive(Default)]
 pub struct Queue {
     pub depth: u32,
-    /// Each with its pair, and its request's sequence number.
+    /// Each with its QP, and its request's sequence number.
     pub entries: VecDeque<(Completion, usize, u64)>,
     pub armed: bool,
     pub woken: bool,
@@ -88,7 +88,7 @@ pub struct Work {
 }
 
 #[derive(Default)]
-pub struct Pair {
+pub struct Qp {
     pub device: usize,
     pub number: u32,
     pub depth: u32,
@@ -112,7 +112,7 @@ pub struct Pair {
     /// An answer was lost, and so are those behind it.
     deaf: bool,
     gives_up_at: Option<Instant>,
-    /// Whom `wire` was on its way to when this pair stopped. Packets do not live to see a number reused.
+    /// Whom `wire` was on its way to when this QP stopped. Packets do not live to see a number reused.
     last_responder: Option<usize>,
     /// Once it has stopped: when what is left of `wire` is lost.
     drained_at: Option<Instant>,
@@ -129,8 +129,8 @@ pub struct Fabric {
     pub retry_limit: Duration,
     pub ledger: Ledger,
     pub devices: Vec<Device>,
-    /// Every pair that there has been.
-    pub pairs: Vec<Pair>,
+    /// Every QP that there has been.
+    pub qps: Vec<Qp>,
     /// Those with work, or with packets on the wire.
     pub busy: Vec<usize>,
     /// Of each host's present engine.
@@ -142,7 +142,7 @@ pub struct Fabric {
     pub traced_from: Option<Instant>,
 }
 
-impl Pair {
+impl Qp {
     pub fn new(device: usize, number: u32, depth: u32) -> Self {
         Self { device, number, depth, ..Self::default() }
     }
@@ -182,7 +182,7 @@ impl Fabric {
         let mut total = 0;
         for device in self.devices.iter().filter(|device| device.host == host) {
             let Some(queue) = device.queue.as_ref().filter(|queue| !queue.broken) else { continue };
-            let unfinished: usize = device.numbers.values().map(|&pair| self.pairs[pair].work.len()).sum();
+            let unfinished: usize = device.numbers.values().map(|&qp| self.qps[qp].work.len()).sum();
             let (owed, depth) = (unfinished + queue.entries.len(), queue.depth as usize);
             assert!(owed <= depth, "a completion queue of {depth} can overrun: it is owed {owed} entries");
             total += owed as u64;
@@ -193,8 +193,8 @@ impl Fabric {
 
     /// Makes one move, if any can be made now.
     pub fn step(&mut self) -> bool {
-        let pairs = &self.pairs;
-        self.busy.retain(|&id| !pairs[id].work.is_empty() || !pairs[id].wire.is_empty());
+        let qps = &self.qps;
+        self.busy.retain(|&id| !qps[id].work.is_empty() || !qps[id].wire.is_empty());
         let (count, first) = (self.busy.len(), self.dice.below(1 << 16));
         (0..count).any(|turn| self.advance(self.busy[(first + turn) % count]))
     }
@@ -202,16 +202,16 @@ impl Fabric {
     /// When a move that cannot be made now may become possible.
     pub fn next_timer(&self) -> Option<Instant> {
         let pauses = self.devices.iter().flat_map(|device| [device.down_until, device.hung_until]);
-        let retries = self.busy.iter().filter_map(|&id| self.pairs[id].gives_up_at);
+        let retries = self.busy.iter().filter_map(|&id| self.qps[id].gives_up_at);
         pauses.chain(retries).filter(|&at| at > self.now).min()
     }
 
     fn advance(&mut self, id: usize) -> bool {
-        let pair = &self.pairs[id];
-        if self.devices[pair.device].hung_until > self.now {
+        let qp = &self.qps[id];
+        if self.devices[qp.device].hung_until > self.now {
             return self.deliver(id);
         }
-        let moves: &[fn(&mut Self, usize) -> bool] = match pair.stage {
+        let moves: &[fn(&mut Self, usize) -> bool] = match qp.stage {
             Stage::Ready => &[Self::send, Self::deliver, Self::take_answer],
             _ => &[Self::flush, Self::deliver],
         };
@@ -221,61 +221,61 @@ impl Fabric {
 
     fn local_bytes(&mut self, id: usize, request: &WorkRequest) -> &mut [u8] {
         let range = request.local_address..request.local_address + u64::from(request.length);
-        let device = &self.devices[self.pairs[id].device];
+        let device = &self.devices[self.qps[id].device];
         assert!(device.covers(request.local_key, &range, false), "a NIC was sent to memory that has no pin");
         // SAFETY: the range is pinned, and the run has one thread.
         unsafe { bytes_at(range) }
     }
 
     fn send(&mut self, id: usize) -> bool {
-        let Some(&work) = self.pairs[id].work.get(self.pairs[id].sent) else { return false };
+        let Some(&work) = self.qps[id].work.get(self.qps[id].sent) else { return false };
         let bytes = if work.request.write && work.request.length > 0 {
             self.local_bytes(id, &work.request).to_vec()
         } else {
             Vec::new()
         };
-        let pair = &mut self.pairs[id];
-        pair.sent += 1;
-        pair.gives_up_at.get_or_insert(self.now + self.retry_limit);
-        pair.wire.push_back((work, bytes));
+        let qp = &mut self.qps[id];
+        qp.sent += 1;
+        qp.gives_up_at.get_or_insert(self.now + self.retry_limit);
+        qp.wire.push_back((work, bytes));
         true
     }
 
     fn responder(&self, id: usize) -> Option<usize> {
-        let pair = &self.pairs[id];
-        let now_there = || self.devices[pair.far.0].numbers.get(&pair.far.1).copied();
-        let responder = if pair.stage == Stage::Ready { now_there() } else { pair.last_responder };
+        let qp = &self.qps[id];
+        let now_there = || self.devices[qp.far.0].numbers.get(&qp.far.1).copied();
+        let responder = if qp.stage == Stage::Ready { now_there() } else { qp.last_responder };
         responder.filter(|&far| {
-            let far = &self.pairs[far];
+            let far = &self.qps[far];
             far.stage == Stage::Ready
-                && far.far.0 == pair.device
-                && far.first_packets.received == pair.first_packets.sent
+                && far.far.0 == qp.device
+                && far.first_packets.received == qp.first_packets.sent
         })
     }
 
     fn deliver(&mut self, id: usize) -> bool {
-        let pair = &self.pairs[id];
-        let Some(&(Work { sequence, .. }, _)) = pair.wire.front() else { return false };
-        if pair.drained_at.is_some_and(|at| self.now >= at) {
+        let qp = &self.qps[id];
+        let Some(&(Work { sequence, .. }, _)) = qp.wire.front() else { return false };
+        if qp.drained_at.is_some_and(|at| self.now >= at) {
             self.note("a request drains away");
-            return self.pairs[id].wire.pop_front().is_some();
+            return self.qps[id].wire.pop_front().is_some();
         }
-        let (near, far) = (&self.devices[pair.device], &self.devices[pair.far.0]);
+        let (near, far) = (&self.devices[qp.device], &self.devices[qp.far.0]);
         if near.down_until.max(far.down_until).max(far.hung_until) > self.now {
             return false;
         }
-        let Some(responder) = self.responder(id).filter(|&far| sequence <= self.pairs[far].expected) else {
-            // A live pair keeps sending it again.
-            return pair.stage != Stage::Ready && self.pairs[id].wire.pop_front().is_some();
+        let Some(responder) = self.responder(id).filter(|&far| sequence <= self.qps[far].expected) else {
+            // A live QP keeps sending it again.
+            return qp.stage != Stage::Ready && self.qps[id].wire.pop_front().is_some();
         };
-        let (work, bytes) = self.pairs[id].wire.pop_front().expect("it was just seen");
+        let (work, bytes) = self.qps[id].wire.pop_front().expect("it was just seen");
         let answer = self.respond(responder, &work, &bytes);
         let is_lost = self.strikes(self.odds.lost_answer, "an answer is lost");
-        let answered_number = self.pairs[responder].far.1;
-        let pair = &mut self.pairs[id];
-        pair.deaf |= is_lost || answered_number != pair.number || pair.stage != Stage::Ready;
-        pair.answers.extend(Some(answer).filter(|_| !pair.deaf));
-        if pair.stage != Stage::Ready {
+        let answered_number = self.qps[responder].far.1;
+        let qp = &mut self.qps[id];
+        qp.deaf |= is_lost || answered_number != qp.number || qp.stage != Stage::Ready;
+        qp.answers.extend(Some(answer).filter(|_| !qp.deaf));
+        if qp.stage != Stage::Ready {
             self.note("a request arrives after its pair has stopped");
         }
         true
@@ -283,12 +283,12 @@ impl Fabric {
 
     fn respond(&mut self, id: usize, work: &Work, bytes: &[u8]) -> (Status, Vec<u8>) {
         let WorkRequest { write, remote_address, remote_key, length, .. } = work.request;
-        let (range, device) = (remote_address..remote_address + u64::from(length), self.pairs[id].device);
-        let is_duplicate = work.sequence < self.pairs[id].expected;
+        let (range, device) = (remote_address..remote_address + u64::from(length), self.qps[id].device);
+        let is_duplicate = work.sequence < self.qps[id].expected;
         self.trace(format_args!("pair {id} takes a request of descriptor {}", work.descriptor));
         if length == 0 {
             self.note("a probe is answered");
-            self.pairs[id].expected += u64::from(!is_duplicate);
+            self.qps[id].expected += u64::from(!is_duplicate);
             return (Status::Success, Vec::new());
         } else if is_duplicate && write {
             self.note("a write is taken for a duplicate");
@@ -299,9 +299,9 @@ impl Fabric {
             self.fail(id, self.devices[device].provider == Provider::Mlx5);
             return (Status::Rejected(if has_key { INJECTED } else { "remote access error" }), Vec::new());
         }
-        self.pairs[id].expected += u64::from(!is_duplicate);
+        self.qps[id].expected += u64::from(!is_duplicate);
         self.ledger.landing(work.descriptor);
-        [device, self.pairs[id].far.0].into_iter().for_each(|end| self.devices[end].carried += 1);
+        [device, self.qps[id].far.0].into_iter().for_each(|end| self.devices[end].carried += 1);
         // SAFETY: the range is pinned, and the run has one thread.
         let memory = unsafe { bytes_at(range) };
         if write {
@@ -311,32 +311,32 @@ impl Fabric {
     }
 
     fn take_answer(&mut self, id: usize) -> bool {
-        let Some((status, bytes)) = self.pairs[id].answers.pop_front() else { return false };
-        let request = self.pairs[id].work[0].request;
+        let Some((status, bytes)) = self.qps[id].answers.pop_front() else { return false };
+        let request = self.qps[id].work[0].request;
         if status == Status::Success && !request.write {
             self.local_bytes(id, &request).copy_from_slice(&bytes);
         }
-        let pair = &mut self.pairs[id];
-        pair.sent -= 1;
-        pair.gives_up_at = (pair.sent > 0).then_some(self.now + self.retry_limit);
+        let qp = &mut self.qps[id];
+        qp.sent -= 1;
+        qp.gives_up_at = (qp.sent > 0).then_some(self.now + self.retry_limit);
         self.finish(id, status)
     }
 
     fn give_up(&mut self, id: usize) -> bool {
-        self.pairs[id].gives_up_at.is_some_and(|at| at <= self.now) && self.finish(id, Status::RetryExceeded)
+        self.qps[id].gives_up_at.is_some_and(|at| at <= self.now) && self.finish(id, Status::RetryExceeded)
     }
 
     fn flush(&mut self, id: usize) -> bool {
         self.finish(id, Status::Flushed)
     }
 
-    /// Ends the pair's oldest request, if it has one.
+    /// Ends the QP's oldest request, if it has one.
     fn finish(&mut self, id: usize, status: Status) -> bool {
-        let pair = &mut self.pairs[id];
-        let Some(work) = pair.work.pop_front() else { return false };
-        let device = &mut self.devices[pair.device];
+        let qp = &mut self.qps[id];
+        let Some(work) = qp.work.pop_front() else { return false };
+        let device = &mut self.devices[qp.device];
         if device.provider == Provider::Rxe {
-            pair.freed = work.sequence + 1;
+            qp.freed = work.sequence + 1;
         }
         self.ledger.left_nic(work.descriptor);
         let queue = device.queue.as_mut().expect("a pair with work has a queue");
@@ -353,28 +353,28 @@ impl Fabric {
         true
     }
 
-    /// Moves a pair to the error state.
+    /// Moves a QP to the error state.
     pub fn fail(&mut self, id: usize, with_event: bool) {
-        if matches!(self.pairs[id].stage, Stage::Failed | Stage::Destroyed) {
+        if matches!(self.qps[id].stage, Stage::Failed | Stage::Destroyed) {
             return;
         }
         let last_responder = self.responder(id);
-        let pair = &mut self.pairs[id];
-        (pair.stage, pair.last_responder, pair.gives_up_at) = (Stage::Failed, last_responder, None);
-        pair.drained_at = Some(self.now + DRAIN_TIME);
-        self.devices[pair.device].events.extend(with_event.then_some(Event::PairFailed(pair.number)));
+        let qp = &mut self.qps[id];
+        (qp.stage, qp.last_responder, qp.gives_up_at) = (Stage::Failed, last_responder, None);
+        qp.drained_at = Some(self.now + DRAIN_TIME);
+        self.devices[qp.device].events.extend(with_event.then_some(Event::QpFailed(qp.number)));
     }
 
     /// Its unfinished requests vanish, and so do its unread events.
     pub fn destroy(&mut self, id: usize) {
         self.trace(format_args!("pair {id} is destroyed"));
         self.fail(id, false);
-        let pair = &mut self.pairs[id];
-        pair.stage = Stage::Destroyed;
-        pair.work.drain(..).for_each(|work| self.ledger.left_nic(work.descriptor));
-        let device = &mut self.devices[pair.device];
-        device.numbers.remove(&pair.number);
-        device.events.retain(|&event| event != Event::PairFailed(pair.number));
+        let qp = &mut self.qps[id];
+        qp.stage = Stage::Destroyed;
+        qp.work.drain(..).for_each(|work| self.ledger.left_nic(work.descriptor));
+        let device = &mut self.devices[qp.device];
+        device.numbers.remove(&qp.number);
+        device.events.retain(|&event| event != Event::QpFailed(qp.number));
         if let (Provider::Mlx5, Some(queue)) = (device.provider, &mut device.queue) {
             queue.entries.retain(|entry| entry.1 != id);
         }

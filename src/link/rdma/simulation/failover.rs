@@ -7,7 +7,7 @@ use super::script::{a_device, settle, submit};
 use super::world::World;
 use crate::link::rdma::nic::Event;
 
-/// The longer patience: work has to move before it could expire.
+/// The longer timeout: work has to move before it could expire.
 const FAILOVER_LIMIT: Duration = Duration::from_secs(30);
 /// Of work, a second apart. Chance decides whether a round has any that suits the NIC.
 const RETURN_ROUNDS_MAX: usize = 40;

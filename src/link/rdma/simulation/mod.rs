@@ -25,7 +25,7 @@ use world::World;
 type Tally = BTreeMap<&'static str, u64>;
 
 const QUICK_SEEDS: Range<u64> = 0..200;
-/// A hung NIC whose pairs the peer keeps replacing, and a fenced pair's number that is used again.
+/// A hung NIC whose QPs the peer keeps replacing, and a fenced QP's number that is used again.
 const RARE_SEEDS: [u64; 2] = [5610, 28284];
 /// A run stops after this many, because a failed seed leaks its world.
 const FAILURES_MAX: usize = 5;

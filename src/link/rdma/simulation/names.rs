@@ -7,9 +7,9 @@ use super::world::World;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::promise::Promise;
 use crate::base::sync::lock;
+use crate::link::job::{Descriptor, Job, Outcomes, fenced};
 use crate::link::rdma::path::PathKey;
 use crate::link::seal::HoldId;
-use crate::link::transfer::{Descriptor, Outcomes, Transfer, fenced};
 use crate::memory::{Bindings, Lent, RegionSpec};
 use crate::wire::Op;
 use crate::wire::stream::NO_HORIZON;
@@ -35,7 +35,7 @@ fn a_name_that_is_behind_neither_attaches_nor_brings_its_writes() {
     let [engine, peer] = [0, 1].map(|host| Engine::start(&world, host));
     let found = peer.describe(world.now());
     let attach = |epoch| {
-        let key = PathKey::new(&found.descriptor, "nic0");
+        let key = PathKey::new(&found.metadata, "nic0");
         let lane = engine.with(&world, 0, |rail| rail.attach(key, &found, epoch, &Promise::default()));
         lane.unwrap().map_err(|why| why.kind())
     };
@@ -47,7 +47,7 @@ fn a_name_that_is_behind_neither_attaches_nor_brings_its_writes() {
         let mut bindings = Bindings::default();
         // SAFETY: the job gets no turn, so nothing touches it.
         let binding = bindings.bind_loose(unsafe { Lent::new(RegionSpec::host(1, 1, "", false)) }).unwrap();
-        let job = Transfer {
+        let job = Job {
             op,
             peer: 1,
             peer_name: "alias".into(),
@@ -59,7 +59,7 @@ fn a_name_that_is_behind_neither_attaches_nor_brings_its_writes() {
             bindings,
             horizon: NO_HORIZON,
             outcomes: outcomes.clone(),
-            aims: Default::default(),
+            remote_binding: Default::default(),
             ticket: None,
             part: None,
         };

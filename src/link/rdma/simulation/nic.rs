@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use super::fabric::{Fabric, Pair, Provider, Queue, Stage, Work};
+use super::fabric::{Fabric, Provider, Qp, Queue, Stage, Work};
 use super::ledger::INJECTED;
 use crate::base::error::{Result, error};
 use crate::base::sync::lock;
@@ -43,7 +43,7 @@ impl Port {
         if refuses { Err(error!(Device, "cannot {call}: {INJECTED}")) } else { Ok(fabric) }
     }
 
-    fn pair(&self, fabric: &Fabric, number: u32) -> usize {
+    fn qp(&self, fabric: &Fabric, number: u32) -> usize {
         *fabric.devices[self.device].numbers.get(&number).expect("a queue pair was used after it had gone")
     }
 
@@ -93,10 +93,10 @@ impl Nic for SimulatedNic {
         Err(error!(Unsupported, "the simulation has no device memory"))
     }
 
-    fn open_queues(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
+    fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
         let fabric = &mut *lock(&self.0.fabric);
         let device = &mut fabric.devices[self.0.device];
-        device.first_number = fabric.pairs.len() as u32 + 1;
+        device.first_number = fabric.qps.len() as u32 + 1;
         let depth = ((depth + 1).next_power_of_two() - 1).min(device.queue_depth_max);
         assert!(device.queue.replace(Queue { depth, ..Queue::default() }).is_none(), "one queue a device");
         Ok(Box::new(SimulatedCompletionQueue(self.0.clone(), depth)))
@@ -145,10 +145,10 @@ impl CompletionQueue for SimulatedCompletionQueue {
         self.1
     }
 
-    fn create_pair(&mut self, depth: u32) -> Result<QueuePair> {
+    fn create_qp(&mut self, depth: u32) -> Result<QueuePair> {
         let fabric = &mut *self.0.enter_or_refuse("create a queue pair")?;
         self.0.queue(fabric)?;
-        let (id, device) = (fabric.pairs.len(), &mut fabric.devices[self.0.device]);
+        let (id, device) = (fabric.qps.len(), &mut fabric.devices[self.0.device]);
         if device.has_failed {
             return Err(error!(Device, "the device has failed: {INJECTED}"));
         }
@@ -156,47 +156,44 @@ impl CompletionQueue for SimulatedCompletionQueue {
             Provider::Mlx5 => depth.next_power_of_two(),
             Provider::Rxe => (depth + 1).next_power_of_two() - 1,
         }
-        .min(device.pair_depth_max);
+        .min(device.qp_depth_max);
         // The worst case: within an engine's life, a number is reused at once.
         let number = (device.first_number..)
             .find(|number| !device.numbers.contains_key(number))
             .expect("numbers are many");
         device.numbers.insert(number, id);
-        fabric.pairs.push(Pair::new(self.0.device, number, depth));
+        fabric.qps.push(Qp::new(self.0.device, number, depth));
         fabric.trace(format_args!("pair {id} is made, as number {number} of device {}", self.0.device));
         Ok(QueuePair { number, depth })
     }
 
-    fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()> {
+    fn connect(&mut self, qp: u32, far: &FarEnd) -> Result<()> {
         let mut fabric = self.0.enter_or_refuse("connect a queue pair")?;
         let first_packets = far.first_packets;
-        let (id, far) = (self.0.pair(&fabric, pair), (far.gid[0].into(), far.number));
+        let (id, far) = (self.0.qp(&fabric, qp), (far.gid[0].into(), far.number));
         fabric.trace(format_args!("pair {id} connects to number {} of device {}", far.1, far.0));
-        let pair = &mut fabric.pairs[id];
-        if pair.stage == Stage::Failed {
+        let qp = &mut fabric.qps[id];
+        if qp.stage == Stage::Failed {
             return Err(error!(Device, "the queue pair is in the error state: {INJECTED}"));
         }
-        assert_eq!(pair.stage, Stage::Unconnected, "a queue pair was connected twice");
-        (pair.stage, pair.far, pair.first_packets) = (Stage::Ready, far, first_packets);
+        assert_eq!(qp.stage, Stage::Unconnected, "a queue pair was connected twice");
+        (qp.stage, qp.far, qp.first_packets) = (Stage::Ready, far, first_packets);
         Ok(())
     }
 
-    unsafe fn post(&mut self, pair: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
+    unsafe fn post(&mut self, qp: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
         let fabric = &mut *self.0.enter();
-        let id = self.0.pair(fabric, pair);
+        let id = self.0.qp(fabric, qp);
         let is_cut = fabric.strikes(fabric.odds.partial_post, "a post is cut short");
         let accepted = if is_cut { fabric.dice.below(chain.len()) } else { chain.len() };
-        let pair = &mut fabric.pairs[id];
-        assert_ne!(pair.stage, Stage::Unconnected, "work was posted before its pair was connected");
-        assert!(!pair.error_was_polled, "work was posted after its pair had reported an error");
-        assert!(
-            pair.posted - pair.freed + chain.len() as u64 <= pair.depth.into(),
-            "a send queue overflowed"
-        );
+        let qp = &mut fabric.qps[id];
+        assert_ne!(qp.stage, Stage::Unconnected, "work was posted before its pair was connected");
+        assert!(!qp.error_was_polled, "work was posted after its pair had reported an error");
+        assert!(qp.posted - qp.freed + chain.len() as u64 <= qp.depth.into(), "a send queue overflowed");
         for (place, &request) in chain[..accepted].iter().enumerate() {
             let (signalled, descriptor) = (place + 1 == chain.len(), fabric.ledger.posted(&request));
-            pair.work.push_back(Work { request, signalled, sequence: pair.posted, descriptor });
-            pair.posted += 1;
+            qp.work.push_back(Work { request, signalled, sequence: qp.posted, descriptor });
+            qp.posted += 1;
         }
         if !fabric.busy.contains(&id) {
             fabric.busy.push(id);
@@ -210,17 +207,17 @@ impl CompletionQueue for SimulatedCompletionQueue {
         }
     }
 
-    fn fail_pair(&mut self, pair: u32) -> Result<()> {
+    fn fail_qp(&mut self, qp: u32) -> Result<()> {
         let mut fabric = self.0.enter_or_refuse("fail a queue pair")?;
-        let id = self.0.pair(&fabric, pair);
+        let id = self.0.qp(&fabric, qp);
         fabric.fail(id, false);
         Ok(())
     }
 
-    fn destroy_pair(&mut self, pair: u32) -> Result<()> {
+    fn destroy_qp(&mut self, qp: u32) -> Result<()> {
         let mut fabric = self.0.enter();
-        let id = self.0.pair(&fabric, pair);
-        if !fabric.pairs[id].work.is_empty() {
+        let id = self.0.qp(&fabric, qp);
+        if !fabric.qps[id].work.is_empty() {
             fabric.note("a pair is destroyed before it has flushed");
         }
         fabric.destroy(id);
@@ -244,9 +241,9 @@ impl CompletionQueue for SimulatedCompletionQueue {
                 return Err(error!(Device, "cannot poll: {INJECTED}"));
             }
             let Some((completion, id, sequence)) = queue.entries.pop_front() else { break };
-            let pair = &mut fabric.pairs[id];
-            pair.freed = pair.freed.max(sequence + 1);
-            pair.error_was_polled |= completion.status != Status::Success;
+            let qp = &mut fabric.qps[id];
+            qp.freed = qp.freed.max(sequence + 1);
+            qp.error_was_polled |= completion.status != Status::Success;
             completions.push(completion);
         }
         Ok(())

@@ -10,10 +10,10 @@ use super::world::World;
 use crate::base::error::{Result, error};
 use crate::flow::{Cut, Flow, Gauges, Outcome, Tracked};
 use crate::link::admit::admit;
+use crate::link::job::{Job, fenced, locally_unregistered, refusal};
 use crate::link::pipe::LIMITS;
 use crate::link::rdma::fan::{Connection, Fan, Rails, Submitted, Terms};
 use crate::link::rdma::rail::Rail;
-use crate::link::transfer::{Transfer, fenced, locally_unregistered, refusal};
 use crate::memory::{Bindings, Chunk};
 use crate::wire::Op;
 use crate::wire::stream::Verdict;
@@ -51,7 +51,7 @@ pub fn attach(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, connection: C
     fans.insert(peer, Fan::new(&rails, terms, connection, Box::new(move || _ = call.send(peer))).unwrap());
 }
 
-pub fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, job: Transfer) {
+pub fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, job: Job) {
     let mut fans = engine.fans.borrow_mut();
     let fan = fans.get_mut(&peer).expect("a session has a fan");
     if let Submitted::Stream(job) = fan.submit(&RailsOf(world, engine), world.now(), job.into()) {
@@ -83,17 +83,17 @@ fn steer(world: &Rc<World>, engine: &Rc<Engine>, peer: usize) -> Option<Duration
     steered.pause
 }
 
-fn carry_on_stream(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, mut job: Tracked<Transfer>) {
+fn carry_on_stream(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, mut job: Tracked<Job>) {
     let (session, target, now) = (engine.sessions.borrow()[&peer].clone(), world.engine(peer), world.now());
     let is_fenced = job.job.op == Op::Write && session.epoch != target.own.epoch_of(&engine.own.name);
     if is_fenced || session.identity != target.own.identity {
         return job.fail(&fenced(), |_, _| true);
     }
-    let mut flow = Flow::new(LIMITS, world.settings.patience, engine.counters.clone(), Gauges::default());
+    let mut flow = Flow::new(LIMITS, world.settings.timeout, engine.counters.clone(), Gauges::default());
     flow.enqueue(0, job);
     flow.set_open(0, true);
     while let Some(turn) = flow.next_turn() {
-        let burst = flow.cut(now, turn, |job: &Transfer, slice| {
+        let burst = flow.cut(now, turn, |job: &Job, slice| {
             let (mut chunk, entry) = (Chunk::default(), job.entry(slice));
             let verdict = admit(
                 &target.regions.binder(),

@@ -13,14 +13,14 @@ use super::{control, failover, routing};
 use crate::base::counters::Counter;
 use crate::base::error::{Error, ErrorKind, error};
 use crate::base::sync::lock;
+use crate::link::job::{Descriptor, Job, Outcomes, Selection, locally_unregistered};
 use crate::link::rdma::nic::Event;
 use crate::link::seal::{HoldId, Withheld};
-use crate::link::transfer::{Descriptor, Outcomes, Selection, Transfer, locally_unregistered};
 use crate::memory::{Bindings, Lent, Miss, RegionSpec};
 use crate::wire::Op;
 use crate::wire::stream::NO_HORIZON;
 
-/// Longer than any fault lasts, and too short for the longer patience to end work that is stuck.
+/// Longer than any fault lasts, and too short for the longer timeout to end work that is stuck.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(10);
 /// Few for each host, so that jobs share batches and cancels find work.
 const BATCHES: usize = 3;
@@ -221,7 +221,7 @@ pub fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, expires: bool
             }
             Err(_) => continue,
         };
-        let (from, deadline) = (engine.host, expires.then_some(now + world.settings.patience));
+        let (from, deadline) = (engine.host, expires.then_some(now + world.settings.timeout));
         let order =
             Order { from, to: peer, op, batch, local: local.clone(), remote: remote.clone(), deadline };
         let Some(task) = world.fabric().ledger.open(order, &closed, doomed) else { continue };
@@ -234,7 +234,7 @@ pub fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, expires: bool
     world
         .fabric()
         .trace(format_args!("host {} submits {ids:?}: {op:?}, host {peer}, batch {batch}", engine.host));
-    let transfer = Transfer {
+    let transfer = Job {
         peer_meters: Default::default(),
         op,
         peer: peer as u64,
@@ -247,7 +247,7 @@ pub fn submit(world: &Rc<World>, engine: &Rc<Engine>, peer: usize, expires: bool
         bindings,
         horizon: NO_HORIZON,
         outcomes: Arc::new(Reports(world.fabric.clone(), Mutex::default())),
-        aims: Default::default(),
+        remote_binding: Default::default(),
         ticket: None,
         part: None,
     };
@@ -318,8 +318,8 @@ fn restart(world: &Rc<World>, engine: &Rc<Engine>, _: usize) {
 
 fn fail_a_pair(world: &Rc<World>, engine: &Rc<Engine>, _: usize) {
     let mut fabric = world.fabric();
-    let pairs: Vec<usize> = fabric.devices[a_device(world, engine)].numbers.values().copied().collect();
-    if !pairs.is_empty() {
-        fabric.fail(world.dice.pick(&pairs), true);
+    let qps: Vec<usize> = fabric.devices[a_device(world, engine)].numbers.values().copied().collect();
+    if !qps.is_empty() {
+        fabric.fail(world.dice.pick(&qps), true);
     }
 }

@@ -50,7 +50,7 @@ impl World {
         let (dice, now, millis) = (Dice::new(Dice::new(seed).roll()), Instant::now(), Duration::from_millis);
         let (hosts, rails_per_host) = (dice.pick(&[2, 2, 3, 4, 5]), dice.pick(&[1, 2, 2, 3]));
         let mut settings = Settings::from_source(&|_| None).expect("the defaults are valid");
-        settings.patience = dice.pick(&[millis(150), millis(30_000)]);
+        settings.timeout = dice.pick(&[millis(150), millis(30_000)]);
         settings.rdma.cq_depth = dice.pick(&[1, 2, 5, 7, 15, 16, 31, 100]);
         settings.rdma.send_queue_depth = dice.pick(&[1, 3, 4, 8, 20, 256]);
         settings.rdma.slice_bytes = dice.pick(&[16, 50, 65_536]);
@@ -58,7 +58,7 @@ impl World {
             host: index / rails_per_host,
             provider: dice.pick(&[Provider::Mlx5, Provider::Rxe]),
             queue_depth_max: dice.pick(&[3, 15, 4095, 4095]),
-            pair_depth_max: dice.pick(&[2, 7, 4096, 4096]),
+            qp_depth_max: dice.pick(&[2, 7, 4096, 4096]),
             queue: None,
             events: Vec::new(),
             numbers: BTreeMap::new(),
@@ -78,7 +78,7 @@ impl World {
             retry_limit: dice.pick(&[millis(1), millis(20), millis(400)]),
             ledger: Ledger::new(hosts),
             devices: (0..hosts * rails_per_host).map(device).collect(),
-            pairs: Vec::new(),
+            qps: Vec::new(),
             busy: Vec::new(),
             counters: vec![Counters::default(); hosts],
             last_key: 0,

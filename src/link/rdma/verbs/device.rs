@@ -5,10 +5,10 @@ use std::sync::atomic::AtomicBool;
 
 use super::abi::DeviceAttr;
 use super::context::Context;
+use super::cq::VerbsCompletionQueue;
 use super::library::created;
-use super::pin::Region;
-use super::queues::VerbsCompletionQueue;
-use super::{pair, port};
+use super::mr::Region;
+use super::{port, qp};
 use crate::base::error::Result;
 use crate::link::rdma::nic::{CompletionQueue, Gid, MemoryRegion, Nic, NicInfo, NicOptions};
 use crate::memory::DmaBuf;
@@ -59,7 +59,7 @@ impl Nic for Device {
 
     /// Making an address handle takes the same steps in the kernel, and needs no queue pair.
     fn find_route(&self, gid: Gid, lid: u16) -> Result<()> {
-        let (context, mut address) = (&self.context, pair::address(&self.info, &self.options, gid, lid));
+        let (context, mut address) = (&self.context, qp::address(&self.info, &self.options, gid, lid));
         // SAFETY: the domain is alive, and `address` outlives the call.
         match created(unsafe { (context.verbs.ibv_create_ah)(context.domain(), &mut address) }) {
             Ok(handle) => {
@@ -69,7 +69,7 @@ impl Nic for Device {
             }
             Err(cause) if cause.raw_os_error() == Some(libc::ETIMEDOUT) => {
                 let failure = format_args!("{} gets no answer from its next hop", self.info.name);
-                return Err(pair::no_route(failure, &self.info, gid));
+                return Err(qp::no_route(failure, &self.info, gid));
             }
             // Any other failure is quick, and connecting will judge it.
             Err(_) => {}
@@ -77,7 +77,7 @@ impl Nic for Device {
         Ok(())
     }
 
-    fn open_queues(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
+    fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
         Ok(Box::new(VerbsCompletionQueue::open(self, depth)?))
     }
 }

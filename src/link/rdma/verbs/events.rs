@@ -82,7 +82,7 @@ fn read(mut call: impl FnMut() -> c_int) -> io::Result<bool> {
 }
 
 /// # Safety
-/// If the event is about a queue pair, that pair is alive.
+/// If the event is about a queue pair, that QP is alive.
 unsafe fn translate(raw: &AsyncEvent, port: u8, queue: *mut abi::Cq) -> Option<Event> {
     let on_port = |event| {
         // SAFETY: a port event keeps an `int` at the start of the union.
@@ -94,7 +94,7 @@ unsafe fn translate(raw: &AsyncEvent, port: u8, queue: *mut abi::Cq) -> Option<E
         abi::IBV_EVENT_CQ_ERR => Some(Event::OtherQueueOverrun),
         abi::IBV_EVENT_QP_FATAL | abi::IBV_EVENT_QP_REQ_ERR | abi::IBV_EVENT_QP_ACCESS_ERR => {
             // SAFETY: these events keep a queue pair in the union, and the caller vouches for it.
-            Some(Event::PairFailed(unsafe { (*raw.element.cast::<abi::Qp>()).qp_num }))
+            Some(Event::QpFailed(unsafe { (*raw.element.cast::<abi::Qp>()).qp_num }))
         }
         abi::IBV_EVENT_DEVICE_FATAL => Some(Event::DeviceFailed),
         abi::IBV_EVENT_COMM_EST => Some(Event::Other("a queue pair received its first packet")),

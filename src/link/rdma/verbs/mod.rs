@@ -3,6 +3,7 @@
 mod abi;
 mod chain;
 mod context;
+mod cq;
 mod device;
 mod events;
 mod gid;
@@ -10,10 +11,9 @@ mod gid;
 mod header_check;
 mod library;
 mod memlock;
-mod pair;
-mod pin;
+mod mr;
 mod port;
-mod queues;
+mod qp;
 
 use std::sync::Arc;
 

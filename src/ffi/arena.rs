@@ -5,9 +5,9 @@ use std::ffi::{c_char, c_void};
 
 /// What the struct points to.
 #[derive(Default)]
-pub struct Parcel(Vec<Box<dyn Any>>);
+pub struct Arena(Vec<Box<dyn Any>>);
 
-impl Parcel {
+impl Arena {
     pub fn array<T: 'static>(&mut self, items: Vec<T>) -> *const T {
         // Moving a vector does not move its items.
         let start = items.as_ptr();
@@ -20,7 +20,7 @@ impl Parcel {
         self.array([bytes.as_ref(), &[0]].concat()).cast()
     }
 
-    /// The parcel lies just before the struct, where `free` finds it whatever the struct's type.
+    /// The arena lies just before the struct, where `free` finds it whatever the struct's type.
     pub fn send<T: Copy>(self, head: T) -> *mut T {
         const { assert!(align_of::<T>() <= align_of::<Self>()) };
         // SAFETY: the allocation is checked, and has room and alignment for both values.

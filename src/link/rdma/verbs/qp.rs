@@ -19,7 +19,7 @@ const RETRY_COUNT: u8 = 6;
 const RNR_RETRY_COUNT: u8 = 7;
 const RNR_TIMER_CODE: u8 = 12;
 const HOP_LIMIT: u8 = 16;
-const PAIR_NUMBER_MAX: u32 = (1 << 24) - 1;
+const QP_NUMBER_MAX: u32 = (1 << 24) - 1;
 
 /// The arguments of one `ibv_modify_qp`.
 pub struct Transition {
@@ -77,7 +77,7 @@ pub fn to_receive(
     let path_mtu = mtu_code(info.mtu_bytes.min(far.mtu_bytes)).ok_or_else(|| {
         error!(Protocol, "the peer's MTU of {} bytes is not one that RDMA has", far.mtu_bytes)
     })?;
-    if far.number > PAIR_NUMBER_MAX {
+    if far.number > QP_NUMBER_MAX {
         return Err(error!(Protocol, "the peer's queue pair number {} is longer than 24 bits", far.number));
     }
     Ok(Transition {

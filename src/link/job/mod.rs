@@ -1,9 +1,12 @@
 //! The work that links carry, and the ways to pick some of it out.
 
+pub mod remote_binding;
+
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::aims::Aims;
+use remote_binding::RemoteBinding;
+
 use super::seal::HoldId;
 use super::spread::Ticket;
 use super::stream::part::Part;
@@ -11,7 +14,7 @@ use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, error};
 pub use crate::base::metrics::LinkKind;
 use crate::base::metrics::PeerMeters;
-use crate::flow::{Burst, Count, Flow, Job, LaneId, Outcome, Slice};
+use crate::flow::{Burst, Count, Flow, Outcome, PathId, Slice};
 use crate::memory::{Binding, Bindings, Chunk};
 use crate::wire::Op;
 use crate::wire::stream::{Entry, Verdict};
@@ -54,7 +57,7 @@ pub struct Descriptor {
 }
 
 /// The descriptors of one submit that share a peer and a direction.
-pub struct Transfer {
+pub struct Job {
     pub op: Op,
     pub peer: u64,
     pub peer_name: Arc<str>,
@@ -67,12 +70,12 @@ pub struct Transfer {
     pub bindings: Bindings,
     /// The target's newest generation when it first answered. Regions after it are not what the submitter meant.
     pub horizon: u64,
-    /// Until its first reply, if the rest of its submit is on other lanes.
+    /// Until its first reply, if the rest of its submit is on other paths.
     pub part: Option<Part>,
     pub outcomes: Arc<dyn Outcomes>,
     /// Made at first need, and shared by the pieces of a job.
-    pub aims: OnceLock<Arc<Mutex<Aims>>>,
-    /// While it weighs on one of several lanes.
+    pub remote_binding: OnceLock<Arc<Mutex<RemoteBinding>>>,
+    /// While it weighs on one of several paths.
     pub ticket: Option<Ticket>,
 }
 
@@ -93,7 +96,7 @@ impl LinkKind {
     pub fn retire(
         self,
         now: Instant,
-        flow: &mut Flow<Transfer>,
+        flow: &mut Flow<Job>,
         counters: &Counters,
         burst: Burst,
         outcomes: &[Outcome],
@@ -113,7 +116,7 @@ impl LinkKind {
     }
 }
 
-impl Transfer {
+impl Job {
     pub fn descriptor(&self, index: u32) -> &Descriptor {
         &self.descriptors[index as usize]
     }
@@ -132,8 +135,8 @@ impl Transfer {
         self.cutoff().is_some_and(|cutoff| now >= cutoff)
     }
 
-    pub fn aims(&self) -> &Arc<Mutex<Aims>> {
-        self.aims.get_or_init(Arc::default)
+    pub fn remote_binding(&self) -> &Arc<Mutex<RemoteBinding>> {
+        self.remote_binding.get_or_init(Arc::default)
     }
 
     pub fn entry(&self, slice: Slice) -> Entry {
@@ -156,7 +159,7 @@ impl Transfer {
     }
 }
 
-impl Job for Transfer {
+impl crate::flow::Job for Job {
     fn descriptors(&self) -> usize {
         self.descriptors.len()
     }
@@ -200,7 +203,7 @@ impl Job for Transfer {
 
 impl Selection {
     /// A quick test that spares most jobs a look at each descriptor.
-    pub fn touches(self, job: &Transfer) -> bool {
+    pub fn touches(self, job: &Job) -> bool {
         match self {
             Self::All => true,
             Self::Batch(batch) => job.batch == batch,
@@ -216,16 +219,16 @@ impl Selection {
         if let Self::Batch(batch) = self { Some(batch) } else { None }
     }
 
-    /// Fails the lane's selected descriptors, each once none of its slices is out.
-    pub fn fail(self, flow: &mut Flow<Transfer>, lane: LaneId, why: &Error) {
-        flow.visit_group(lane, self.group(), |job| {
+    /// Fails the path's selected descriptors, each once none of its slices is out.
+    pub fn fail(self, flow: &mut Flow<Job>, path: PathId, why: &Error) {
+        flow.visit_group(path, self.group(), |job| {
             if self.touches(&job.job) {
                 job.fail(why, |job, descriptor| self.takes(job, descriptor));
             }
         });
     }
 
-    pub fn takes(self, job: &Transfer, descriptor: u32) -> bool {
+    pub fn takes(self, job: &Job, descriptor: u32) -> bool {
         let Self::ClosedRegions = self else { return self.touches(job) };
         let Descriptor { local, length, binding, .. } = *job.descriptor(descriptor);
         job.bindings.under(binding, local, length).any(|region| region.is_closed())
@@ -250,11 +253,11 @@ pub fn unmapped() -> Error {
     )
 }
 
-pub fn no_progress(link: Option<LinkKind>, patience: Duration) -> Error {
+pub fn no_progress(link: Option<LinkKind>, timeout: Duration) -> Error {
     let link = link.map_or("while connecting".into(), |link| format!("over {}", link.name()));
     error!(
         Timeout,
-        "the peer made no progress {link} for {patience:?} (MC_TRANSFER_TIMEOUT); is it frozen or cut off?"
+        "the peer made no progress {link} for {timeout:?} (MC_TRANSFER_TIMEOUT); is it frozen or cut off?"
     )
 }
 

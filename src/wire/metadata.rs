@@ -10,7 +10,7 @@ use super::{Identity, or_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Descriptor {
+pub struct SegmentMetadata {
     pub name: String,
     /// `tcp` or `rdma`.
     pub protocol: String,
@@ -78,7 +78,7 @@ pub struct Device {
     pub gid: String,
 }
 
-impl Descriptor {
+impl SegmentMetadata {
     pub fn identity(&self) -> Option<Identity> {
         self.weir.as_ref().map(|weir| weir.identity)
     }
@@ -119,13 +119,10 @@ mod tests {
             br#"{"timestamp":"x","protocol":"rdma","name":"h:1","priority_matrix":{"cpu:0":[[],["n0"]]},
             "buffers":[{"addr":18446744073709551001,"length":7,"name":"*","rkey":[9],"lkey":null,"new":{}}],
             "devices":[{"name":"n0","lid":131071,"gid":"g"}],"rdma_server_name":""}"#;
-        let descriptor: Descriptor = decode_json(json).unwrap();
-        assert_eq!((descriptor.buffers[0].addr, descriptor.buffers[0].rkey[0]), (18446744073709551001, 9));
-        assert_eq!(descriptor.devices[0].lid, 131071);
-        assert_eq!(
-            (descriptor.identity(), descriptor.offers_rdma(), descriptor.rdma_name()),
-            (None, true, "h:1")
-        );
+        let metadata: SegmentMetadata = decode_json(json).unwrap();
+        assert_eq!((metadata.buffers[0].addr, metadata.buffers[0].rkey[0]), (18446744073709551001, 9));
+        assert_eq!(metadata.devices[0].lid, 131071);
+        assert_eq!((metadata.identity(), metadata.offers_rdma(), metadata.rdma_name()), (None, true, "h:1"));
     }
 
     #[test]

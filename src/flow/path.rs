@@ -9,7 +9,7 @@ use super::progress::{Standing, Tracked};
 use super::{Job, JobId};
 use crate::base::error::Error;
 
-pub(super) struct Lane<J: Job> {
+pub(super) struct Path<J: Job> {
     pub jobs: BTreeMap<JobId, Tracked<J>>,
     /// For each group, its jobs that stand in line. Never empty.
     lines: BTreeMap<u64, VecDeque<JobId>>,
@@ -28,7 +28,7 @@ pub(super) struct Lane<J: Job> {
     waiting_since: Option<Instant>,
 }
 
-impl<J: Job> Default for Lane<J> {
+impl<J: Job> Default for Path<J> {
     fn default() -> Self {
         let (jobs, lines, turns, held, share) = Default::default();
         Self {
@@ -47,7 +47,7 @@ impl<J: Job> Default for Lane<J> {
     }
 }
 
-impl<J: Job> Lane<J> {
+impl<J: Job> Path<J> {
     pub fn add(&mut self, id: JobId, job: Tracked<J>) {
         self.waiting_since = self.waiting_since.into_iter().chain(expires_from(&job)).min();
         self.jobs.insert(id, job);
@@ -144,7 +144,7 @@ impl<J: Job> Lane<J> {
 
     pub fn visit(&mut self, group: Option<u64>, mut visit: impl FnMut(&mut Tracked<J>)) {
         let (first, last) = group.map_or((0, u64::MAX), |group| (group, group));
-        // A lane that is stuck takes no turns, so what has ended must leave the lines here.
+        // A path that is stuck takes no turns, so what has ended must leave the lines here.
         let spent = self.jobs.extract_if((first, 0)..=(last, u64::MAX), |id, job| {
             visit(job);
             if job.has_ended() {
@@ -163,8 +163,8 @@ impl<J: Job> Lane<J> {
         }
     }
 
-    pub fn is_overdue(&mut self, now: Instant, patience: Duration) -> bool {
-        let silent = |since| is_silent(self.progress_at, since, now, patience);
+    pub fn is_overdue(&mut self, now: Instant, timeout: Duration) -> bool {
+        let silent = |since| is_silent(self.progress_at, since, now, timeout);
         if self.waiting_since.is_some_and(silent) {
             self.waiting_since = self.jobs.values().filter_map(expires_from).min();
         }
@@ -172,10 +172,10 @@ impl<J: Job> Lane<J> {
             || (!self.share.is_empty() && self.holding_since.is_some_and(silent))
     }
 
-    pub fn expire(&mut self, now: Instant, patience: Duration, why: &Error) {
+    pub fn expire(&mut self, now: Instant, timeout: Duration, why: &Error) {
         let progress_at = self.progress_at;
         self.visit(None, |job| {
-            if job.job.expires() && is_silent(progress_at, job.waiting_since(), now, patience) {
+            if job.job.expires() && is_silent(progress_at, job.waiting_since(), now, timeout) {
                 job.fail(why, |_, _| true);
             }
         });
@@ -186,6 +186,6 @@ fn expires_from<J: Job>(job: &Tracked<J>) -> Option<Instant> {
     (job.job.expires() && !job.has_ended()).then(|| job.waiting_since())
 }
 
-fn is_silent(progress_at: Option<Instant>, since: Instant, now: Instant, patience: Duration) -> bool {
-    now.saturating_duration_since(progress_at.map_or(since, |at| at.max(since))) >= patience
+fn is_silent(progress_at: Option<Instant>, since: Instant, now: Instant, timeout: Duration) -> bool {
+    now.saturating_duration_since(progress_at.map_or(since, |at| at.max(since))) >= timeout
 }

@@ -6,11 +6,11 @@
 
 use std::collections::BTreeMap;
 
-use super::remote::{RemoteMap, RemoteRegion};
+use crate::link::remote::{RemoteMap, RemoteRegion};
 use crate::wire::stream::HORIZON_OF_REQUEST;
 
 #[derive(Default)]
-pub struct Aims {
+pub struct RemoteBinding {
     /// In the order in which they were made. One that has given way stays, emptied, so that ids hold.
     claims: Vec<Claim>,
     /// The others. They do not overlap.
@@ -46,7 +46,7 @@ impl Claim {
     }
 }
 
-impl Aims {
+impl RemoteBinding {
     /// Each success is followed by one `release`.
     #[inline]
     pub fn claim(&mut self, region: &RemoteRegion) -> Result<ClaimId, Conflict> {

@@ -8,13 +8,13 @@ use std::collections::VecDeque;
 use super::Rail;
 use crate::base::counters::Counter;
 use crate::base::error::{Result, error};
-use crate::flow::LaneId;
+use crate::flow::PathId;
+use crate::link::job::fenced;
 use crate::link::rdma::nic::{FarEnd, FirstPackets, narrow_lid};
 use crate::link::rdma::path::{Endpoint, Far};
-use crate::link::transfer::fenced;
 use crate::wire::Identity;
-use crate::wire::descriptor::{decode_gid, encode_gid};
 use crate::wire::handshake::{Extension, Handshake, nic_path};
+use crate::wire::metadata::{decode_gid, encode_gid};
 
 /// In one handshake. Stock's default is 2.
 pub const PAIRS_MAX: usize = 256;
@@ -23,8 +23,8 @@ pub const PAIRS_MAX: usize = 256;
 pub const PAIRS_SPENT: &str = "those queue pairs, or later ones, have been connected before";
 
 impl Rail {
-    /// Gives the attempt of the lane's endpoint, which is made with `count` pairs if there is none.
-    pub(super) fn ensure_endpoint(&mut self, lane: LaneId, count: usize) -> Result<u64> {
+    /// Gives the attempt of the lane's endpoint, which is made with `count` QPs if there is none.
+    pub(super) fn ensure_endpoint(&mut self, lane: PathId, count: usize) -> Result<u64> {
         if let Some(why) = self.dead.as_ref() {
             return Err(why.clone());
         } else if let Some(endpoint) = self.endpoint(lane) {
@@ -36,7 +36,7 @@ impl Rail {
         let path = self.paths.get_mut(&lane).expect("the caller found the path");
         let endpoint = path.endpoint.insert(Endpoint {
             attempt,
-            pairs: Vec::new(),
+            qps: Vec::new(),
             far: None,
             promised_to: None,
             answered: false,
@@ -50,19 +50,19 @@ impl Rail {
             _counted: self.counters.hold(Counter::RdmaEndpoints),
         });
         let made = (0..count).try_for_each(|_| {
-            endpoint.pairs.push(self.queues.create_pair(self.send_queue_depth)?.number);
+            endpoint.qps.push(self.cq.create_qp(self.send_queue_depth)?.number);
             Ok(())
         });
         made.map(|()| attempt).inspect_err(|_| self.close(self.nic.now(), &[lane]))
     }
 
     /// This side's request or reply.
-    pub(super) fn introduce(&self, lane: LaneId, ready_ack: Option<bool>) -> Handshake {
+    pub(super) fn introduce(&self, lane: PathId, ready_ack: Option<bool>) -> Handshake {
         let endpoint = self.paths[&lane].endpoint.as_ref().expect("the caller made the endpoint");
-        Handshake { qp_num: endpoint.pairs.clone(), ready_ack, ..self.message(lane, endpoint.attempt, false) }
+        Handshake { qp_num: endpoint.qps.clone(), ready_ack, ..self.message(lane, endpoint.attempt, false) }
     }
 
-    pub(super) fn message(&self, lane: LaneId, attempt: u64, closes: bool) -> Handshake {
+    pub(super) fn message(&self, lane: PathId, attempt: u64, closes: bool) -> Handshake {
         let (path, nic) = (&self.paths[&lane], self.nic.info());
         let (epoch, psn) = (self.own.epoch_of(path.key.split().0), first_packet(self.own.identity, attempt));
         Handshake {
@@ -82,8 +82,8 @@ impl Rail {
         }
     }
 
-    /// Connects the lane's unconnected pairs to those in the peer's message.
-    pub(super) fn join(&mut self, lane: LaneId, message: &Handshake) -> Result<()> {
+    /// Connects the lane's unconnected QPs to those in the peer's message.
+    pub(super) fn join(&mut self, lane: PathId, message: &Handshake) -> Result<()> {
         let path = self.paths.get_mut(&lane).expect("the caller found the path");
         let endpoint = path.endpoint.as_mut().expect("the caller made the endpoint");
         // Before 0.3.11, stock gives its address only in its descriptor.
@@ -96,9 +96,9 @@ impl Rail {
             message.weir.map(|weir| FirstPackets { sent, received: weir.psn }).unwrap_or_default();
         let joined = address.ok_or_else(|| error!(Unsupported, "the handshake carries no GID")).and_then(
             |(gid, lid)| {
-                let (lid, mut pairs) = (narrow_lid(lid)?, endpoint.pairs.iter().zip(&message.qp_num));
-                pairs.try_for_each(|(&pair, &number)| {
-                    self.queues.connect(pair, &FarEnd { gid, lid, number, mtu_bytes, first_packets })
+                let (lid, mut qps) = (narrow_lid(lid)?, endpoint.qps.iter().zip(&message.qp_num));
+                qps.try_for_each(|(&qp, &number)| {
+                    self.cq.connect(qp, &FarEnd { gid, lid, number, mtu_bytes, first_packets })
                 })
             },
         );
@@ -110,9 +110,7 @@ impl Rail {
         }
         let far = endpoint.far.insert(far_of(message));
         path.peer_attempt = path.peer_attempt.max(far.attempt);
-        path.route
-            .iter_mut()
-            .for_each(|route| (route.pairs, route.owes_handshake) = (far.pairs.len(), false));
+        path.route.iter_mut().for_each(|route| (route.qps, route.owes_handshake) = (far.qps.len(), false));
         if let Some(route) = path.route.as_mut().filter(|route| far.epoch > route.epoch) {
             route.sound_alarms(&fenced());
         }
@@ -121,7 +119,7 @@ impl Rail {
     }
 }
 
-/// A closed pair's number can go to a new one while the old far end still sends, say after a fence. The NIC tells
+/// A closed QP's number can go to a new one while the old far end still sends, say after a fence. The NIC tells
 /// the two senders apart only by sequence number, so each start and each attempt begins far from the others.
 fn first_packet(own: Identity, attempt: u64) -> u32 {
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -131,5 +129,5 @@ fn first_packet(own: Identity, attempt: u64) -> u32 {
 
 pub fn far_of(message: &Handshake) -> Far {
     let (attempt, epoch) = message.weir.map_or((0, 0), |weir| (weir.attempt, weir.epoch));
-    Far { pairs: message.qp_num.clone(), attempt, epoch }
+    Far { qps: message.qp_num.clone(), attempt, epoch }
 }

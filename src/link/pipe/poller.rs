@@ -18,42 +18,42 @@ use crate::link::worker::{LINGER, Pace};
 use crate::memory::Staging;
 
 /// That one turn serves, which bounds how long the lock is held however many peers are busy.
-const TURN_LINES: usize = 16;
-/// How long other events may wait while only lines that need none are awake.
+const TURN_CONNECTIONS: usize = 16;
+/// How long other events may wait while only connections that need none are awake.
 const EVENTS_DELAY: Duration = Duration::from_micros(20);
 /// How long a silent peer may keep staging blocks that others are waiting for.
 const STALL_MAX: Duration = Duration::from_secs(1);
 
-pub struct Switchboard<S> {
+pub struct Poller<S> {
     poll: Poll,
     events: Events,
     polled_at: Instant,
-    pub lines: BTreeMap<u64, Line<S>>,
+    pub connections: BTreeMap<u64, Connection<S>>,
     /// In the order of their turns.
     awake: VecDeque<u64>,
-    /// The sleeping lines that hold a staging block for their peer, and since when.
+    /// The sleeping connections that hold a staging block for their peer, and since when.
     holding: BTreeMap<u64, Instant>,
     wake_ups: WakeUps,
     counters: Counters,
 }
 
-pub struct Line<S> {
+pub struct Connection<S> {
     pub channel: Channel,
     pub state: S,
     /// `None` while it sleeps.
     moved_at: Option<Instant>,
-    /// Only a line that has had its turn is known to have nothing left to do.
+    /// Only a connection that has had its turn is known to have nothing left to do.
     served: bool,
     _counted: Held,
 }
 
-impl<S> Switchboard<S> {
+impl<S> Poller<S> {
     pub fn new(staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
         Ok(Self {
             poll: crate::base::sys::opening(Poll::new)?,
             events: Events::with_capacity(256),
             polled_at: Instant::now(),
-            lines: BTreeMap::new(),
+            connections: BTreeMap::new(),
             awake: VecDeque::new(),
             holding: BTreeMap::new(),
             wake_ups: WakeUps::new(staging)?,
@@ -70,35 +70,36 @@ impl<S> Switchboard<S> {
         for fd in pipe.event_fds() {
             self.poll.registry().register(&mut SourceFd(&fd), Token(id as usize), interest)?;
         }
-        let channel = Channel::new(pipe, self.wake_ups.dock(id));
+        let channel = Channel::new(pipe, self.wake_ups.staging_handle(id));
         let counted = self.counters.hold(Counter::StreamConnections);
-        self.lines.insert(id, Line { channel, state, moved_at: None, served: false, _counted: counted });
+        self.connections
+            .insert(id, Connection { channel, state, moved_at: None, served: false, _counted: counted });
         self.wake(now, id);
         Ok(())
     }
 
-    /// Dropping the line closes its connection and lets go of the user memory in it.
-    pub fn remove(&mut self, id: u64) -> Option<Line<S>> {
-        let line = self.lines.remove(&id)?;
+    /// Dropping the connection closes its connection and lets go of the user memory in it.
+    pub fn remove(&mut self, id: u64) -> Option<Connection<S>> {
+        let connection = self.connections.remove(&id)?;
         // Closing is not enough while a forked child holds a copy.
-        for fd in line.channel.pipe.event_fds() {
+        for fd in connection.channel.pipe.event_fds() {
             let _ = self.poll.registry().deregister(&mut SourceFd(&fd));
         }
         self.holding.remove(&id);
         self.awake.retain(|&awake| awake != id);
-        Some(line)
+        Some(connection)
     }
 
-    pub fn wake(&mut self, now: Instant, id: u64) -> Option<&mut Line<S>> {
-        let line = self.lines.get_mut(&id)?;
-        if line.moved_at.replace(now).is_none() {
+    pub fn wake(&mut self, now: Instant, id: u64) -> Option<&mut Connection<S>> {
+        let connection = self.connections.get_mut(&id)?;
+        if connection.moved_at.replace(now).is_none() {
             self.awake.push_back(id);
         }
-        Some(line)
+        Some(connection)
     }
 
     fn take_events(&mut self, now: Instant) {
-        let needs_none = |id: &u64| self.lines[id].channel.pipe.is_in_memory();
+        let needs_none = |id: &u64| self.connections[id].channel.pipe.is_in_memory();
         if now < self.polled_at + EVENTS_DELAY && !self.awake.is_empty() && self.awake.iter().all(needs_none)
         {
             return;
@@ -108,22 +109,22 @@ impl<S> Switchboard<S> {
         let _ = self.poll.poll(&mut self.events, Some(Duration::ZERO));
         for event in &self.events {
             let id = event.token().0 as u64;
-            if let Some(line) = self.lines.get_mut(&id) {
-                line.channel.pipe.handle_event(event);
-                self.awake.extend(line.moved_at.replace(now).is_none().then_some(id));
+            if let Some(connection) = self.connections.get_mut(&id) {
+                connection.channel.pipe.handle_event(event);
+                self.awake.extend(connection.moved_at.replace(now).is_none().then_some(id));
             }
         }
     }
 
-    /// Takes the waiting events, and gives the lines to serve in this turn.
+    /// Takes the waiting events, and gives the connections to serve in this turn.
     pub fn begin_turn(&mut self, now: Instant) -> Vec<u64> {
         self.take_events(now);
         self.wake_ups.take().into_iter().for_each(|id| _ = self.wake(now, id));
         self.evict_stalled(now);
-        let chosen: Vec<u64> = self.awake.iter().copied().take(TURN_LINES).collect();
+        let chosen: Vec<u64> = self.awake.iter().copied().take(TURN_CONNECTIONS).collect();
         self.awake.rotate_left(chosen.len());
         for &id in &chosen {
-            self.lines.entry(id).and_modify(|line| line.served = true);
+            self.connections.entry(id).and_modify(|connection| connection.served = true);
         }
         chosen
     }
@@ -136,33 +137,34 @@ impl<S> Switchboard<S> {
         let stalled: Vec<_> = self.holding.extract_if(.., |_, since| now >= *since + STALL_MAX).collect();
         for (id, _) in stalled {
             self.counters.add(Counter::StagingEvictions, 1);
-            self.wake(now, id).expect("a line that is removed leaves the list").channel.evicted = true;
+            self.wake(now, id).expect("a connection that is removed leaves the list").channel.evicted = true;
         }
     }
 
-    /// Puts the lines that have been still for a while to sleep. `None` if nothing needs another look.
+    /// Puts the connections that have been still for a while to sleep. `None` if nothing needs another look.
     pub fn end_turn(&mut self, now: Instant, wants_data: impl Fn(&S) -> bool) -> Option<Pace> {
         let mut pace = Pace::Watching;
         self.awake.retain(|id| {
-            let line = self.lines.get_mut(id).expect("a line that is removed leaves the list");
-            let served = std::mem::take(&mut line.served);
-            if line.channel.end_turn() {
+            let connection =
+                self.connections.get_mut(id).expect("a connection that is removed leaves the list");
+            let served = std::mem::take(&mut connection.served);
+            if connection.channel.end_turn() {
                 // The turn may have been long, and lingering counts from its end.
-                line.moved_at = Some(Instant::now());
+                connection.moved_at = Some(Instant::now());
                 pace = Pace::Moved;
                 self.holding.remove(id);
             } else if served
-                && line.moved_at.is_some_and(|at| now >= at + LINGER)
-                && line.channel.rest(wants_data(&line.state))
+                && connection.moved_at.is_some_and(|at| now >= at + LINGER)
+                && connection.channel.rest(wants_data(&connection.state))
             {
-                line.moved_at = None;
-                if line.channel.holds_block_for_peer() {
+                connection.moved_at = None;
+                if connection.channel.holds_block_for_peer() {
                     self.holding.entry(*id).or_insert(now);
                 } else {
                     self.holding.remove(id);
                 }
             }
-            line.moved_at.is_some()
+            connection.moved_at.is_some()
         });
         let tick = (!self.holding.is_empty()).then_some(Pace::Asleep(Some(DEADLINE_TICK)));
         (!self.awake.is_empty()).then_some(pace).or(tick)

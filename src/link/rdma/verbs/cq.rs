@@ -11,7 +11,7 @@ use super::chain::Chain;
 use super::context::prepare_for_event_loop;
 use super::device::Device;
 use super::library::{check, created};
-use super::pair::{self, Transition};
+use super::qp::{self, Transition};
 use super::{abi, events, memlock};
 use crate::base::error::{Error, Result, error};
 use crate::base::sys::opening;
@@ -33,7 +33,7 @@ pub struct VerbsCompletionQueue {
     /// NULL after a failed `rebuild` too.
     queue: *mut abi::Cq,
     depth: u32,
-    pairs: HashMap<u32, *mut abi::Qp>,
+    qps: HashMap<u32, *mut abi::Qp>,
     chain: Chain,
     polled: [abi::Wc; POLL_BATCH],
 }
@@ -63,7 +63,7 @@ impl VerbsCompletionQueue {
             channel: ptr::null_mut(),
             queue: ptr::null_mut(),
             depth: 0,
-            pairs: HashMap::new(),
+            qps: HashMap::new(),
             chain: Chain::default(),
             polled: [abi::Wc::default(); POLL_BATCH],
         };
@@ -96,17 +96,17 @@ impl VerbsCompletionQueue {
         unsafe { (*self.channel).fd }
     }
 
-    fn find(&self, pair: u32) -> Result<*mut abi::Qp> {
-        let unknown = || error!(Internal, "{} has no queue pair {pair}", self.device.info.name);
-        self.pairs.get(&pair).copied().ok_or_else(unknown)
+    fn find(&self, qp: u32) -> Result<*mut abi::Qp> {
+        let unknown = || error!(Internal, "{} has no queue pair {qp}", self.device.info.name);
+        self.qps.get(&qp).copied().ok_or_else(unknown)
     }
 
-    fn modify(&mut self, pair: u32, transition: Transition) -> Result<()> {
+    fn modify(&mut self, qp: u32, transition: Transition) -> Result<()> {
         let Transition { state_name, mut attributes, mask } = transition;
-        let raw = self.find(pair)?;
-        // SAFETY: the pair is alive, and `attributes` outlives the call.
+        let raw = self.find(qp)?;
+        // SAFETY: the QP is alive, and `attributes` outlives the call.
         check(unsafe { (self.device.context.verbs.ibv_modify_qp)(raw, &mut attributes, mask) })
-            .map_err(|cause| self.failure(format_args!("move queue pair {pair} to {state_name}"), &cause))
+            .map_err(|cause| self.failure(format_args!("move queue pair {qp} to {state_name}"), &cause))
     }
 
     fn failure(&self, action: impl std::fmt::Display, cause: &io::Error) -> Error {
@@ -128,7 +128,7 @@ impl CompletionQueue for VerbsCompletionQueue {
         self.depth
     }
 
-    fn create_pair(&mut self, depth: u32) -> Result<QueuePair> {
+    fn create_qp(&mut self, depth: u32) -> Result<QueuePair> {
         let context = &self.device.context;
         let depth = clamp_depth(depth, self.device.limits.max_qp_wr);
         let mut request = abi::QpInitAttr {
@@ -149,61 +149,59 @@ impl CompletionQueue for VerbsCompletionQueue {
         // SAFETY: the domain and the queue are alive, and `request` outlives the call.
         let raw = created(unsafe { (context.verbs.ibv_create_qp)(context.domain(), &mut request) })
             .map_err(|cause| self.creation_failure("a queue pair", depth, &cause))?;
-        // SAFETY: the pair was just made.
+        // SAFETY: the QP was just made.
         let number = unsafe { (*raw).qp_num };
-        self.pairs.insert(number, raw);
-        if let Err(error) = self.modify(number, pair::to_init(&self.device.options)) {
-            // If this fails too, the pair stays listed and `drop` tries again.
-            let _ = self.destroy_pair(number);
+        self.qps.insert(number, raw);
+        if let Err(error) = self.modify(number, qp::to_init(&self.device.options)) {
+            // If this fails too, the QP stays listed and `drop` tries again.
+            let _ = self.destroy_qp(number);
             return Err(error);
         }
         Ok(QueuePair { number, depth: request.cap.max_send_wr })
     }
 
-    fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()> {
+    fn connect(&mut self, qp: u32, far: &FarEnd) -> Result<()> {
         let Device { info, options, limits, .. } = &self.device;
-        let (to_receive, to_send) =
-            (pair::to_receive(info, options, limits, far)?, pair::to_send(limits, far));
-        self.find(pair)?;
+        let (to_receive, to_send) = (qp::to_receive(info, options, limits, far)?, qp::to_send(limits, far));
+        self.find(qp)?;
         // This is the step at which the kernel looks for a route to the peer.
-        self.modify(pair, to_receive)
-            .map_err(|failure| pair::no_route(failure, &self.device.info, far.gid))?;
-        self.modify(pair, to_send)
+        self.modify(qp, to_receive).map_err(|failure| qp::no_route(failure, &self.device.info, far.gid))?;
+        self.modify(qp, to_send)
     }
 
-    unsafe fn post(&mut self, pair: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
-        let raw = self.find(pair).map_err(|error| PartialPost { accepted: 0, error })?;
+    unsafe fn post(&mut self, qp: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
+        let raw = self.find(qp).map_err(|error| PartialPost { accepted: 0, error })?;
         if chain.is_empty() {
             return Ok(());
         }
         let head = self.chain.build(chain);
         let mut refused = ptr::null_mut();
-        // SAFETY: the pair is alive, the list outlives the call, and the caller lends the local ranges.
+        // SAFETY: the QP is alive, the list outlives the call, and the caller lends the local ranges.
         check(unsafe { (self.post_send)(raw, head, &mut refused) }).map_err(|cause| PartialPost {
             accepted: self.chain.accepted(refused),
-            error: self.failure(format_args!("post to queue pair {pair}"), &cause),
+            error: self.failure(format_args!("post to queue pair {qp}"), &cause),
         })
     }
 
-    fn fail_pair(&mut self, pair: u32) -> Result<()> {
-        self.modify(pair, pair::to_error())
+    fn fail_qp(&mut self, qp: u32) -> Result<()> {
+        self.modify(qp, qp::to_error())
     }
 
-    fn destroy_pair(&mut self, pair: u32) -> Result<()> {
-        let raw = self.find(pair)?;
-        // SAFETY: the pair is alive, and is forgotten below if it goes.
+    fn destroy_qp(&mut self, qp: u32) -> Result<()> {
+        let raw = self.find(qp)?;
+        // SAFETY: the QP is alive, and is forgotten below if it goes.
         check(unsafe { (self.device.context.verbs.ibv_destroy_qp)(raw) })
-            .map_err(|cause| self.failure(format_args!("destroy queue pair {pair}"), &cause))?;
-        self.pairs.remove(&pair);
+            .map_err(|cause| self.failure(format_args!("destroy queue pair {qp}"), &cause))?;
+        self.qps.remove(&qp);
         Ok(())
     }
 
     fn rebuild(&mut self) -> Result<()> {
-        let pairs: Vec<u32> = self.pairs.keys().copied().collect();
-        pairs.into_iter().try_for_each(|pair| self.destroy_pair(pair))?;
+        let qps: Vec<u32> = self.qps.keys().copied().collect();
+        qps.into_iter().try_for_each(|qp| self.destroy_qp(qp))?;
         // The old one goes first, as there may be locked memory for only one. Its unread events go with it.
         if let Ok(queue) = self.queue() {
-            // SAFETY: the queue is alive and has no pairs, and is forgotten below if it goes.
+            // SAFETY: the queue is alive and has no QPs, and is forgotten below if it goes.
             check(unsafe { (self.device.context.verbs.ibv_destroy_cq)(queue) })
                 .map_err(|cause| self.failure("destroy its completion queue", &cause))?;
             self.queue = ptr::null_mut();
@@ -258,8 +256,8 @@ impl Drop for VerbsCompletionQueue {
         let verbs = context.verbs;
         // SAFETY: each object is ours, goes before those it refers to, and is not used again.
         unsafe {
-            for &pair in self.pairs.values() {
-                context.log_if_leaked("a queue pair", (verbs.ibv_destroy_qp)(pair));
+            for &qp in self.qps.values() {
+                context.log_if_leaked("a queue pair", (verbs.ibv_destroy_qp)(qp));
             }
             if !self.queue.is_null() {
                 context.log_if_leaked("the completion queue", (verbs.ibv_destroy_cq)(self.queue));
