@@ -23,13 +23,19 @@ fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
-fn check(header: &str, module: &str, title: &str, adjust: impl FnOnce(&mut Config)) {
+fn check(header: &str, sources: [&str; 2], title: &str, adjust: impl FnOnce(&mut Config)) {
     let mut config = Config::from_file(root().join("cbindgen.toml")).unwrap();
     config.header = Some(format!("/* {title}\n{CONTRACT}"));
     adjust(&mut config);
     let mut generated = Vec::new();
-    let source = root().join("src/ffi").join(module).join("mod.rs");
-    Builder::new().with_config(config).with_src(source).generate().unwrap().write(&mut generated);
+    let [calls, types] = sources.map(|source| root().join("src/ffi").join(source));
+    Builder::new()
+        .with_config(config)
+        .with_src(calls)
+        .with_src(types)
+        .generate()
+        .unwrap()
+        .write(&mut generated);
     let generated = String::from_utf8(generated).unwrap().replace("const char* ", "const char *");
 
     let path = root().join("include").join(header);
@@ -50,7 +56,7 @@ fn strings(items: &[&str]) -> Vec<String> {
 fn transfer_engine_c_h_is_current() {
     check(
         "transfer_engine_c.h",
-        "mooncake",
+        ["mooncake.rs", "types/mooncake.rs"],
         "Mooncake's transfer-engine C API, as Weir implements it.",
         |config| {
             // Mooncake's own guard, so that a program that reaches both copies still compiles.
@@ -66,7 +72,7 @@ fn transfer_engine_c_h_is_current() {
 fn weir_h_is_current() {
     check(
         "weir.h",
-        "weir",
+        ["weir/mod.rs", "types/weir.rs"],
         "Weir's C API. An int result is 0 or a WEIR_ERR_* code, but a twin answers as its namesake does.",
         |config| {
             config.include_guard = Some("WEIR_H".into());

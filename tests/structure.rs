@@ -94,7 +94,9 @@ impl VisitMut for Module {
 }
 
 fn is_for_tests(attribute: &Attribute) -> bool {
-    let Ok(condition) = attribute.meta.require_list().map(|list| list.tokens.to_string()) else { return false };
+    let Ok(condition) = attribute.meta.require_list().map(|list| list.tokens.to_string()) else {
+        return false;
+    };
     attribute.path().is_ident("cfg") && (condition == "test" || condition.starts_with("all (test ,"))
 }
 
@@ -105,7 +107,8 @@ impl Crate {
     /// Reads a module, from its file unless its `items` are inline, and then the modules below it.
     fn load(&mut self, at: Names, file: String, items: Option<Vec<Item>>) {
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-        let parse = || syn::parse_file(&std::fs::read_to_string(source.join(&file)).expect(&file)).expect(&file);
+        let parse =
+            || syn::parse_file(&std::fs::read_to_string(source.join(&file)).expect(&file)).expect(&file);
         let mut module = Module { file: file.clone(), ..Module::default() };
         items.unwrap_or_else(|| parse().items).iter_mut().for_each(|item| module.visit_item_mut(item));
         for child in module.children.drain(..).filter(|child| child.ident != "internal") {
@@ -113,7 +116,9 @@ impl Crate {
             let stem = at.join("/");
             match child.content {
                 Some((_, items)) => self.load(at, file.clone(), Some(items)),
-                None if source.join(&stem).join("mod.rs").exists() => self.load(at, format!("{stem}/mod.rs"), None),
+                None if source.join(&stem).join("mod.rs").exists() => {
+                    self.load(at, format!("{stem}/mod.rs"), None)
+                }
                 None => self.load(at, format!("{stem}.rs"), None),
             }
         }
@@ -150,10 +155,15 @@ fn imports() -> Graph {
     let (mut weir, mut graph) = (Crate::default(), Graph::new());
     weir.load(Vec::new(), "lib.rs".into(), None);
     for (at, module) in &weir.0 {
-        for (home, item) in module.used.iter().chain(&module.globs).filter_map(|path| weir.resolve(at, path, 3)) {
+        for (home, item) in
+            module.used.iter().chain(&module.globs).filter_map(|path| weir.resolve(at, path, 3))
+        {
             let (from, to) = (&module.file, &weir.0[&home].file);
             if let Some(item) = item.filter(|_| from != to) {
-                graph.entry(from.clone()).or_default().insert(to.clone(), format!("{from} uses {item} of {to}"));
+                graph
+                    .entry(from.clone())
+                    .or_default()
+                    .insert(to.clone(), format!("{from} uses {item} of {to}"));
             }
         }
     }
@@ -182,7 +192,9 @@ fn assert_no_cycle(graph: &Graph) {
     let mut cycles = BTreeMap::new();
     for cycle in graph.keys().filter_map(|start| cycle_through(graph, start)) {
         // Each of its members finds the same cycle.
-        cycles.entry(BTreeSet::from_iter(cycle.clone())).or_insert(format!("cycle: {}", cycle.join("\n       ")));
+        cycles
+            .entry(BTreeSet::from_iter(cycle.clone()))
+            .or_insert(format!("cycle: {}", cycle.join("\n       ")));
     }
     assert!(cycles.is_empty(), "\n{}", Vec::from_iter(cycles.into_values()).join("\n"));
 }

@@ -2,85 +2,33 @@
 
 pub mod fabric;
 pub mod guard;
+mod handles;
+mod mover;
 mod native;
 mod options;
 mod requests;
 mod status;
 
 use std::cell::Cell;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+pub use mover::{Descriptor, Memory};
 pub use options::Options;
 pub use status::{Failure, Outcome};
 
-use crate::base::error::{Error, error};
+use crate::base::error::error;
 use crate::base::logging;
 use crate::base::settings::Settings;
 use crate::wire::Op;
 use guard::{Guard, Vendor};
+use handles::next_handle;
+use mover::{Mover, STALL, Unfinished};
 use native::Native;
-use requests::{Request, Requests};
-
-/// `disconnect` lets earlier transfers finish, unless their peer has moved nothing for this long.
-const STALL: Duration = Duration::from_millis(500);
+use requests::Requests;
 
 thread_local! {
     /// The request that this thread polled last, if it was still running.
     static AWAITED: Cell<Option<u64>> = const { Cell::new(None) };
-}
-
-/// What a `disconnect` found still running from before it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Unfinished {
-    Nothing,
-    /// They have been stopped.
-    Requests,
-    /// Blocking calls, which the mover must stop.
-    Calls,
-}
-
-/// Laid out as ADXL's `TransferOpDesc`, so that a caller's vector need not be copied.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Descriptor {
-    pub local: usize,
-    pub remote: usize,
-    pub length: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Memory {
-    pub start: usize,
-    pub length: usize,
-    /// The caller's word, which only the vendor is given.
-    pub is_host: bool,
-}
-
-/// The part that moves bytes. The `unsafe` methods have the contracts of their namesakes in `Engine`.
-trait Mover: Send + Sync {
-    unsafe fn register(&self, memory: Memory) -> Outcome<u64>;
-    fn deregister(&self, handle: u64) -> Outcome;
-    fn connect(&self, peer: &str, timeout: Duration) -> Outcome;
-    fn disconnect(&self, peer: &str, unfinished: Unfinished, deadline: Instant) -> Outcome;
-    unsafe fn transfer(&self, peer: &str, op: Op, descriptors: &[Descriptor], timeout: Duration) -> Outcome;
-    unsafe fn start(&self, peer: &str, op: Op, descriptors: &[Descriptor]) -> Outcome<Arc<dyn Request>>;
-    /// Follows each request that is reported as failed.
-    fn recover(&self, peer: &str, failure: &Failure);
-    /// When work to `peer` last got somewhere, if that was within `STALL`.
-    fn progress_at(&self, peer: &str) -> Option<Instant>;
-    fn stop(&self);
-}
-
-/// Handles of regions and requests. None is 0 or ever reused, so a stale one names nothing.
-fn next_handle() -> u64 {
-    static LAST: AtomicU64 = AtomicU64::new(0);
-    LAST.fetch_add(1, Relaxed) + 1
-}
-
-fn unknown_region(handle: u64) -> Error {
-    error!(Invalid, "{handle:#x} is not a registered region; pass the handle from RegisterMem, once")
 }
 
 pub struct Adxl {

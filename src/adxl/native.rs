@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::handles::{next_handle, unknown_region};
+use super::mover::{Descriptor, Memory, Mover, Unfinished};
 use super::requests::Request;
-use super::{Descriptor, Failure, Memory, Mover, Outcome, Unfinished, next_handle, unknown_region};
+use super::status::{Failure, Outcome};
 use crate::base::counters::NAMES;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::settings::Settings;

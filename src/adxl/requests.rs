@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use super::{Outcome, next_handle};
+use super::Outcome;
+use super::handles::next_handle;
 use crate::base::error::{Error, Result, error};
 use crate::base::sync::lock;
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::error::printable;
-use super::settings;
+use super::log_level::log_level;
 use super::sync::{lock, read, write};
 use super::sys::{self, PerProcess};
 
@@ -56,7 +56,7 @@ fn install() -> Option<LevelFilter> {
     static LEVEL: OnceLock<Option<LevelFilter>> = OnceLock::new();
     *sys::get_or_init(&LEVEL, || {
         // A bad level fails the creation of an engine, which says so.
-        let level = settings::log_level().ok().flatten();
+        let level = log_level().ok().flatten();
         if log::set_logger(&Logger).is_ok() {
             log::set_max_level(level.unwrap_or(LevelFilter::Info));
         }

@@ -2,11 +2,11 @@
 
 pub mod allocation;
 pub mod card;
-pub mod counters;
 pub mod error;
 pub mod interrupt;
 pub mod key;
 pub mod library;
+mod log_level;
 pub mod logging;
 pub mod metrics;
 #[cfg(test)]
@@ -22,3 +22,6 @@ pub mod settings;
 pub mod spin;
 pub mod sync;
 pub mod sys;
+mod variables;
+
+pub use metrics::counters;

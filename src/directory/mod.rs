@@ -4,6 +4,7 @@
 //! the store has the address.
 
 pub mod blocking;
+mod conversation;
 pub mod gate;
 pub mod owner;
 mod proof;
@@ -13,7 +14,6 @@ pub mod server;
 pub mod shares;
 pub mod store;
 
-use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
@@ -24,18 +24,16 @@ use serde::de::DeserializeOwned;
 
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::name::{NAME_MAX_BYTES, Name};
-use crate::base::runtime::{receive, send_all, sleep, when_ready, within};
+use crate::base::runtime::{sleep, when_ready, within};
 use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
 use crate::wire::metadata::SegmentMetadata;
-use crate::wire::proof::Refusal;
-use crate::wire::rpc::{self, Kind};
-use crate::wire::stream::GREETING_MAX_BYTES;
+use crate::wire::rpc::Kind;
 use blocking::Blocking;
+use conversation::converse;
+pub use conversation::{read_greeting, socket_error};
 use registry::{Record, Registry};
 
-/// Room for the descriptor of an engine with as many regions as it may have.
-const REPLY_MAX_BYTES: usize = 128 << 20;
 /// How long a peer that is already known waits for the store, before its last record is tried.
 const STORE_GRACE: Duration = Duration::from_millis(300);
 
@@ -65,50 +63,6 @@ impl Found {
         found.metadata.buffers = Vec::new();
         found
     }
-}
-
-/// Sorts a socket error by whether trying again can help: `Unreachable` says that it cannot.
-pub fn socket_error(failure: io::Error) -> Error {
-    use io::ErrorKind::*;
-    match failure.kind() {
-        ConnectionRefused => {
-            error!(Unreachable, "nothing listens there; check the name and that the peer runs")
-        }
-        TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => error!(Timeout, "{failure}"),
-        AddrNotAvailable => error!(Limit, "{failure}; no local port or address is free for it"),
-        _ if failure.raw_os_error() == Some(libc::EMFILE) => error!(Limit, "{failure}; raise `ulimit -n`"),
-        _ => error!(PeerLost, "{failure}"),
-    }
-}
-
-fn refused_by_peer(refusal: &Refusal) -> Error {
-    let kind = if refusal.passing { ErrorKind::PeerLost } else { ErrorKind::Denied };
-    Error::new(kind, format_args!("it refused this engine: {}", refusal.reason))
-}
-
-/// `start` is the first eight bytes of an answer.
-fn check_not_http(start: &[u8]) -> Result<()> {
-    if start.starts_with(b"HTTP/") {
-        return Err(error!(
-            Protocol,
-            "it speaks HTTP, as a metrics port or a server's API does; give the port in the engine's name, which \
-             `weir list` shows on its host"
-        ));
-    }
-    Ok(())
-}
-
-/// What follows the magic of a greeting, or of a step in proving the key.
-pub async fn read_greeting<T: DeserializeOwned>(socket: &Socket) -> Result<T> {
-    let prefix = receive(socket, 4).await.map_err(socket_error)?;
-    let length = u32::from_le_bytes(prefix.try_into().expect("four bytes were read")) as usize;
-    if length > GREETING_MAX_BYTES {
-        return Err(error!(
-            Protocol,
-            "it sent a greeting of {length} bytes; the limit is {GREETING_MAX_BYTES}"
-        ));
-    }
-    rpc::decode_json(&receive(socket, length).await.map_err(socket_error)?)
 }
 
 impl Directory {
@@ -292,22 +246,5 @@ impl Directory {
             Err(error!(Timeout, "it did not answer within {limit:?} (MC_TRANSFER_TIMEOUT); is it frozen?"))
         };
         within(limit, conversation).await.unwrap_or_else(silent)
-    }
-}
-
-async fn converse<T: DeserializeOwned>(
-    socket: &Socket,
-    kind: Kind,
-    request: &(impl Serialize + Sync),
-) -> Result<T> {
-    send_all(socket, &rpc::encode(kind, request)).await.map_err(socket_error)?;
-    let prefix = receive(socket, rpc::LENGTH_BYTES).await.map_err(socket_error)?;
-    check_not_http(&prefix)?;
-    let reply = receive(socket, rpc::decode_length(&prefix, REPLY_MAX_BYTES)?).await.map_err(socket_error)?;
-    match rpc::decode_kind(&reply)? {
-        (replied, json) if replied == kind => {
-            rpc::decode_refusal(json).map_or_else(|| rpc::decode_json(json), |why| Err(refused_by_peer(&why)))
-        }
-        (replied, _) => Err(error!(Protocol, "it answered a {kind:?} request with a {replied:?} reply")),
     }
 }

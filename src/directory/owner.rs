@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Directory;
+use super::conversation::converse;
 use super::registry::{Registry, address_of};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::runtime::{Runtime, within};
@@ -132,7 +133,7 @@ async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Iden
             if meta.weir.is_some() {
                 directory.prove_key(&socket, &super::proof::spell(address)).await?;
             }
-            super::converse::<Option<SegmentMetadata>>(&socket, Kind::Metadata, &question).await
+            converse::<Option<SegmentMetadata>>(&socket, Kind::Metadata, &question).await
         };
         // The port may have gone to another engine since. With a store, stock answers `null`.
         match within(ANSWER_LIMIT, ask).await {

@@ -6,7 +6,7 @@
 
 use std::net::SocketAddr;
 
-use super::{read_greeting, refused_by_peer, socket_error};
+use super::conversation::{check_not_http, read_greeting, refused_by_peer, socket_error};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::key::Key;
 use crate::base::runtime::{receive, send_all};
@@ -29,7 +29,7 @@ fn out_of_turn() -> Error {
 async fn exchange(socket: &Socket, step: Step) -> Result<Step> {
     send_all(socket, &step.encode()).await.map_err(socket_error)?;
     let start = receive(socket, MAGIC.len()).await.map_err(socket_error)?;
-    super::check_not_http(&start)?;
+    check_not_http(&start)?;
     if start != MAGIC {
         return Err(out_of_turn());
     }

@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 
 use ffi_support::FfiStr;
 
-use super::mooncake::{OPCODE_READ, OPCODE_WRITE, notify_msg_t, transfer_request_t};
-use super::weir::{weir_op_desc_t, weir_op_t};
+use super::types::mooncake::{OPCODE_READ, OPCODE_WRITE, notify_msg_t, transfer_request_t};
+use super::types::weir::{weir_op_desc_t, weir_op_t};
 use crate::base::allocation;
 use crate::base::error::{Result, error};
 use crate::engine::{Request, Span, Spans, check_notice_size};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ffi_support::{ErrorCode, ExternError, call_with_result};
 
 use super::handles;
-use super::mooncake::transfer_engine_t;
+use super::types::mooncake::transfer_engine_t;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::logging;
 use crate::engine::Engine;

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::weir::*;
+use super::types::weir::*;
 use crate::base::error::ErrorKind::{self, *};
 
 pub fn negative(kind: ErrorKind) -> c_int {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, RwLock};
 
-use super::mooncake::transfer_engine_t;
+use super::types::mooncake::transfer_engine_t;
 use crate::adxl::Adxl;
 use crate::base::error::{Error, Result, error};
 use crate::base::sync::{read, write};

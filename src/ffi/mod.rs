@@ -1,7 +1,7 @@
 //! The C faces: convert, call the engine, map the error.
 //!
-//! cbindgen makes `transfer_engine_c.h` from `mooncake`, and `weir.h` from `weir`; their doc
-//! comments are written for C readers.
+//! cbindgen makes `transfer_engine_c.h` from `mooncake`, and `weir.h` from `weir`, each with its
+//! namesake in `types`. Their doc comments are written for C readers.
 //!
 //! # Safety
 //! One contract covers every function, and both headers state it: a pointer is NULL or valid for
@@ -17,4 +17,5 @@ pub mod handles;
 pub mod mooncake;
 mod polled;
 mod signals;
+mod types;
 pub mod weir;

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::sync::{Arc, Weak};
 
 use super::handles::{self, Key};
-use super::mooncake::transfer_engine_t;
+use super::types::mooncake::transfer_engine_t;
 use crate::base::error::Result;
 use crate::engine::Batch;
 

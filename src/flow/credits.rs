@@ -39,7 +39,7 @@ pub struct Spare(());
 pub(super) struct Share {
     slices: u32,
     bytes: u64,
-    /// What it may hold beyond `path_bytes`, because its path is long.
+    /// What it may hold beyond `path_bytes`, because its round trip is long.
     pub wire_bytes: u64,
 }
 

@@ -1,12 +1,16 @@
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::ticker::Ticker;
 use super::*;
-use crate::base::counters::Counter;
+use crate::base::counters::{Counter, Counters};
 use crate::base::error::error;
+use crate::base::metrics::{LinkKind, LinkMetrics};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const LIMITS: Limits =

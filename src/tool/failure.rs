@@ -1,12 +1,6 @@
 //! Why a command failed: a sentence for the user, and an exit code for a script.
 
-use std::io::{self, Write};
-
-use crate::base::error::printable;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-
-use crate::tool::output::{self, Format};
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
@@ -49,17 +43,5 @@ impl Failure {
 
     pub fn context(self, what: impl std::fmt::Display) -> Self {
         Self { message: format!("{what}: {}", self.message), ..self }
-    }
-
-    pub fn report(&self, format: Format) -> u8 {
-        // A reader such as `head` leaves on purpose.
-        if self.kind != Kind::OutputClosed {
-            // A part of it may be a peer's.
-            let _ = writeln!(io::stderr(), "error: {}", printable(&self.message));
-            if format == Format::Json && !self.is_reported {
-                let _ = output::json(&json!({"error": self}));
-            }
-        }
-        self.kind as u8
     }
 }

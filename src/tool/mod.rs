@@ -85,5 +85,5 @@ pub unsafe fn main(program: &[OsString], arguments: impl IntoIterator<Item = OsS
             Command::BenchPeer => bench::lend_to_parent(),
         }
     };
-    result.map_or_else(|failure| failure.report(format), |()| 0)
+    result.map_or_else(|failure| output::report(&failure, format), |()| 0)
 }

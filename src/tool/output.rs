@@ -1,11 +1,12 @@
-//! Standard output: lines, JSON, tables, and quantities with their units.
+//! What the command prints: lines, JSON, failures, tables, and quantities with their units.
 
 use std::io::{self, ErrorKind, Write};
 use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::tool::failure::{Result, failure};
+use crate::base::error::printable;
+use crate::tool::failure::{Failure, Kind, Result, failure};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -23,6 +24,19 @@ pub fn line(text: &str) -> Result<()> {
 
 pub fn json(value: &impl Serialize) -> Result<()> {
     line(&serde_json::to_string(value).expect("reports have only string keys"))
+}
+
+/// Gives the exit code.
+pub fn report(failure: &Failure, format: Format) -> u8 {
+    // A reader such as `head` leaves on purpose.
+    if failure.kind != Kind::OutputClosed {
+        // A part of it may be a peer's.
+        let _ = writeln!(io::stderr(), "error: {}", printable(&failure.message));
+        if format == Format::Json && !failure.is_reported {
+            let _ = json(&serde_json::json!({"error": failure}));
+        }
+    }
+    failure.kind as u8
 }
 
 /// Lines up the rows' cells: the first `words` of them to the left, and the rest to the right.

@@ -1,7 +1,7 @@
 //! The guard over a vendor that moves nothing, and whose calls end when a test says so.
 
-use std::collections::HashSet;
-use std::sync::{Condvar, MutexGuard};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Condvar, Mutex, MutexGuard};
 use std::thread::scope;
 
 use super::vendor::{NOT_CONNECTED, TIMEOUT};

@@ -86,3 +86,7 @@ pub unsafe fn open_library(path: &str) -> Result<*mut c_void> {
         Ok(library)
     }
 }
+
+pub(super) fn finalized() -> Error {
+    error!(Cancelled, "the engine was finalized")
+}

@@ -2,9 +2,9 @@
 
 use std::fmt::Write;
 
+use super::counters::is_gauge;
 use super::meter::CAUSES;
 use super::{Figures, Report};
-use crate::base::counters::is_gauge;
 
 /// A set of labels, already written out, and what it stands for.
 type Row<'a> = (String, &'a Figures);

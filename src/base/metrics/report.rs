@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use super::counters::{Counter, Counters, NAMES};
 use super::{Figures, LATENCY_BOUNDS, LinkKind, latency_bound};
-use crate::base::counters::{Counter, Counters, NAMES};
 
 /// The link of work that ended before one was found.
 pub const NO_LINK: &str = "none";

@@ -1,46 +1,37 @@
 //! System calls that the standard library lacks, or makes in a way that can raise SIGPIPE.
 
+mod errno;
 mod fork;
 mod opening;
 mod per_process;
 mod resolver;
 mod socket;
 mod standard_error;
+mod waiting;
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::mem::zeroed;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use nix::sys::eventfd::EfdFlags;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SigSet, SigmaskHow};
 
+pub use errno::check;
+use errno::uninterrupted;
 pub use fork::{between_forks, get_or_init};
+use opening::open_unshared;
 pub use opening::{open, opening};
 pub use per_process::PerProcess;
 pub use resolver::resolve;
 pub use socket::*;
 pub use standard_error::write_to_standard_error;
-
-/// Turns -1 into the thread's `errno`.
-pub fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
-    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
-}
-
-fn uninterrupted(mut call: impl FnMut() -> isize) -> io::Result<usize> {
-    loop {
-        match check(call()) {
-            Err(failure) if failure.kind() == io::ErrorKind::Interrupted => {}
-            result => return result.map(|count| count as usize),
-        }
-    }
-}
+pub use waiting::{EventFd, is_ready};
 
 /// Unpredictable enough for identities and jitter, also in a forked child. Not for secrets.
 pub fn random() -> u64 {
@@ -86,58 +77,6 @@ pub fn keep_on(thread: &JoinHandle<()>, cpus: &[usize]) -> io::Result<()> {
             code => Err(io::Error::from_raw_os_error(code)),
         }
     }
-}
-
-/// Rounded up, so that a wait does not end just before its time and spin.
-fn poll_milliseconds(limit: Duration) -> i32 {
-    limit.as_nanos().div_ceil(1_000_000).min(i32::MAX as u128) as i32
-}
-
-/// Waits up to `limit` for one of `poll`'s `events`. A signal ends the wait.
-pub fn is_ready(fd: RawFd, events: libc::c_short, limit: Duration) -> bool {
-    let mut watched = libc::pollfd { fd, events, revents: 0 };
-    // SAFETY: the pointer and the count describe `watched`.
-    unsafe { libc::poll(&raw mut watched, 1, poll_milliseconds(limit)) > 0 }
-}
-
-/// An eventfd: a wake-up that is kept until it is cleared.
-pub struct EventFd(File);
-
-impl EventFd {
-    pub fn new() -> io::Result<Self> {
-        let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-        open(|| Ok(nix::sys::eventfd::EventFd::from_flags(flags)?)).map(|fd| Self(fd.into()))
-    }
-
-    /// Safe in a signal handler.
-    pub fn ring(&self) {
-        let _ = (&self.0).write(&1u64.to_ne_bytes());
-    }
-
-    /// Sleeps until the eventfd rings, one of `others` turns readable or `limit` passes. Clears the eventfd.
-    pub fn wait(&self, others: &[RawFd], limit: Option<Duration>) {
-        let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        let mut fds: Vec<_> = [self.0.as_raw_fd()].iter().chain(others).map(watch).collect();
-        // SAFETY: the pointer and the count describe `fds`.
-        unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, limit.map_or(-1, poll_milliseconds)) };
-        if fds[0].revents != 0 {
-            self.clear();
-        }
-    }
-
-    pub fn clear(&self) {
-        let _ = (&self.0).read(&mut [0; 8]);
-    }
-
-    /// Readable from a ring until the next `clear`.
-    pub fn fd(&self) -> RawFd {
-        self.0.as_raw_fd()
-    }
-}
-
-/// Opens a descriptor that a forked child closes. Its owner must call `fork::forget` before it closes it.
-fn open_unshared<T: Into<OwnedFd>>(call: impl FnOnce() -> io::Result<T>) -> io::Result<OwnedFd> {
-    between_forks(|| open(call).inspect(|fd| fork::close_in_children(fd.as_raw_fd())))
 }
 
 /// A file in memory that only shows under /proc, and that no child process inherits.

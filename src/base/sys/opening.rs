@@ -9,7 +9,9 @@ use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Mutex;
 
-use super::{PerProcess, between_forks, check};
+use super::errno::check;
+use super::fork::{self, between_forks};
+use super::per_process::PerProcess;
 use crate::base::sync::lock;
 
 const STANDARD: RangeInclusive<RawFd> = 0..=2;
@@ -78,4 +80,9 @@ pub fn open<T: Into<OwnedFd>>(call: impl FnOnce() -> io::Result<T>) -> io::Resul
     let fd = opening(call)?.into();
     // The standard library numbers a copy from 3.
     if STANDARD.contains(&fd.as_raw_fd()) { fd.try_clone() } else { Ok(fd) }
+}
+
+/// Opens a descriptor that a forked child closes. Its owner must call `fork::forget` before it closes it.
+pub(super) fn open_unshared<T: Into<OwnedFd>>(call: impl FnOnce() -> io::Result<T>) -> io::Result<OwnedFd> {
+    between_forks(|| open(call).inspect(|fd| fork::close_in_children(fd.as_raw_fd())))
 }

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use socket2::{Domain, SockAddr, SockRef, TcpKeepalive, Type};
 
-use super::{check, fork, open_unshared, opening, uninterrupted};
+use super::errno::{check, uninterrupted};
+use super::fork;
+use super::opening::{open_unshared, opening};
 
 /// The most buffers that one `sendmsg` or `recvmsg` takes.
 pub const VECTORS_MAX: usize = 1024;

@@ -12,7 +12,8 @@ use std::time::Duration;
 use libc::STDERR_FILENO;
 use nix::sys::signal::{SIGPIPE, SigSet, SigmaskHow};
 
-use super::{is_ready, opening, uninterrupted, vector};
+use super::errno::uninterrupted;
+use super::{is_ready, opening, vector};
 
 /// Gives how many bytes were taken.
 pub fn write_to_standard_error(bytes: &[u8]) -> io::Result<usize> {

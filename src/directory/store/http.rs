@@ -3,9 +3,9 @@
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode as escape};
 use ureq::http::Method;
 
-use super::Store;
 use super::address::{host_and_port, malformed, split_login};
 use super::web::Server;
+use super::{Store, removal};
 use crate::base::error::{Result, error};
 
 /// What is escaped in a path or a query. The other signs already have a meaning there.
@@ -123,5 +123,9 @@ impl Store for Http {
 
     fn create(&self, key: &str, value: &[u8]) -> Result<bool> {
         self.call(Method::PUT, key, Some(value), Some(400)).map(|reply| reply.is_some())
+    }
+
+    fn delete_if(&self, key: &str, value: &[u8], companion: &str) -> Result<()> {
+        removal::delete_if(self, key, value, companion, removal::LOCK_TIME)
     }
 }

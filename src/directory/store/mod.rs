@@ -4,8 +4,10 @@
 //! type that holds a password derives `Debug`, and a server that was sent one is never quoted.
 
 mod address;
+mod client;
 mod etcd;
 mod http;
+mod limits;
 mod redis;
 mod removal;
 pub mod resp;
@@ -14,50 +16,10 @@ mod socket;
 mod tls;
 mod web;
 
-use std::fmt;
-use std::time::Duration;
+pub use client::Store;
+pub use redis::RedisLogin;
 
 use crate::base::error::{Result, error};
-
-/// For one call to one endpoint, from the name look-up to the last byte. Stock allows the same.
-const CALL_TIME_MAX: Duration = Duration::from_secs(3);
-
-/// Room for the descriptor of an engine with as many regions as it may have.
-const REPLY_MAX_BYTES: usize = 128 << 20;
-
-/// Connections kept open for each endpoint. Further callers make their own, so nobody queues.
-const IDLE_CONNECTIONS_MAX: usize = 4;
-
-/// From `MC_REDIS_USERNAME`, `MC_REDIS_PASSWORD` and `MC_REDIS_DB_INDEX`. What the URL says wins.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct RedisLogin {
-    pub username: Option<String>,
-    pub password: Option<String>,
-    pub database: Option<u32>,
-}
-
-impl fmt::Debug for RedisLogin {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("RedisLogin").field("database", &self.database).finish_non_exhaustive()
-    }
-}
-
-/// Any number of threads may call at once. Every failure is `ErrorKind::Store`.
-pub trait Store: Send + Sync {
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>>;
-    fn put(&self, key: &str, value: &[u8]) -> Result<()>;
-    /// An absent key is not a failure.
-    fn delete(&self, key: &str) -> Result<()>;
-
-    /// Puts `value` only if the key is absent, and gives whether it was. Of several callers, one succeeds.
-    /// Mooncake's HTTP servers do so only for a key with `rpc_meta` in it.
-    fn create(&self, key: &str, value: &[u8]) -> Result<bool>;
-
-    /// Deletes such a key and `companion`, but only while the key holds `value`.
-    fn delete_if(&self, key: &str, value: &[u8], companion: &str) -> Result<()> {
-        removal::delete_if(self, key, value, companion, removal::LOCK_TIME)
-    }
-}
 
 /// Only parses `connection`: the first call connects.
 pub fn open(connection: &str, redis: RedisLogin) -> Result<Box<dyn Store>> {

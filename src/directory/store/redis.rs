@@ -1,15 +1,31 @@
 //! Redis: plain string keys, over a few kept connections.
 
+use std::fmt;
 use std::io::{self, BufReader, Write};
 use std::sync::Mutex;
 use std::time::Instant;
 
 use super::address::{Login, host_and_port, malformed, split_login};
+use super::limits::{CALL_TIME_MAX, IDLE_CONNECTIONS_MAX};
 use super::resp::{self, Reply};
 use super::socket::{self, Connection, Endpoint};
-use super::{CALL_TIME_MAX, IDLE_CONNECTIONS_MAX, RedisLogin, Store};
+use super::{Store, removal};
 use crate::base::error::{Result, error};
 use crate::base::sync::lock;
+
+/// From `MC_REDIS_USERNAME`, `MC_REDIS_PASSWORD` and `MC_REDIS_DB_INDEX`. What the URL says wins.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct RedisLogin {
+    pub username: Option<String>,
+    pub password: Option<String>,
+    pub database: Option<u32>,
+}
+
+impl fmt::Debug for RedisLogin {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("RedisLogin").field("database", &self.database).finish_non_exhaustive()
+    }
+}
 
 const DEFAULT_PORT: u16 = 6379;
 
@@ -165,5 +181,9 @@ impl Store for Redis {
             Reply::Value(None) => Some(false),
             _ => None,
         })
+    }
+
+    fn delete_if(&self, key: &str, value: &[u8], companion: &str) -> Result<()> {
+        removal::delete_if(self, key, value, companion, removal::LOCK_TIME)
     }
 }

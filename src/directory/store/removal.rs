@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use sha2::{Digest, Sha256};
 
-use super::{CALL_TIME_MAX, Store};
+use super::Store;
+use super::limits::CALL_TIME_MAX;
 use crate::base::error::{Result, error};
 use crate::base::sys;
 
@@ -21,7 +22,7 @@ const _: () = assert!(2 * CALL_TIME_MAX.as_secs() < LOCK_TIME.as_secs());
 const LOCKS_MAX: usize = 8;
 
 pub fn delete_if(
-    store: &(impl Store + ?Sized),
+    store: &impl Store,
     key: &str,
     value: &[u8],
     companion: &str,
@@ -96,6 +97,10 @@ mod tests {
         fn delete(&self, key: &str) -> Result<()> {
             lock(&self.keys).remove(key);
             Ok(())
+        }
+
+        fn delete_if(&self, _: &str, _: &[u8], _: &str) -> Result<()> {
+            unreachable!("it has no such command")
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, ErrorKind, Read};
 
-use super::REPLY_MAX_BYTES;
+use super::limits::REPLY_MAX_BYTES;
 
 /// Far above any status or error that Redis sends.
 const LINE_MAX_BYTES: u64 = 4096;

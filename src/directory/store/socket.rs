@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use super::CALL_TIME_MAX;
+use super::limits::CALL_TIME_MAX;
 use crate::base::error::{Result, error};
 use crate::base::name::Name;
 use crate::base::sync::{lock, wait_while};

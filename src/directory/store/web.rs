@@ -16,8 +16,8 @@ use ureq::unversioned::transport::{
 };
 
 use super::address::{Login, malformed};
+use super::limits::{CALL_TIME_MAX, IDLE_CONNECTIONS_MAX, REPLY_MAX_BYTES};
 use super::socket::{self, Connection, Endpoint};
-use super::{CALL_TIME_MAX, IDLE_CONNECTIONS_MAX, REPLY_MAX_BYTES};
 use crate::base::name::Name;
 
 pub struct Server {

@@ -1,6 +1,5 @@
 //! The calls behind `adxl::AdxlEngine` and `hixl::Hixl`.
 
-use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{null_mut, without_provenance_mut};
@@ -9,27 +8,17 @@ use std::time::Duration;
 
 use ffi_support::FfiStr;
 
+use super::adxl_codes::{WEIR_ADXL_COMPLETED, WEIR_ADXL_FAILED, WEIR_ADXL_WAITING, is_host, logged};
 use super::{Address, weir_adxl_vendor_t, weir_op_desc_t, weir_op_t};
-use crate::adxl::{Adxl, Descriptor, Memory, Options, Outcome};
-use crate::base::error::{ErrorKind, Result, error};
+use crate::adxl::{Adxl, Descriptor, Memory, Options};
+use crate::base::error::{Result, error};
 use crate::base::settings::Settings;
 use crate::ffi::arguments::{self, array, output, text};
-use crate::ffi::boundary::boundary;
-use crate::ffi::codes::hixl;
 use crate::ffi::handles;
 
 /// The engine behind an adxl::AdxlEngine or a hixl::Hixl. The weir_adxl_* functions are those classes'
 /// methods: each gives a WEIR_SYNC_* code, or the vendor's in guard mode, and logs one line if it fails.
 pub type weir_adxl_t = *mut c_void;
-
-pub const WEIR_ADXL_MEM_DEVICE: c_int = 0;
-pub const WEIR_ADXL_MEM_HOST: c_int = 1;
-
-/// A request's states. Only a vendor gives WEIR_ADXL_TIMEOUT.
-pub const WEIR_ADXL_WAITING: c_int = 0;
-pub const WEIR_ADXL_COMPLETED: c_int = 1;
-pub const WEIR_ADXL_TIMEOUT: c_int = 2;
-pub const WEIR_ADXL_FAILED: c_int = 3;
 
 #[repr(C)]
 pub struct weir_option_t {
@@ -38,21 +27,6 @@ pub struct weir_option_t {
 }
 
 const PEER: &str = "the peer's name";
-
-/// `boundary`, where no failure is routine: callers of these faces cannot ask for the cause.
-pub(super) fn logged(method: &str, body: impl FnOnce() -> Outcome) -> u32 {
-    let status = Cell::new(None);
-    boundary(
-        method,
-        |kind| status.get().unwrap_or(hixl(kind)),
-        || {
-            body().map(|()| 0).map_err(|failure| {
-                status.set(failure.vendor_status.or(Some(hixl(failure.why.kind()))));
-                failure.why.with_kind(ErrorKind::Internal)
-            })
-        },
-    )
-}
 
 fn engine(adxl: weir_adxl_t) -> Result<Arc<Adxl>> {
     handles::get_adxl(adxl.addr())
@@ -70,13 +44,6 @@ unsafe fn descriptors<'a>(descs: *const weir_op_desc_t, count: usize) -> Result<
     const { assert!(size_of::<Descriptor>() == size_of::<weir_op_desc_t>()) };
     // SAFETY: the contract in `ffi`. Both types are the same three words.
     unsafe { array(descs.cast(), count, "descs") }
-}
-
-pub(super) fn is_host(mem_type: c_int) -> Result<bool> {
-    match mem_type {
-        WEIR_ADXL_MEM_DEVICE | WEIR_ADXL_MEM_HOST => Ok(mem_type == WEIR_ADXL_MEM_HOST),
-        _ => Err(error!(Invalid, "{mem_type} is not a memory type; use 0 for device or 1 for host")),
-    }
 }
 
 /// Starts an engine that listens at `name`, and writes it to `*adxl`, which must hold NULL or a finalized

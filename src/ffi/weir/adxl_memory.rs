@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
-use super::adxl::{is_host, logged};
+use super::adxl_codes::{is_host, logged};
 use crate::adxl::fabric;
 use crate::base::error::error;
 use crate::ffi::arguments::output;

@@ -4,8 +4,8 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::time::Duration;
 
-use super::adxl::logged;
-use super::*;
+use super::adxl_codes::*;
+use super::{Address, WEIR_SYNC_SUCCESS, WEIR_SYNC_UNSUPPORTED, weir_op_desc_t, weir_op_t};
 use crate::adxl::guard::{Answer, State, Vendor, open_library};
 use crate::adxl::{Descriptor, Memory};
 use crate::base::error::{Result, error};

@@ -6,8 +6,8 @@ use crate::engine::TaskState;
 use crate::ffi::arguments::{array, notice, output, request};
 use crate::ffi::boundary::{boundary, remember, status, with_engine};
 use crate::ffi::codes::{negative, positive};
-use crate::ffi::mooncake::*;
 use crate::ffi::polled;
+use crate::ffi::types::mooncake::*;
 
 fn status_of(state: TaskState) -> transfer_status_t {
     let (status, transferred_bytes) = match state {

@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::ffi::arguments::{copy_text, output, text};
 use crate::ffi::boundary::{boundary, status, with_engine};
 use crate::ffi::codes::negative;
-use crate::ffi::mooncake::{nic_load_stat_t, transfer_engine_t, transport_t};
+use crate::ffi::types::mooncake::{nic_load_stat_t, transfer_engine_t, transport_t};
 use crate::ffi::{handles, signals};
 use crate::wire::topology::Topology;
 

@@ -11,7 +11,7 @@ use crate::base::{counters, logging};
 use crate::ffi::arguments::{output, text};
 use crate::ffi::boundary::{boundary, last_error, status};
 use crate::ffi::codes::negative;
-use crate::ffi::mooncake::transfer_engine_t;
+use crate::ffi::types::mooncake::transfer_engine_t;
 
 /// This thread's last failure, in words; "" if it has had none. Valid until its next failure.
 #[unsafe(no_mangle)]

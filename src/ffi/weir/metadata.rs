@@ -11,7 +11,7 @@ use crate::ffi::arguments::{copy_text, output, text};
 use crate::ffi::boundary::{boundary, status, with_engine};
 use crate::ffi::codes::negative;
 use crate::ffi::handles;
-use crate::ffi::mooncake::transfer_engine_t;
+use crate::ffi::types::mooncake::transfer_engine_t;
 use crate::wire::encode_json;
 use crate::wire::metadata::Buffer;
 

@@ -10,7 +10,7 @@ use crate::ffi::arguments::output;
 use crate::ffi::boundary::boundary;
 use crate::ffi::codes::negative;
 use crate::ffi::handles;
-use crate::ffi::mooncake::transfer_engine_t;
+use crate::ffi::types::mooncake::transfer_engine_t;
 
 /// The formats of weir_metrics_text.
 pub const WEIR_METRICS_JSON: c_int = 0;

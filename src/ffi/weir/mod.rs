@@ -1,6 +1,7 @@
 //! Weir's own C API, and a `weir_*` twin for each function that has another project's name.
 
 mod adxl;
+mod adxl_codes;
 mod adxl_memory;
 mod adxl_vendor;
 mod batches;
@@ -13,9 +14,7 @@ mod regions;
 mod segments;
 mod topology;
 mod transfers;
-mod types;
 
-pub use adxl::*;
 pub use adxl_vendor::*;
 pub use batches::*;
 pub use engines::*;
@@ -27,4 +26,5 @@ pub use regions::*;
 pub use segments::*;
 pub use topology::*;
 pub use transfers::*;
-pub use types::*;
+
+pub use super::types::weir::*;

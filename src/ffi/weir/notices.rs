@@ -11,7 +11,7 @@ use crate::ffi::arguments::{array, copy_notice, free_notices, notice, notices_to
 use crate::ffi::boundary::{boundary, status};
 use crate::ffi::codes::{self, negative};
 use crate::ffi::handles;
-use crate::ffi::mooncake::{batch_id_t, notify_msg_t, transfer_engine_t, transfer_request_t};
+use crate::ffi::types::mooncake::{batch_id_t, notify_msg_t, transfer_engine_t, transfer_request_t};
 use crate::wire::Notice;
 
 /// Either part may have any bytes. A stock peer gets what is not UTF-8 as U+FFFD.

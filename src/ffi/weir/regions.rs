@@ -9,7 +9,7 @@ use crate::engine::Engine;
 use crate::ffi::arguments::{array, text};
 use crate::ffi::boundary::status;
 use crate::ffi::codes::negative;
-use crate::ffi::mooncake::{buffer_entry_t, transfer_engine_t};
+use crate::ffi::types::mooncake::{buffer_entry_t, transfer_engine_t};
 use crate::memory::RegionSpec;
 
 unsafe fn register(

@@ -7,7 +7,7 @@ use ffi_support::FfiStr;
 use crate::ffi::arguments::text;
 use crate::ffi::boundary::{status, with_engine};
 use crate::ffi::codes::negative;
-use crate::ffi::mooncake::{segment_id_t, transfer_engine_t};
+use crate::ffi::types::mooncake::{segment_id_t, transfer_engine_t};
 
 const NAME: &str = "the segment name";
 

@@ -12,7 +12,7 @@ use crate::ffi::arguments::{output, text};
 use crate::ffi::boundary::{boundary, status};
 use crate::ffi::codes::negative;
 use crate::ffi::handles;
-use crate::ffi::mooncake::transfer_engine_t;
+use crate::ffi::types::mooncake::transfer_engine_t;
 use crate::wire::encode_json;
 use crate::wire::topology::{Choice, Topology};
 

@@ -12,7 +12,7 @@ use crate::ffi::arguments::{self, output, spans, text};
 use crate::ffi::boundary::{boundary, status};
 use crate::ffi::codes::{hixl, negative};
 use crate::ffi::handles;
-use crate::ffi::mooncake::{INVALID_BATCH, batch_id_t, transfer_engine_t};
+use crate::ffi::types::mooncake::{INVALID_BATCH, batch_id_t, transfer_engine_t};
 
 const PEER: &str = "remote_engine";
 

@@ -3,16 +3,17 @@
 pub mod channel;
 pub mod loading;
 pub mod poller;
+mod withdrawal;
 
 use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::job::{Job, LinkKind, Selection, locally_unregistered};
-use crate::base::error::Error;
-use crate::flow::{Burst, Flow, Limits, Outcome, PathId};
-use crate::memory::{BLOCK_BYTES, Chunk};
-use channel::Channel;
+pub use withdrawal::{abandon, discard_unwanted};
+
+use crate::base::metrics::LinkKind;
+use crate::flow::Limits;
+use crate::memory::BLOCK_BYTES;
 
 pub const LIMITS: Limits = Limits {
     // Connections share no queue, so the pool only has to hold every path's share.
@@ -93,33 +94,4 @@ pub trait Pipe: Send {
 
     /// After this, a need that is not met at once raises an event when it is.
     fn arm(&mut self, needs: Needs);
-}
-
-/// Turns the incoming payload of `burst` away from descriptors that have ended, and from closed regions.
-pub fn discard_unwanted(chunk: &mut Chunk, flow: &Flow<Job>, burst: &Burst, outcomes: &mut [Outcome]) {
-    let job = flow.job(burst);
-    for place in chunk.discard(|place| job.descriptor_has_ended(burst.slices()[place].descriptor)) {
-        outcomes[place] = Outcome::Failed(locally_unregistered());
-    }
-}
-
-/// Ends a path's selected descriptors at once. The caller then turns incoming chunks away from them.
-pub fn abandon<'a>(
-    flow: &mut Flow<Job>,
-    path: PathId,
-    selection: Selection,
-    why: &Error,
-    channels: impl IntoIterator<Item = &'a mut Channel>,
-) {
-    let mut channels = Some(channels);
-    flow.visit_group(path, selection.group(), |job| {
-        if selection.touches(&job.job) {
-            // A task's memory may be freed the moment it is reported, so copy out of it first.
-            for channel in channels.take().into_iter().flatten() {
-                channel.outgoing.set_aside();
-                channel.incoming.recall();
-            }
-            job.abandon(why, |job, descriptor| selection.takes(job, descriptor));
-        }
-    });
 }

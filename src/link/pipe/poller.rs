@@ -78,7 +78,7 @@ impl<S> Poller<S> {
         Ok(())
     }
 
-    /// Dropping the connection closes its connection and lets go of the user memory in it.
+    /// Dropping the connection closes its pipe and lets go of the user memory in it.
     pub fn remove(&mut self, id: u64) -> Option<Connection<S>> {
         let connection = self.connections.remove(&id)?;
         // Closing is not enough while a forked child holds a copy.

@@ -11,14 +11,12 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use copier::Copier;
+pub use pool::BLOCK_BYTES;
 use pool::Pool;
 pub use stage::Stage;
 
 use super::Direction;
 use crate::base::counters::Counters;
-
-/// One device call moves at most this much: 64 descriptors of 16 KiB.
-pub const BLOCK_BYTES: usize = 1 << 20;
 
 /// An engine's. It holds no memory and no thread until device memory first moves.
 pub struct Staging {
@@ -31,7 +29,7 @@ pub struct Staging {
 pub struct StagingHandle {
     staging: Arc<Staging>,
     pub waker: Waker,
-    /// Each stage holds a copy of its staging handle.
+    /// Each stage holds a copy of its handle.
     copies: Arc<()>,
 }
 

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use super::BLOCK_BYTES;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::memory::{Device, PinnedMemory};
+
+/// One device call moves at most this much: 64 descriptors of 16 KiB.
+pub const BLOCK_BYTES: usize = 1 << 20;
 
 pub struct Block {
     /// By NIC: a key, and what keeps it valid. Before `memory`, so that the NICs let go first.

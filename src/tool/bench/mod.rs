@@ -1,5 +1,6 @@
 //! `weir bench`: moves a model-shaped KV cache to and from a peer, on each link in turn.
 
+mod budget;
 mod cache;
 mod control;
 mod measure;
@@ -19,10 +20,11 @@ use clap::{Args, value_parser};
 pub use process::lend_to_parent;
 
 use crate::tool::engine::{Engine, LOOPBACK, c_text};
+use crate::tool::environment;
 use crate::tool::failure::{Kind, Result, failure};
 use crate::tool::link::{Link, Op};
-use crate::tool::output::{Format, size};
-use crate::tool::{environment, headroom};
+use crate::tool::output::Format;
+use budget::{Caches, check_memory};
 use control::{Control, Setup};
 use measure::Pair;
 use model::Model;
@@ -168,34 +170,4 @@ fn call<'engine>(engine: &'engine Engine, peer: &str, setup: &Setup) -> Result<R
 /// Naming none means all.
 fn chosen<T: PartialEq, const N: usize>(all: [T; N], named: &[T]) -> impl Iterator<Item = T> {
     all.into_iter().filter(move |one| named.is_empty() || named.contains(one))
-}
-
-/// That this host must hold.
-#[derive(Clone, Copy)]
-enum Caches {
-    One = 1,
-    Two = 2,
-}
-
-/// Mapping too much succeeds, and the kernel then kills some process, perhaps not this one.
-fn check_memory(shape: Shape, caches: Caches) -> Result<()> {
-    const ENGINES_BYTES: u64 = 64 << 20;
-    // Page tables and a NIC's page lists stay under a hundredth of a cache.
-    let cost = |shape: Shape| {
-        caches as u64 * (shape.bytes() + shape.bytes() / 100 + 128 * shape.descriptors() as u64)
-    };
-    let needed = ENGINES_BYTES + cost(shape);
-    let Some(room) = headroom::measure().filter(|room| room.bytes < needed) else { return Ok(()) };
-    let cure = match room.bytes.saturating_sub(ENGINES_BYTES) / cost(shape.with_one_block()) {
-        0 => "free some memory".into(),
-        blocks => format!("use --tokens {} or fewer", blocks * u64::from(shape.block_tokens)),
-    };
-    Err(failure!(
-        Unavailable,
-        "{} tokens need {} of memory, but {} is available {}; {cure}",
-        shape.tokens(),
-        size(needed),
-        size(room.bytes),
-        room.bound
-    ))
 }

@@ -9,10 +9,10 @@ use crate::base::settings::Settings;
 use clap::Args;
 use serde_json::{Value, json};
 
+use super::budget::{Caches, check_memory};
 use super::control::{Control, Setup};
 use super::remote::{HELLO, POLL_EVERY, Remote};
 use super::target::lend;
-use super::{Caches, check_memory};
 use crate::tool::engine::{Engine, NO_STORE};
 use crate::tool::failure::{Kind, Result, failure};
 use crate::tool::link::Link;

@@ -1,6 +1,7 @@
 //! `weir doctor`: what on this host would stop Weir or slow it, and the fix for each.
 
 mod finding;
+mod kernel;
 mod limits;
 mod nics;
 mod python;
@@ -80,9 +81,4 @@ pub unsafe fn run(options: &Options, own_python: Option<&OsStr>, format: Format)
         Format::Text => output::line(&summary),
         Format::Json => Ok(()),
     }
-}
-
-/// A file of /sys or /proc, without its line end.
-fn read(path: impl AsRef<std::path::Path>) -> Option<String> {
-    std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
 }

@@ -10,7 +10,8 @@ use crate::link::rdma::discover::read_topology;
 use crate::wire::topology::Topology;
 
 use super::finding::{Finding, Level};
-use super::{read, trial};
+use super::kernel::read;
+use super::trial;
 use crate::tool::engine::{Engine, LOOPBACK, NO_STORE, Nic};
 use crate::tool::failure::{Result, failure};
 use crate::tool::link::Link;

@@ -12,6 +12,7 @@ mod header_check;
 mod library;
 mod memlock;
 mod mr;
+mod nic;
 mod port;
 mod qp;
 

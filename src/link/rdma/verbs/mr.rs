@@ -18,7 +18,7 @@ use crate::memory::DmaBuf;
 /// for all its pins on all NICs.
 const RETRY_WAITS_MS: [u64; 4] = [1, 4, 16, 64];
 
-pub struct Region {
+pub struct VerbsMemoryRegion {
     context: Arc<Context>,
     raw: *mut abi::Mr,
     local_key: u32,
@@ -26,11 +26,11 @@ pub struct Region {
 }
 
 // SAFETY: any thread may deregister a region.
-unsafe impl Send for Region {}
+unsafe impl Send for VerbsMemoryRegion {}
 // SAFETY: the pointer is used only through `&mut self`.
-unsafe impl Sync for Region {}
+unsafe impl Sync for VerbsMemoryRegion {}
 
-impl Region {
+impl VerbsMemoryRegion {
     /// # Safety
     /// Until the region is dropped, the NIC may read and write the range at any time.
     pub unsafe fn register(
@@ -82,7 +82,7 @@ fn failure(device: &Device, address: u64, length: u64, cause: &io::Error) -> Err
 }
 
 // SAFETY: the keys are the region's, and both ways to its end deregister it.
-unsafe impl MemoryRegion for Region {
+unsafe impl MemoryRegion for VerbsMemoryRegion {
     fn local_key(&self) -> u32 {
         self.local_key
     }
@@ -96,7 +96,7 @@ unsafe impl MemoryRegion for Region {
     }
 }
 
-impl Region {
+impl VerbsMemoryRegion {
     /// Only the first call does anything.
     fn deregister(&mut self) -> Result<()> {
         let (name, key, raw) = (&self.context.name, self.remote_key, std::mem::take(&mut self.raw));
@@ -120,7 +120,7 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for VerbsMemoryRegion {
     fn drop(&mut self) {
         self.deregister().unwrap_or_else(|why| log::error!("{why}"));
     }

@@ -4,8 +4,8 @@ use std::ffi::CStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::logging;
-use super::metrics::Metrics;
+use super::tables::Metrics;
+use crate::base::logging;
 
 macro_rules! counters {
     ($($counter:ident = $name:literal,)+) => {

@@ -28,6 +28,10 @@ pub struct Source<'a> {
     pub passed_over: RefCell<Vec<PassedOver>>,
 }
 
+pub fn environment(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
 /// The sign and the digits that `text` starts with.
 pub fn leading_digits(text: &str) -> &str {
     let rest = text.strip_prefix(['+', '-']).unwrap_or(text).trim_start_matches(|c: char| c.is_ascii_digit());

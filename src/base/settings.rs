@@ -2,23 +2,20 @@
 //!
 //! A bad value of a `WEIR_*` variable is an error. One of an `MC_*` variable never is, as Mooncake starts with it.
 
-mod source;
-
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use log::LevelFilter;
-
-pub use source::PassedOver;
-use source::{Otherwise, Source, leading_digits, whole_number, within};
-
 use super::error::Result;
 use super::key::Key;
+pub use super::log_level::log_level;
+use super::log_level::{level_of_log, logs_metrics};
 use super::logging;
 use super::name::Name;
 use super::nic_filter::NicFilter;
 use super::ranges::Ranges;
+pub use super::variables::PassedOver;
+use super::variables::{Otherwise, Source, environment, leading_digits, whole_number, within};
 
 pub const DEFAULT_RPC_PORTS: RangeInclusive<u16> = 15000..=17000;
 
@@ -125,32 +122,9 @@ fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-fn environment(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
-}
-
-/// `WEIR_LOG`, else Mooncake's variable, else information for `MC_TE_METRIC`. `None` if nothing asks for a level.
-pub fn log_level() -> Result<Option<LevelFilter>> {
-    level_of_log(&Source::new(&environment))
-}
-
 /// The library that guard mode hands the work to.
 pub fn adxl_vendor() -> Option<String> {
     Source::new(&environment).text("WEIR_ADXL_VENDOR")
-}
-
-fn level_of_log(source: &Source<'_>) -> Result<Option<LevelFilter>> {
-    const LEVELS: &str = "off, error, warning, info, debug or trace";
-    let parse = |text: &str| text.to_ascii_lowercase().replace("warning", "warn").parse().ok();
-    let implied = logs_metrics(source).then_some(LevelFilter::Info);
-    let default = if implied.is_some() { "info" } else { "warning" };
-    let mooncakes = || source.lenient("MC_LOG_LEVEL", LEVELS, default, parse, |_| None);
-    Ok(source.parsed("WEIR_LOG", LEVELS, parse)?.or_else(mooncakes).or(implied))
-}
-
-/// As in Mooncake, any value that does not mean on means off.
-fn logs_metrics(source: &Source<'_>) -> bool {
-    source.switch("MC_TE_METRIC") == Ok(Some(true))
 }
 
 const SECONDS: RangeInclusive<u64> = 1..=365 * 86_400;
@@ -365,7 +339,7 @@ mod tests {
 
     #[test]
     fn every_variable_that_is_read_is_in_the_manual() {
-        let manual = include_str!("../../../docs/settings.md");
+        let manual = include_str!("../../docs/settings.md");
         let check = |name: &str| {
             assert!(manual.contains(&format!("`{name}`")), "{name}");
             None

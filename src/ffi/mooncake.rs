@@ -1,12 +1,10 @@
 //! Mooncake's 27 functions. Each only calls its `weir_*` twin, so that a library can export either set.
 
-mod types;
-
 use std::ffi::{c_char, c_int, c_void};
 
 use ffi_support::FfiStr;
-pub use types::*;
 
+pub use super::types::mooncake::*;
 use super::weir::*;
 
 /// Starts an engine, or gives NULL. `metadata_conn_string` is "P2PHANDSHAKE", or an http://, https://,
