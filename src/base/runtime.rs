@@ -113,7 +113,7 @@ pub async fn when_ready<T>(socket: &impl AsFd, mut call: impl FnMut() -> io::Res
         }
         let watched = match &watched {
             Some(watched) => watched,
-            // SAFETY: the descriptor is borrowed for longer than `watched` lives.
+            // SAFETY: the fd is borrowed for longer than `watched` lives.
             None => watched.insert(unsafe { AsyncFd::register(fd) }?),
         };
         let mut event = watched.ready(interest.ok_or(io::ErrorKind::BrokenPipe)?).await?;

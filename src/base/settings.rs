@@ -40,7 +40,7 @@ pub struct Settings {
     pub lanes: usize,
     pub force_tcp: bool,
     pub force_rdma: bool,
-    /// Answer for a peer's buffers from its last descriptor.
+    /// Answer for a peer's buffers from its last metadata.
     pub keep_descriptions: bool,
     /// Speak only version 1 of Mooncake's TCP protocol to stock targets.
     pub stock_v1: bool,
@@ -86,7 +86,7 @@ pub struct RdmaSettings {
     pub cq_depth: u32,
     pub send_queue_depth: u32,
     pub slice_bytes: u32,
-    /// A larger region is pinned in parts.
+    /// A larger region is registered as several MRs.
     pub pin_max_bytes: u64,
     /// Queue pairs offered to a stock peer, which refuses any count but its own.
     pub stock_qps: usize,

@@ -12,7 +12,7 @@ use crate::wire::proof::Refusal;
 use crate::wire::rpc::{self, Kind};
 use crate::wire::stream::GREETING_MAX_BYTES;
 
-/// Room for the descriptor of an engine with as many regions as it may have.
+/// Room for the metadata of an engine with as many regions as it may have.
 const REPLY_MAX_BYTES: usize = 128 << 20;
 
 /// Sorts a socket error by whether trying again can help: `Unreachable` says that it cannot.

@@ -96,7 +96,7 @@ impl Directory {
         if name.is_numeric() { look_up() } else { self.resolving.run(look_up)?.get().await }
     }
 
-    /// Fetches the descriptor of `name`. `caller` tells the peer who asks.
+    /// Fetches the metadata of `name`. `caller` tells the peer who asks.
     pub async fn find(&self, name: &str, caller: &SegmentMetadata) -> Result<Found> {
         let Some(registry) = &self.registry else {
             return self.ask_host(name, &Name::parse(name)?, caller).await;
@@ -108,7 +108,7 @@ impl Directory {
             && !matches!(within(STORE_GRACE, fresh.get()).await, Some(Ok(_)))
         {
             if last.metadata.is_some() {
-                // An old descriptor may be no help, and whoever then asks again must not spin.
+                // Old metadata may be no help, and whoever then asks again must not spin.
                 sleep(STORE_GRACE.saturating_sub(began.elapsed())).await;
             }
             match self.follow(name, &last, caller).await {
@@ -120,7 +120,7 @@ impl Directory {
         self.follow(name, &*fresh.get().await?, caller).await
     }
 
-    /// As `find`, for a peer that was at `address`. Only a stock peer's descriptor needs the store.
+    /// As `find`, for a peer that was at `address`. Only a stock peer's metadata needs the store.
     pub async fn find_again(
         &self,
         name: &str,

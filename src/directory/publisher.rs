@@ -16,7 +16,7 @@ use crate::wire::record::RpcMeta;
 
 /// How soon a store that has come back empty is noticed.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// How soon a descriptor that is lost alone, as by eviction, is noticed. It can be large, so seldom.
+/// How soon metadata that is lost alone, as by eviction, is noticed. It can be large, so seldom.
 const AUDIT: Duration = Duration::from_secs(10);
 /// So many changes in a row are each published before their call returns. Later ones are gathered,
 /// and one more earns the right again in each `PROMPT_REFILL`.
@@ -27,10 +27,10 @@ const PROMPT_LIMIT: Duration = Duration::from_secs(1);
 /// The shortest pause between two publications of gathered changes.
 const GATHER: Duration = Duration::from_millis(50);
 
-/// The descriptor to publish; `None` while no transport is installed, as with stock.
+/// The metadata to publish; `None` while no transport is installed, as with stock.
 pub type Describe = Box<dyn Fn() -> Option<SegmentMetadata> + Send>;
 
-/// Whether the store is to have the descriptor. It has the address either way.
+/// Whether the store is to have the metadata. It has the address either way.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Listing {
     Shown,
@@ -110,7 +110,7 @@ impl Entries {
                 audit_at = began + AUDIT;
             }
             let result = self.publish(changes != published || failing, audit, listing);
-            // A large descriptor or a slow store gets a fifth of the time at most.
+            // Large metadata or a slow store gets a fifth of the time at most.
             gather_until = Instant::now() + (4 * began.elapsed()).clamp(GATHER, HEARTBEAT);
             match (&result, failing) {
                 (Err(why), false) => {
@@ -152,7 +152,7 @@ impl Publisher {
         })
     }
 
-    /// Notes that the descriptor has changed. Never waits.
+    /// Notes that the metadata has changed. Never waits.
     pub fn changed(&self) {
         let mut state = lock(&self.shared.0);
         (state.changes, state.listing) = (state.changes + 1, Listing::Shown);

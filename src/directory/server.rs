@@ -23,7 +23,7 @@ use crate::wire::{Notice, stream};
 const CONVERSATION_LIMIT: Duration = Duration::from_secs(30);
 
 pub trait Handlers: Send + Sync + 'static {
-    /// The whole reply frame. `caller` is the descriptor that came with the request, which may be empty.
+    /// The whole reply frame. `caller` is the metadata that came with the request, which may be empty.
     fn describe(&self, caller: &SegmentMetadata) -> Arc<Vec<u8>>;
     fn handshake(&self, origin: Origin, request: Handshake) -> impl Future<Output = Handshake> + Send;
     /// False if there is no room for it.

@@ -87,7 +87,7 @@ impl Resource {
             ),
             Self::Requests => ("unfinished requests", [NONE, 2048, 8192]),
             Self::RequestBytes => ("bytes of unfinished requests", [NONE, 256 << 20, 1 << 30]),
-            // Each may hold a descriptor of 128 MiB.
+            // Each may hold 128 MiB of metadata.
             Self::LookUps => ("look-ups on its behalf", [1, 4, 16]),
             Self::Streams => ("streams", [64, 4096, NONE]),
             Self::Rings => ("RDMA rings", [8, 128, NONE]),

@@ -9,7 +9,7 @@ use crate::base::error::{Result, error};
 use crate::base::sync::lock;
 use crate::base::sys::{self, EventFd, PerProcess};
 
-static BELL: AtomicPtr<EventFd> = AtomicPtr::new(std::ptr::null_mut());
+static EVENT_FD: AtomicPtr<EventFd> = AtomicPtr::new(std::ptr::null_mut());
 /// The process that has the watching thread. A forked child inherits the handler without it.
 static WATCHED: AtomicU32 = AtomicU32::new(0);
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
@@ -21,7 +21,7 @@ fn exit_for(signal: c_int) -> ! {
 
 extern "C" fn on_signal(signal: c_int) {
     // SAFETY: the pointer is NULL or comes from `Box::leak` below.
-    match unsafe { BELL.load(SeqCst).as_ref() } {
+    match unsafe { EVENT_FD.load(SeqCst).as_ref() } {
         // A second signal does not wait.
         Some(event_fd) if WATCHED.load(SeqCst) == std::process::id() && CAUGHT.swap(signal, SeqCst) == 0 => {
             event_fd.ring()
@@ -45,7 +45,7 @@ pub fn enable() -> Result<()> {
     if WATCHED.load(SeqCst) != std::process::id() {
         let event_fd: &'static EventFd = Box::leak(Box::new(EventFd::new().map_err(failed)?));
         sys::spawn_thread("weir-signals", || watch(event_fd)).map_err(failed)?;
-        BELL.store(std::ptr::from_ref(event_fd).cast_mut(), SeqCst);
+        EVENT_FD.store(std::ptr::from_ref(event_fd).cast_mut(), SeqCst);
         WATCHED.store(std::process::id(), SeqCst);
     }
     for signal in [libc::SIGTERM, libc::SIGINT] {

@@ -29,24 +29,24 @@ pub struct Keys {
     pub remote: u32,
 }
 
-/// A region's keys on all NICs. One that is too large for a single key has several equal parts.
+/// A region's keys on all NICs. One that is too large for a single key has several MRs of one size.
 #[derive(Debug)]
 pub struct KeyTable {
     pub part_bytes: u64,
     pub nics: usize,
-    /// Part by part, one for each NIC.
+    /// MR by MR, one for each NIC.
     pub keys: Box<[Keys]>,
 }
 
 impl KeyTable {
-    /// The keys for the byte at `offset` in the region, and how far from there its part can go on.
+    /// The keys for the byte at `offset` in the region, and how far from there its MR can go on.
     #[inline]
     pub fn at(&self, offset: u64) -> (&[Keys], u64) {
-        // Nearly every region has one part, and a division is slow.
-        let part = if offset < self.part_bytes { 0 } else { offset / self.part_bytes };
+        // Nearly every region has one MR, and a division is slow.
+        let mr = if offset < self.part_bytes { 0 } else { offset / self.part_bytes };
         (
-            &self.keys[part as usize * self.nics..][..self.nics],
-            self.part_bytes - (offset - part * self.part_bytes),
+            &self.keys[mr as usize * self.nics..][..self.nics],
+            self.part_bytes - (offset - mr * self.part_bytes),
         )
     }
 }
@@ -55,9 +55,9 @@ pub struct Region {
     pub spec: Lent,
     /// Rises with each registration in the engine.
     pub generation: u64,
-    /// Once the region is pinned.
+    /// Once the region has its MRs.
     pub keys: OnceLock<KeyTable>,
-    /// From its first use on, if it is host memory that no NIC has pinned.
+    /// From its first use on, if it is host memory without an MR.
     pub(super) restrictions: OnceLock<Restrictions>,
     /// `CLOSED`, and the number of leases.
     state: AtomicU64,
@@ -96,7 +96,7 @@ impl Lent {
     /// # Safety
     /// The range lies on `spec.device`, or else in the host, and no Rust reference to it is used while Weir
     /// may touch it. If it becomes a region, it stays mapped as it is until that is closed and has no lease
-    /// and no pin. If it is bound loose, it allows the transfer's copy until every chunk has let go of it.
+    /// and no MR. If it is bound loose, it allows the transfer's copy until every chunk has let go of it.
     pub unsafe fn new(spec: RegionSpec) -> Self {
         Self(spec)
     }

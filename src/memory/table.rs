@@ -149,7 +149,7 @@ impl RegionTable {
 
     /// `None` where there can be none.
     fn restrictions_of<'a>(&self, region: &'a Region) -> Option<&'a Restrictions> {
-        // A NIC pins only what is writable.
+        // A NIC registers only what is writable.
         if region.spec.device.is_some() || region.keys.get().is_some() {
             return None;
         }

@@ -19,7 +19,7 @@ pub struct Handshake {
     pub ready_ack: Option<bool>,
     /// Empty on success, else the reason for refusing.
     pub reply_msg: String,
-    /// Named as in the descriptor.
+    /// Named as in the metadata.
     #[serde(rename = "weir_v2", skip_serializing_if = "Option::is_none")]
     pub weir: Option<Extension>,
 }

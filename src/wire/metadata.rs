@@ -1,4 +1,4 @@
-//! Mooncake's segment descriptor, with the object by which Weir peers know each other.
+//! Mooncake's segment metadata, with the object by which Weir peers know each other.
 //!
 //! That object's key has the stream's version in it, so an engine of any other version looks like stock.
 
@@ -114,7 +114,7 @@ mod tests {
     use crate::wire::rpc::decode_json;
 
     #[test]
-    fn a_stock_descriptor_keeps_whole_addresses_and_may_have_unknown_keys() {
+    fn stock_metadata_keeps_whole_addresses_and_may_have_unknown_keys() {
         let json =
             br#"{"timestamp":"x","protocol":"rdma","name":"h:1","priority_matrix":{"cpu:0":[[],["n0"]]},
             "buffers":[{"addr":18446744073709551001,"length":7,"name":"*","rkey":[9],"lkey":null,"new":{}}],

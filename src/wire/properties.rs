@@ -112,7 +112,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn descriptors(
+    fn segment_metadata(
         (name, protocol, tcp_data_host, rdma_server_name) in (text(), text(), text(), text()),
         (tcp_data_port, tcp_proto_version) in any::<(u16, u32)>(),
         buffers in vec(buffer(), 0..3),

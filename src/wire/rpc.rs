@@ -34,7 +34,7 @@ pub fn encode(kind: Kind, body: &impl Serialize) -> Vec<u8> {
     frame
 }
 
-/// Reads as a failure in each kind of reply. Stock logs the `protocol` of a descriptor that it cannot use.
+/// Reads as a failure in each kind of reply. Stock logs the `protocol` of metadata that it cannot use.
 #[derive(Serialize, Deserialize)]
 struct Refused {
     /// First, so that the start of a reply shows it.

@@ -21,7 +21,7 @@ pub struct Barred<'a>(&'a Regions, u64);
 
 impl Regions {
     pub fn insert(&self, start: u64, length: u64) -> Result<Arc<Region>> {
-        // SAFETY: the guard only counts its leases. No chunk and no pin is ever made of it.
+        // SAFETY: the guard only counts its leases. No chunk and no MR is ever made of it.
         let lent = unsafe { Lent::new(RegionSpec::host(start, length, "*", true)) };
         let mut new = self.table.prepare(vec![lent])?;
         self.table.insert(&new).map(|()| new.remove(0))

@@ -29,7 +29,7 @@ impl PeerState {
 pub enum Tie {
     /// It ends when the peer does.
     Connection,
-    /// Only the descriptor of a stock peer, which outlasts it.
+    /// Only the metadata of a stock peer, which outlasts it.
     Descriptor,
 }
 

@@ -13,14 +13,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 /// Linux's default for `fs.nr_open`. A socket with a higher number stays open in the child.
-const DESCRIPTORS_MAX: usize = 1 << 20;
+const FDS_MAX: usize = 1 << 20;
 
 /// How long a fork and a step wait for each other. The host's own fork handlers take the host's locks, so
 /// waiting without end could deadlock.
 const WAIT_MAX: Duration = Duration::from_millis(500);
 
-/// A bit for each descriptor.
-static MARKS: [AtomicU64; DESCRIPTORS_MAX / 64] = [const { AtomicU64::new(0) }; _];
+/// A bit for each fd.
+static MARKS: [AtomicU64; FDS_MAX / 64] = [const { AtomicU64::new(0) }; _];
 static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 
 static STEPS_RUNNING: AtomicUsize = AtomicUsize::new(0);
@@ -58,7 +58,7 @@ extern "C" fn in_child() {
     for (word, marks) in MARKS[..WORDS_USED.load(Acquire)].iter().enumerate() {
         let marks = marks.swap(0, AcqRel);
         for bit in (0..64).filter(|bit| marks >> bit & 1 == 1) {
-            // SAFETY: the descriptor's owner belongs to an engine of the parent, which the child never
+            // SAFETY: the fd's owner belongs to an engine of the parent, which the child never
             // uses or drops.
             unsafe { libc::close((64 * word + bit) as RawFd) };
         }
@@ -120,7 +120,7 @@ pub(super) fn close_in_children(fd: RawFd) {
     }
 }
 
-/// Comes before the descriptor is closed, as its number may be someone else's from then on.
+/// Comes before the fd is closed, as its number may be someone else's from then on.
 pub(super) fn forget(fd: RawFd) {
     if let Some(marks) = MARKS.get(fd as usize / 64) {
         marks.fetch_and(!(1 << (fd % 64)), AcqRel);

@@ -1,4 +1,4 @@
-//! Keeps Weir's descriptors off 0, 1 and 2 when the host has closed those.
+//! Keeps Weir's fds off 0, 1 and 2 when the host has closed those.
 //!
 //! A socket with the number 2 would carry log lines to a peer, and the host's next `dup2` would close it.
 
@@ -16,7 +16,7 @@ use crate::base::sync::lock;
 
 const STANDARD: RangeInclusive<RawFd> = 0..=2;
 
-/// Descriptors that take the closed numbers while any thread opens something. Like a closed one, they can be
+/// Fds that take the closed numbers while any thread opens something. Like a closed one, they can be
 /// neither read nor written.
 #[derive(Default)]
 struct Placeholders {
@@ -64,25 +64,25 @@ impl Drop for User {
     }
 }
 
-/// For a call that opens descriptors and may take long, such as a look-up.
+/// For a call that opens fds and may take long, such as a look-up.
 pub fn above_standard<T>(call: impl FnOnce() -> T) -> T {
     let _user = User::new();
     call()
 }
 
-/// For a short call that opens descriptors, such as one into a library.
+/// For a short call that opens fds, such as one into a library.
 pub fn opening<T>(call: impl FnOnce() -> T) -> T {
     between_forks(|| above_standard(call))
 }
 
-/// For a call that gives one descriptor. This also covers a number that the host closes during the call.
+/// For a call that gives one fd. This also covers a number that the host closes during the call.
 pub fn open<T: Into<OwnedFd>>(call: impl FnOnce() -> io::Result<T>) -> io::Result<OwnedFd> {
     let fd = opening(call)?.into();
     // The standard library numbers a copy from 3.
     if STANDARD.contains(&fd.as_raw_fd()) { fd.try_clone() } else { Ok(fd) }
 }
 
-/// Opens a descriptor that a forked child closes. Its owner must call `fork::forget` before it closes it.
+/// Opens an fd that a forked child closes. Its owner must call `fork::forget` before it closes it.
 pub(super) fn open_unshared<T: Into<OwnedFd>>(call: impl FnOnce() -> io::Result<T>) -> io::Result<OwnedFd> {
     between_forks(|| open(call).inspect(|fd| fork::close_in_children(fd.as_raw_fd())))
 }

@@ -19,7 +19,7 @@ pub fn vector(address: *const u8, length: usize) -> libc::iovec {
     libc::iovec { iov_base: address.cast_mut().cast(), iov_len: length }
 }
 
-/// Room for one descriptor's control message, aligned as `cmsghdr` needs.
+/// Room for one fd's control message, aligned as `cmsghdr` needs.
 type Ancillary = [u64; 3];
 
 fn message(vectors: &[libc::iovec], ancillary: Option<&mut Ancillary>) -> libc::msghdr {
@@ -46,7 +46,7 @@ pub unsafe fn send_vectored(
     let mut ancillary = Ancillary::default();
     let message = message(vectors, passing.map(|_| &mut ancillary));
     if let Some(fd) = passing {
-        // SAFETY: `ancillary` has room for this header and one descriptor.
+        // SAFETY: `ancillary` has room for this header and one fd.
         unsafe {
             let header = libc::CMSG_FIRSTHDR(&message);
             (*header).cmsg_level = libc::SOL_SOCKET;
@@ -90,12 +90,12 @@ pub fn receive(socket: RawFd, bytes: &mut [u8]) -> io::Result<usize> {
     unsafe { receive_vectored(socket, &[vector(bytes.as_mut_ptr(), bytes.len())]) }
 }
 
-/// Receives one byte and the descriptor that came with it, if any.
+/// Receives one byte and the fd that came with it, if any.
 pub fn receive_passed(socket: RawFd) -> io::Result<Option<OwnedFd>> {
     let (mut byte, mut ancillary) = (0, Ancillary::default());
     let vectors = [vector(&raw mut byte, 1)];
     let mut message = message(&vectors, Some(&mut ancillary));
-    // SAFETY: the one vector is `byte`. The kernel wrote the control message, and each descriptor
+    // SAFETY: the one vector is `byte`. The kernel wrote the control message, and each fd
     // in it is new and ours. Padding leaves room for a second one, which is closed here.
     unsafe {
         opening(|| receive_message(socket, &mut message))?;

@@ -193,7 +193,7 @@ impl Connection<Exchange> {
         drop(channel);
         state.loading.take_back(now, flow, Selection::All);
         if let Some(place) = refused {
-            // The descriptor is out of date, and each further request there would cost a connection.
+            // The metadata is out of date, and each further request there would cost a connection.
             let (job, slice) = (&flow.job(&state.awaited[0]).job, state.awaited[0].slices()[place]);
             let (batch, address) = (job.batch, request(job, slice, state.dialect).address);
             remote.fail_region_at(address, flow, state.path, batch, &refusal(Verdict::NotRegistered));

@@ -49,9 +49,9 @@ struct Target {
     address: SocketAddr,
     dialect: Dialect,
     remote: RemoteMap,
-    /// Asks the peer's session for a fresh descriptor.
+    /// Asks the peer's session for fresh metadata.
     alarm: Promise<Error>,
-    /// A connection broke, so nothing is sent until that descriptor has come.
+    /// A connection broke, so nothing is sent until that metadata has come.
     stale: bool,
     breaks: u32,
     connections: Vec<u64>,
@@ -75,7 +75,7 @@ impl Initiator {
         })
     }
 
-    /// Gives a path its target, or a newer descriptor of it.
+    /// Gives a path its target, or newer metadata of it.
     pub fn attach(
         &mut self,
         path: PathId,
@@ -98,7 +98,7 @@ impl Initiator {
         self.tend(path);
     }
 
-    /// From now on ranges are checked against this descriptor, if it is the newer one.
+    /// From now on ranges are checked against this metadata, if it is the newer one.
     pub fn refresh(&mut self, path: PathId, found: &Found) {
         if let Some(target) =
             self.targets.get_mut(&path).filter(|target| target.remote.asked_at < found.asked_at)
@@ -153,7 +153,7 @@ impl Initiator {
         let path = turn.path;
         let id = match self.connection_for(now, path) {
             Ok(id) => id,
-            // Local ports and descriptors come free again, so the work waits for its deadline.
+            // Local ports and fds come free again, so the work waits for its deadline.
             Err(why) if why.kind() == ErrorKind::Limit => {
                 return self.note_break(now, path, &why.with_kind(ErrorKind::Timeout));
             }

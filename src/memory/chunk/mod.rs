@@ -18,29 +18,29 @@ use crate::base::sys::{VECTORS_MAX, vector};
 pub struct Chunk {
     // First, so that a device copy has ended before the leases go.
     stage: Option<Stage>,
-    /// Of the parts that were added as device memory.
+    /// Of the extents that were added as device memory.
     device_bytes: usize,
     /// Some of its memory is mapped so.
     is_read_only: bool,
-    parts: Vec<Part>,
+    extents: Vec<Extent>,
     /// `None` once given up.
     leases: Vec<Option<Lease>>,
-    /// Empty until a detached part needs it.
+    /// Empty until a detached extent needs it.
     aside: Vec<u8>,
     /// Protocol bytes that lie between the slices.
     framing: Vec<u8>,
     bytes: usize,
     moved: usize,
-    /// The first part that is not wholly moved.
+    /// The first extent that is not wholly moved.
     next: usize,
 }
 
-struct Part {
+struct Extent {
     address: u64,
     /// Its place in the chunk, and so in `aside`.
     offset: usize,
     bytes: usize,
-    /// The caller's number for the slice that this is a part of.
+    /// The caller's number for the slice that this belongs to.
     slice: usize,
     lease: Option<usize>,
     place: Place,
@@ -128,7 +128,7 @@ impl Chunk {
         self.is_read_only |= other.is_read_only;
         let first_lease = self.leases.len();
         self.leases.append(&mut other.leases);
-        for Part { address, bytes, slice, lease, place, .. } in other.parts.drain(..) {
+        for Extent { address, bytes, slice, lease, place, .. } in other.extents.drain(..) {
             let place = if place == Place::Host { place } else { Place::Device(self.device_bytes) };
             self.push(slice, address, bytes, lease.map(|lease| first_lease + lease), place);
         }
@@ -136,11 +136,11 @@ impl Chunk {
     }
 
     fn mark(&self) -> [usize; 5] {
-        [self.parts.len(), self.leases.len(), self.framing.len(), self.bytes, self.device_bytes]
+        [self.extents.len(), self.leases.len(), self.framing.len(), self.bytes, self.device_bytes]
     }
 
-    fn undo(&mut self, [parts, leases, framing, bytes, device_bytes]: [usize; 5]) {
-        self.parts.truncate(parts);
+    fn undo(&mut self, [extents, leases, framing, bytes, device_bytes]: [usize; 5]) {
+        self.extents.truncate(extents);
         self.leases.truncate(leases);
         self.framing.truncate(framing);
         (self.bytes, self.device_bytes) = (bytes, device_bytes);
@@ -159,7 +159,7 @@ impl Chunk {
     }
 
     fn push(&mut self, slice: usize, address: u64, bytes: usize, lease: Option<usize>, place: Place) {
-        self.parts.push(Part { address, offset: self.bytes, bytes, slice, lease, place });
+        self.extents.push(Extent { address, offset: self.bytes, bytes, slice, lease, place });
         self.bytes += bytes;
         match place {
             Place::Device(_) => {
@@ -176,7 +176,7 @@ impl Chunk {
     /// Lets go of all user memory and starts afresh.
     pub fn clear(&mut self) {
         (self.stage, self.is_read_only) = (None, false);
-        self.parts.clear();
+        self.extents.clear();
         self.leases.clear();
         self.framing.clear();
         self.aside = Vec::new();
@@ -193,40 +193,43 @@ impl Chunk {
         self.bytes - self.moved
     }
 
-    /// The next run of bytes that is in one piece, starting from part `index`.
+    /// The next run of bytes that is in one piece, starting from extent `index`.
     fn piece(&mut self, index: usize) -> (*mut u8, usize) {
-        let part = &self.parts[index];
-        let skip = self.moved.saturating_sub(part.offset);
+        let extent = &self.extents[index];
+        let skip = self.moved.saturating_sub(extent.offset);
         let block = self.stage.as_ref().and_then(Stage::idle_address).unwrap_or(0);
-        let start = match part.place {
-            Place::Host => part.address as *mut u8,
+        let start = match extent.place {
+            Place::Host => extent.address as *mut u8,
             Place::Framing(offset) => self.framing.as_mut_ptr().wrapping_add(offset),
             Place::Device(offset) if block != 0 => (block as *mut u8).wrapping_add(offset),
-            // Also a device part for which no block could be pinned.
+            // Also a device extent for which no block could be pinned.
             Place::Device(_) | Place::Detached => {
-                assert!(part.offset + part.bytes <= self.aside.len(), "a chunk is staged before it moves");
-                self.aside.as_mut_ptr().wrapping_add(part.offset)
+                assert!(
+                    extent.offset + extent.bytes <= self.aside.len(),
+                    "a chunk is staged before it moves"
+                );
+                self.aside.as_mut_ptr().wrapping_add(extent.offset)
             }
         };
-        (start.wrapping_add(skip), part.bytes - skip)
+        (start.wrapping_add(skip), extent.bytes - skip)
     }
 
     /// Appends where the remaining bytes are, or as many as leave room for one more vector.
     /// They stay valid until the chunk is next changed. Gives whether that was all of them.
     pub fn vectors(&mut self, vectors: &mut Vec<libc::iovec>) -> bool {
-        let end = self.parts.len().min(self.next + VECTORS_MAX - 1 - vectors.len());
+        let end = self.extents.len().min(self.next + VECTORS_MAX - 1 - vectors.len());
         vectors.reserve(end - self.next + 1);
         for index in self.next..end {
             let (start, bytes) = self.piece(index);
             vectors.push(vector(start, bytes));
         }
-        end == self.parts.len()
+        end == self.extents.len()
     }
 
     pub fn advance(&mut self, bytes: usize) {
         assert!(bytes <= self.remaining(), "a chunk moves no more than it has");
         self.moved += bytes;
-        while self.parts.get(self.next).is_some_and(|part| part.offset + part.bytes <= self.moved) {
+        while self.extents.get(self.next).is_some_and(|extent| extent.offset + extent.bytes <= self.moved) {
             self.next += 1;
         }
     }
@@ -282,10 +285,10 @@ impl Chunk {
     pub fn set_aside(&mut self) {
         assert!(!self.awaits_staging(), "a chunk is loaded before it is set aside");
         self.aside.resize(self.bytes, 0);
-        for index in self.next..self.parts.len() {
+        for index in self.next..self.extents.len() {
             let (from, bytes) = self.piece(index);
-            if self.parts[index].place == Place::Host {
-                self.parts[index].place = Place::Detached;
+            if self.extents[index].place == Place::Host {
+                self.extents[index].place = Place::Detached;
                 // SAFETY: `from` is as in `fill`, and the piece now names as many bytes of `aside`.
                 unsafe { self.piece(index).0.copy_from(from, bytes) };
             }
@@ -296,9 +299,10 @@ impl Chunk {
     /// Turns an incoming chunk away from closed regions, and from the slices that are `unwanted`.
     /// Gives the slices that lost bytes by it.
     pub fn discard(&mut self, unwanted: impl Fn(usize) -> bool) -> Vec<usize> {
-        let is_unwanted =
-            |part: &Part| matches!(part.place, Place::Host | Place::Device(_)) && unwanted(part.slice);
-        if !self.uses_closed_region() && !self.parts.iter().any(is_unwanted) {
+        let is_unwanted = |extent: &Extent| {
+            matches!(extent.place, Place::Host | Place::Device(_)) && unwanted(extent.slice)
+        };
+        if !self.uses_closed_region() && !self.extents.iter().any(is_unwanted) {
             return Vec::new();
         }
         self.recall();
@@ -307,15 +311,15 @@ impl Chunk {
             lease.take_if(|lease| lease.region().is_closed());
         }
         let mut cut = Vec::new();
-        for (index, part) in self.parts.iter_mut().enumerate() {
-            let in_place = matches!(part.place, Place::Detached | Place::Framing(_))
-                || (part.place == Place::Host && index < self.next);
+        for (index, extent) in self.extents.iter_mut().enumerate() {
+            let in_place = matches!(extent.place, Place::Detached | Place::Framing(_))
+                || (extent.place == Place::Host && index < self.next);
             if !in_place
-                && (part.lease.is_some_and(|lease| self.leases[lease].is_none()) || unwanted(part.slice))
+                && (extent.lease.is_some_and(|lease| self.leases[lease].is_none()) || unwanted(extent.slice))
             {
-                part.place = Place::Detached;
+                extent.place = Place::Detached;
                 self.aside.resize(self.bytes, 0);
-                cut.push(part.slice);
+                cut.push(extent.slice);
             }
         }
         cut

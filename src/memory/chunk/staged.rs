@@ -1,4 +1,4 @@
-//! A chunk's device parts on their way through staging.
+//! A chunk's device extents on their way through staging.
 //!
 //! Outgoing: add, `load`, move. Incoming: add, `make_room`, move, `store`. Each step is asked again
 //! after the staging handle's waker has been woken, and is ready at once for a chunk of host memory.
@@ -7,25 +7,25 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use super::{Chunk, Part, Place};
+use super::{Chunk, Extent, Place};
 use crate::base::error::Result;
 use crate::memory::{BLOCK_BYTES, Device, DeviceCopy, Direction, Lease, Stage, StagingHandle};
 
-fn device_of<'a>(leases: &'a [Option<Lease>], part: &Part) -> Option<(&'a Arc<dyn Device>, usize)> {
-    let Place::Device(offset) = part.place else { return None };
-    Some((leases[part.lease?].as_ref()?.region().spec.device.as_ref()?, offset))
+fn device_of<'a>(leases: &'a [Option<Lease>], extent: &Extent) -> Option<(&'a Arc<dyn Device>, usize)> {
+    let Place::Device(offset) = extent.place else { return None };
+    Some((leases[extent.lease?].as_ref()?.region().spec.device.as_ref()?, offset))
 }
 
-/// `host` gives a part's host address from its offset in a staging block.
+/// `host` gives an extent's host address from its offset in a staging block.
 fn lists(
-    parts: &[Part],
+    extents: &[Extent],
     leases: &[Option<Lease>],
-    host: impl Fn(&Part, usize) -> u64,
+    host: impl Fn(&Extent, usize) -> u64,
 ) -> Vec<(Arc<dyn Device>, Vec<DeviceCopy>)> {
     let mut lists: Vec<(Arc<dyn Device>, Vec<DeviceCopy>)> = Vec::new();
-    for part in parts {
-        let Some((device, offset)) = device_of(leases, part) else { continue };
-        let copy = DeviceCopy { device: part.address, host: host(part, offset), bytes: part.bytes };
+    for extent in extents {
+        let Some((device, offset)) = device_of(leases, extent) else { continue };
+        let copy = DeviceCopy { device: extent.address, host: host(extent, offset), bytes: extent.bytes };
         match lists.iter_mut().find(|list| Arc::ptr_eq(&list.0, device)) {
             Some(list) => list.1.push(copy),
             None => lists.push((device.clone(), vec![copy])),
@@ -44,23 +44,23 @@ impl Chunk {
         self.stage.as_ref().is_some_and(Stage::is_waiting)
     }
 
-    /// Any of the devices that it still has a part on.
+    /// Any of the devices that it still has an extent on.
     fn a_device(&self) -> Option<Arc<dyn Device>> {
         assert!(self.device_bytes <= BLOCK_BYTES, "a link's bursts fit a staging block");
-        let parts = if self.is_staged() { &self.parts[..] } else { &[] };
-        parts.iter().find_map(|part| device_of(&self.leases, part)).map(|(device, _)| device.clone())
+        let extents = if self.is_staged() { &self.extents[..] } else { &[] };
+        extents.iter().find_map(|extent| device_of(&self.leases, extent)).map(|(device, _)| device.clone())
     }
 
     fn copy(&mut self, staging_handle: &StagingHandle, direction: Direction) -> Poll<Result<()>> {
         let Some(device) = self.a_device() else { return Poll::Ready(Ok(())) };
         let stage = self.stage.get_or_insert_with(|| Stage::new(staging_handle, direction));
-        let lists = |block| lists(&self.parts, &self.leases, |_, offset| block + offset as u64);
-        // SAFETY: the parts fit the block. `set_aside`, `discard` and `clear` give their leases up only
+        let lists = |block| lists(&self.extents, &self.leases, |_, offset| block + offset as u64);
+        // SAFETY: the extents fit the block. `set_aside`, `discard` and `clear` give their leases up only
         // after the copy has finished or been recalled, and `piece` gives no part of the block meanwhile.
         unsafe { stage.poll_copy(&device, lists) }
     }
 
-    /// Fetches an outgoing chunk's device parts.
+    /// Fetches an outgoing chunk's device extents.
     pub fn load(&mut self, staging_handle: &StagingHandle) -> Poll<Result<()>> {
         self.copy(staging_handle, Direction::FromDevice)
     }
@@ -69,7 +69,7 @@ impl Chunk {
     pub fn make_room(&mut self, staging_handle: &StagingHandle) -> bool {
         self.assert_writable();
         let Some(device) = self.a_device() else {
-            // Its device parts have all been turned away.
+            // Its device extents have all been turned away.
             self.stage = None;
             return true;
         };
@@ -87,7 +87,7 @@ impl Chunk {
         self.stage.iter_mut().for_each(|stage| stage.expires_at = Some(time));
     }
 
-    /// Delivers the device parts of an incoming chunk that is full.
+    /// Delivers the device extents of an incoming chunk that is full.
     pub fn store(&mut self, staging_handle: &StagingHandle) -> Poll<Result<()>> {
         self.copy(staging_handle, Direction::ToDevice)
     }
@@ -98,8 +98,8 @@ impl Chunk {
         stage.recall();
         stage.result().unwrap_or_else(|| {
             let block = stage.address().expect("a full chunk has its block");
-            // SAFETY: the parts fit the block, and are leased.
-            unsafe { stage.copy_now(&lists(&self.parts, &self.leases, |_, offset| block + offset as u64)) }
+            // SAFETY: the extents fit the block, and are leased.
+            unsafe { stage.copy_now(&lists(&self.extents, &self.leases, |_, offset| block + offset as u64)) }
         })
     }
 
@@ -117,13 +117,15 @@ impl Chunk {
         if direction == Direction::ToDevice {
             self.assert_writable();
         }
-        for part in self.parts.iter().filter(|part| part.place == Place::Host) {
-            let (user, staged) = (part.address as *mut u8, (block + part.offset as u64) as *mut u8);
+        for extent in self.extents.iter().filter(|extent| extent.place == Place::Host) {
+            let (user, staged) = (extent.address as *mut u8, (block + extent.offset as u64) as *mut u8);
             let (to, from) = if direction == Direction::ToDevice { (user, staged) } else { (staged, user) };
-            // SAFETY: the part lies within the block, and its memory is leased or kept mapped by its submitter.
-            unsafe { to.copy_from(from, part.bytes) };
+            // SAFETY: the extent lies within the block, and its memory is leased or kept mapped by its submitter.
+            unsafe { to.copy_from(from, extent.bytes) };
         }
         // SAFETY: likewise.
-        unsafe { stage.copy_now(&lists(&self.parts, &self.leases, |part, _| block + part.offset as u64)) }
+        unsafe {
+            stage.copy_now(&lists(&self.extents, &self.leases, |extent, _| block + extent.offset as u64))
+        }
     }
 }

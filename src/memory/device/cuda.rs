@@ -271,7 +271,7 @@ unsafe impl Device for Gpu {
     fn expose(&self, start: u64, length: u64) -> Option<Exposure> {
         let page = sys::page_bytes() as u64;
         let (first, end) = (start / page * page, (start + length).next_multiple_of(page));
-        // SAFETY: the values outlive the calls, and a descriptor that the driver gives is ours to close.
+        // SAFETY: the values outlive the calls, and an fd that the driver gives is ours to close.
         let dmabuf = self.in_context(|driver| unsafe {
             // GPUDirect asks for this. Memory from cuMemCreate refuses it, and works without.
             (driver.cuPointerSetAttribute)(ptr::from_ref::<c_uint>(&1).cast(), POINTER_SYNC_MEMOPS, start);

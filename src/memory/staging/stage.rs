@@ -63,16 +63,16 @@ impl Stage {
         self.address().filter(|_| !matches!(self.progress, Progress::Ordered(_)))
     }
 
-    /// The block's key on a NIC. `pin` is asked once in the block's life, and what it gives lives as long.
+    /// The block's key on a NIC. `register` is asked once in the block's life, and what it gives lives as long.
     pub fn key_on(
         &mut self,
         nic: usize,
-        pin: impl FnOnce(u64, u64) -> Result<(u32, Box<dyn Send>)>,
+        register: impl FnOnce(u64, u64) -> Result<(u32, Box<dyn Send>)>,
     ) -> Result<u32> {
         let block = self.block.as_mut().expect("the caller has polled for the block");
         if !block.keys.contains_key(&nic) {
-            let pinned = pin(block.address(), BLOCK_BYTES as u64)?;
-            block.keys.insert(nic, pinned);
+            let mr = register(block.address(), BLOCK_BYTES as u64)?;
+            block.keys.insert(nic, mr);
         }
         Ok(block.keys[&nic].0)
     }

@@ -4,7 +4,7 @@ use super::finding::{Finding, Level};
 use super::kernel::read;
 use crate::tool::output::size;
 
-/// Each peer takes a few descriptors, so Linux's usual 1,024 run out at a few hundred.
+/// Each peer takes a few fds, so Linux's usual 1,024 run out at a few hundred.
 const OPEN_FILES_MIN: u64 = 4096;
 
 pub fn check(has_nics: bool) -> [Finding; 2] {

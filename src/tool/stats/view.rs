@@ -86,7 +86,7 @@ impl<'a> Row<'a> {
             latency(0.99),
             total.credits_in_use.to_string(),
             total.credits_high_water.to_string(),
-            // Each lane, NIC and peer adds its own wait.
+            // Each path, NIC and peer adds its own wait.
             shown(
                 change.credit_wait_seconds,
                 format!("{:.0}%", 100.0 * (change.credit_wait_seconds / seconds).min(1.0)),

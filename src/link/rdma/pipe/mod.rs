@@ -1,6 +1,6 @@
 //! A queue pair as a pipe for the Weir stream, for a target's memory that no NIC can reach.
 //!
-//! Each side copies what it sends into a pinned ring, and the other READs it from there. A TCP
+//! Each side copies what it sends into a registered ring, and the other READs it from there. A TCP
 //! connection carries how far each has come, and the hang-up. It also carries small frames, which so
 //! arrive sooner, and even if their sender exits at once.
 

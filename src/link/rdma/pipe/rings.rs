@@ -1,4 +1,4 @@
-//! One side's two pinned rings, and the queue pair that READs the other side's into one of them.
+//! One side's two registered rings, and the queue pair that READs the other side's into one of them.
 //!
 //! It has a completion queue to itself, as deep as all that it ever has posted.
 
@@ -39,7 +39,7 @@ pub struct Rings {
 }
 
 pub struct Ring {
-    pin: Box<dyn MemoryRegion>,
+    mr: Box<dyn MemoryRegion>,
     address: u64,
     _memory: Vec<u8>,
 }
@@ -48,8 +48,8 @@ impl Ring {
     fn new(nic: &dyn Nic, remote: bool) -> Result<Self> {
         let mut memory = vec![0; RING_BYTES as usize];
         let address = memory.as_mut_ptr() as u64;
-        // SAFETY: the ring owns the memory for longer than the pin.
-        Ok(Self { pin: unsafe { nic.pin(address, RING_BYTES, remote) }?, address, _memory: memory })
+        // SAFETY: the ring owns the memory for longer than the MR.
+        Ok(Self { mr: unsafe { nic.pin(address, RING_BYTES, remote) }?, address, _memory: memory })
     }
 
     /// Calls `copy(other, ring, bytes)` along `vectors`, from `position` on and for at most `limit` bytes.
@@ -94,7 +94,7 @@ impl Rings {
             pair: qp.number,
             psn: sys::random() as u32 >> 8,
             address: outgoing.address,
-            key: outgoing.pin.remote_key(),
+            key: outgoing.mr.remote_key(),
         };
         let reads_max = READS_MAX.min(qp.depth).min(cq.depth()) as usize;
         let (far, reads, fetched) = Default::default();
@@ -165,7 +165,7 @@ impl Rings {
                 id: start + length,
                 write: false,
                 local_address: self.incoming.address + at,
-                local_key: self.incoming.pin.local_key(),
+                local_key: self.incoming.mr.local_key(),
                 remote_address: self.far.0 + at,
                 remote_key: self.far.1,
                 length: length as u32,

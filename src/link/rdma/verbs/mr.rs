@@ -15,7 +15,7 @@ use crate::link::rdma::nic::{MemoryRegion, NicInfo};
 use crate::memory::DmaBuf;
 
 /// The waits between attempts to deregister. They total 85 ms, because one unregister has a second
-/// for all its pins on all NICs.
+/// for all its MRs on all NICs.
 const RETRY_WAITS_MS: [u64; 4] = [1, 4, 16, 64];
 
 pub struct VerbsMemoryRegion {

@@ -84,14 +84,14 @@ fn mtu_bytes(active_code: c_uint, bound_bytes: u32) -> Result<u32> {
 
 /// An unknown code counts as the slowest, so that the result is never zero.
 fn speed_gbps(width_code: u8, speed_code: u8) -> f64 {
-    let lanes = match width_code {
+    let width = match width_code {
         2 => 4.0,
         4 => 8.0,
         8 => 12.0,
         16 => 2.0,
         _ => 1.0,
     };
-    let lane_gbps = match speed_code {
+    let unit_gbps = match speed_code {
         2 => 5.0,
         4 | 8 => 10.0,
         16 => 14.0,
@@ -100,7 +100,7 @@ fn speed_gbps(width_code: u8, speed_code: u8) -> f64 {
         128 => 100.0,
         _ => 2.5,
     };
-    lanes * lane_gbps
+    width * unit_gbps
 }
 
 /// Types and interfaces come from sysfs, which has them under every version of libibverbs.
@@ -140,7 +140,7 @@ mod tests {
     }
 
     #[test]
-    fn speed_is_lanes_times_lane_rate() {
+    fn speed_is_width_times_rate() {
         assert_eq!([speed_gbps(2, 32), speed_gbps(16, 128), speed_gbps(0, 0)], [100.0, 200.0, 2.5]);
     }
 }
