@@ -86,9 +86,9 @@ bench: setup ## Compare with Mooncake, NIXL and the machine's limits, and write 
 soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-rdma soak-cluster soak-scale ## Run the long tests
 
 soak-simulation: SEEDS ?= 0..100000
-soak-simulation: ## Simulate the RDMA rails on SEEDS: a range, or one seed to print its run
+soak-simulation: ## Simulate routers, rails and streams on SEEDS: a range, or one seed to print its run
 	SEEDS=$(SEEDS) cargo test --locked --lib --config profile.dev.package.weir.opt-level=1 \
-		simulation::soak -- --ignored --nocapture
+		sim::soak -- --ignored --nocapture
 
 soak-fuzz: ## Fuzz each parser of a peer's bytes for 10 minutes
 	fuzz/run

@@ -45,7 +45,9 @@ pub mod link {
         pub mod initiator { pub use crate::link::mooncake_tcp::initiator::Initiator; }
         pub mod target { pub use crate::link::mooncake_tcp::target::Target; }
     }
+    pub mod machine { pub use crate::link::machine::{Carrier, Pace, StateMachine}; }
     pub mod own { pub use crate::link::own::Own; }
+    pub mod path { pub use crate::link::path::Listener; }
     pub mod pipe { pub use crate::link::pipe::{Needs, Pipe}; }
     pub mod rdma {
         pub mod discover { pub use crate::link::rdma::discover::Discovered; }
@@ -54,7 +56,6 @@ pub mod link {
         pub mod verbs { pub use crate::link::rdma::verbs::{device_names, open}; }
     }
     pub mod remote { pub use crate::link::remote::RemoteMap; }
-    pub mod seal { pub use crate::link::seal::HoldId; }
     pub mod shm { pub use crate::link::shm::{ShmPipe, create_memory}; }
     pub mod stream {
         pub mod greeting { pub use crate::link::stream::greeting::{Caller, Welcomed}; }
@@ -62,8 +63,7 @@ pub mod link {
         pub mod target { pub use crate::link::stream::target::{Inbox, Served, Target}; }
     }
     pub mod tcp { pub use crate::link::tcp::TcpPipe; }
-    pub mod job { pub use crate::link::job::{Descriptor, Outcomes, Job}; }
-    pub mod worker { pub use crate::link::worker::{Carrier, StateMachine, Pace}; }
+    pub mod job { pub use crate::link::job::{Descriptor, HoldId, Job, Outcomes}; }
 }
 
 pub mod memory {

@@ -1,6 +1,6 @@
 //! Weir moves KV cache between the processes and hosts of an LLM serving cluster.
 //!
-//! Each module imports only those below it in this list: `tool`, `ffi`, `adxl`, `engine`, `link`,
+//! Each module imports only those below it in this list: `tool`, `ffi`, `adxl`, `engine`, `peer`, `link`,
 //! `directory`, `flow`, `memory`, `wire`, `base`. The stable interface is the C one, in `ffi`.
 //! Rust code outside the crate sees only `internal`.
 
@@ -18,6 +18,9 @@ mod flow;
 pub mod internal;
 mod link;
 mod memory;
+mod peer;
+#[cfg(test)]
+mod sim;
 #[cfg(feature = "cli")]
 mod tool;
 mod wire;

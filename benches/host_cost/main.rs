@@ -56,7 +56,7 @@ impl Node {
         let engine = Engine::create("P2PHANDSHAKE", "127.0.0.1", settings).unwrap();
         let nic = Arc::new(InstantNic::new("instant"));
         let topology = Topology::parse(r#"{"cpu:0": [["instant"], []]}"#).unwrap();
-        engine.install_nics(Discovered { nics: vec![nic.clone()], topology }).unwrap();
+        engine.transports.install_nics(Discovered { nics: vec![nic.clone()], topology }).unwrap();
         let (bytes, flags) = ((REGIONS * REGION_STRIDE) as usize, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new mapping. It takes no memory, and a link that touched it would crash the benchmark.
         let start = unsafe { libc::mmap(std::ptr::null_mut(), bytes, libc::PROT_NONE, flags, -1, 0) };
@@ -67,7 +67,7 @@ impl Node {
             RegionSpec::host(start + index * REGION_STRIDE, bytes, "cpu:0", true)
         };
         // SAFETY: the mapping is never removed.
-        unsafe { engine.register(Vec::from_iter((0..REGIONS).map(region))) }.unwrap();
+        unsafe { engine.registrar.register(Vec::from_iter((0..REGIONS).map(region))) }.unwrap();
         Self { engine, nic, start }
     }
 }
@@ -115,7 +115,7 @@ fn main() {
     let word = std::env::args().skip(1).find(|argument| !argument.starts_with("--")).unwrap_or_default();
     let (node, peer) = (Node::start(), Node::start());
     let (engine, name) = (&node.engine, peer.engine.name());
-    let segment = engine.open_segment(name).unwrap();
+    let segment = engine.peers.open_segment(name).unwrap();
     println!(
         "| Blocks, and their order | Descriptors in a batch | `TransferSync`, ns | submit and wait, ns |"
     );
@@ -124,15 +124,17 @@ fn main() {
         let spans = shape.spans(&node, &peer);
         let in_one_call = measure(&node, &spans, || {
             // SAFETY: every local range is registered.
-            unsafe { engine.transfer_sync(name, Op::Read, spans.iter().copied(), Duration::from_secs(60)) }
-                .unwrap();
+            unsafe {
+                engine.batches.transfer_sync(name, Op::Read, spans.iter().copied(), Duration::from_secs(60))
+            }
+            .unwrap();
         });
         let in_a_batch = measure(&node, &spans, || {
-            let batch = engine.allocate_batch(spans.len()).unwrap();
+            let batch = engine.batches.allocate_batch(spans.len()).unwrap();
             let requests = spans.iter().map(|&span| Ok(Request { op: Op::Write, segment, span }));
             // SAFETY: every local range is registered.
-            unsafe { engine.submit(batch, requests, None) }.unwrap();
-            engine.wait(batch, None).and_then(|()| engine.free_batch(batch)).unwrap();
+            unsafe { engine.batches.submit(batch, requests, None) }.unwrap();
+            engine.batches.wait(batch, None).and_then(|()| engine.batches.free_batch(batch)).unwrap();
         });
         println!("| {} | {} | {in_one_call:.0} | {in_a_batch:.0} |", shape.name, spans.len());
     }

@@ -41,7 +41,7 @@ impl Batch {
 
     fn stop(&self) {
         // A closed engine has ended its batches.
-        let _ = self.engine.get().handle.get().map(|engine| engine.cancel(self.batch.id));
+        let _ = self.engine.get().handle.get().map(|engine| engine.batches.cancel(self.batch.id));
     }
 }
 
@@ -56,19 +56,22 @@ impl Batch {
     /// time stops nothing, and Ctrl-C cancels it.
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
         let deadline = limit(timeout)?.and_then(|timeout| Instant::now().checked_add(timeout));
-        self.outcome(py, |engine| engine.wait_until(&self.batch, deadline))
+        self.outcome(py, |engine| engine.batches.wait_until(&self.batch, deadline))
     }
 
     /// As `wait`, but it cancels the transfer once that has lasted for `timeout`.
     fn finish(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let timeout = limit(timeout)?;
-        self.outcome(py, |engine| Some(engine.finish(&self.batch, &self.peer, self.began, timeout))).map(drop)
+        self.outcome(py, |engine| Some(engine.batches.finish(&self.batch, &self.peer, self.began, timeout)))
+            .map(drop)
     }
 
     /// The part of `cancel` that does not wait for the peer.
     fn begin_cancel(&self, py: Python<'_>) {
         let why = Error::new(ErrorKind::Cancelled, "the batch was cancelled");
-        py.detach(|| _ = self.engine.get().handle.get().map(|engine| engine.stop_batch(&self.batch, &why)));
+        py.detach(|| {
+            _ = self.engine.get().handle.get().map(|engine| engine.batches.stop_batch(&self.batch, &why))
+        });
     }
 
     pub fn cancel(&self, py: Python<'_>) {
@@ -87,6 +90,6 @@ impl Drop for Batch {
         if !self.engine.get().is_registered_only && self.batch.progress().0 > 0 {
             released_in_drop(|| self.stop());
         }
-        engine.forget_batch(self.batch.id);
+        engine.batches.forget_batch(self.batch.id);
     }
 }

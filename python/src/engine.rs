@@ -66,7 +66,7 @@ impl Engine {
             Ok((
                 engine.name().into(),
                 engine.address(),
-                engine.overview().rpc_port,
+                engine.transports.overview().rpc_port,
                 engine.timeout().as_secs_f64(),
             ))
         })?;
@@ -115,9 +115,9 @@ impl Engine {
             }
             let spec = |(&start, &length)| RegionSpec::host(start, length, &location.0, remote_accessible);
             // SAFETY: the crate's contract.
-            unsafe { engine.register(starts.iter().zip(&lengths).map(spec)) }?;
+            unsafe { engine.registrar.register(starts.iter().zip(&lengths).map(spec)) }?;
             if remote_accessible {
-                engine.await_publication();
+                engine.publication.await_publication();
             }
             Ok(())
         })
@@ -126,7 +126,9 @@ impl Engine {
     fn unregister(&self, addresses: &Bound<'_, PyAny>) -> PyResult<()> {
         let starts = sequence("buffer_addresses", addresses)?;
         // Closing has fenced every region.
-        released(addresses.py(), || self.handle.get().map_or(Ok(()), |engine| engine.unregister(&starts)))
+        released(addresses.py(), || {
+            self.handle.get().map_or(Ok(()), |engine| engine.registrar.unregister(&starts))
+        })
     }
 
     unsafe fn transfer(
@@ -140,7 +142,7 @@ impl Engine {
     ) -> PyResult<()> {
         let (call, timeout) = (self.call(&peer, is_write, notice), limit(timeout)?);
         // SAFETY: the crate's contract.
-        self.handle.call(py, |engine| unsafe { engine.transfer(call, spans.iter(), timeout) })
+        self.handle.call(py, |engine| unsafe { engine.batches.transfer(call, spans.iter(), timeout) })
     }
 
     unsafe fn begin(
@@ -152,7 +154,8 @@ impl Engine {
     ) -> PyResult<Batch> {
         let (py, call, began) = (engine.py(), engine.get().call(&peer, is_write, notice), Instant::now());
         // SAFETY: the crate's contract.
-        let batch = engine.get().handle.call(py, |engine| unsafe { engine.begin(call, spans.iter()) })?;
+        let batch =
+            engine.get().handle.call(py, |engine| unsafe { engine.batches.begin(call, spans.iter()) })?;
         let batch = Batch { engine: engine.unbind(), batch, peer: peer.0, began };
         // Raised a moment later, it would leave the caller with no way to stop the transfer.
         py.check_signals().inspect_err(|_| batch.cancel(py))?;
@@ -160,7 +163,8 @@ impl Engine {
     }
 
     fn notify(&self, py: Python<'_>, peer: Text, name: Bytes, text: Bytes) -> PyResult<()> {
-        self.handle.call(py, |engine| engine.notify_by_name(&peer.0, Notice { name: name.0, text: text.0 }))
+        self.handle
+            .call(py, |engine| engine.peers.notify_by_name(&peer.0, Notice { name: name.0, text: text.0 }))
     }
 
     fn take_notices(&self, py: Python<'_>) -> PyResult<Vec<(Vec<u8>, Vec<u8>)>> {
@@ -169,7 +173,7 @@ impl Engine {
     }
 
     fn probe(&self, py: Python<'_>, peer: Text) -> PyResult<()> {
-        self.handle.call(py, |engine| engine.probe(&peer.0))
+        self.handle.call(py, |engine| engine.peers.probe(&peer.0))
     }
 
     fn fence(&self, py: Python<'_>, peer: Text) -> PyResult<()> {
@@ -179,7 +183,7 @@ impl Engine {
     /// The address and length of each region that a peer lends now, in order of registration.
     fn regions_of(&self, py: Python<'_>, peer: Text) -> PyResult<Vec<(u64, u64)>> {
         self.handle.call(py, |engine| {
-            let description = engine.describe_segment(engine.open_segment(&peer.0)?, true)?;
+            let description = engine.peers.describe_segment(engine.peers.open_segment(&peer.0)?, true)?;
             Ok(description.metadata.buffers.iter().map(|buffer| (buffer.addr, buffer.length)).collect())
         })
     }

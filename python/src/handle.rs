@@ -32,7 +32,7 @@ impl Handle {
         destroy_at_exit(py)?;
         let create = move || {
             let engine = Engine::create(&metadata, &name, Settings::from_environment()?)?;
-            engine.install_best_among(&names(&nics)).inspect_err(|_| engine.destroy())?;
+            engine.transports.install_best_among(&names(&nics)).inspect_err(|_| engine.destroy())?;
             Ok(Arc::new(Self { number: handles::insert(engine).addr(), process: std::process::id() }))
         };
         released(py, || {

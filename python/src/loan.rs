@@ -47,12 +47,12 @@ impl Loan {
         let (py, handle) = (engine.py(), &engine.get().handle);
         let (address, nbytes, remote_accessible) = (spec.start, spec.length, spec.remote_accessible);
         // SAFETY: the keeper holds the memory, and goes only after `close` or the engine's end.
-        handle.call(py, |engine| unsafe { engine.register(vec![spec]) })?;
+        handle.call(py, |engine| unsafe { engine.registrar.register(vec![spec]) })?;
         let number = LAST.fetch_add(1, Relaxed);
         lock(&engine.get().keepers.0).insert(number, keeper);
         let published = match remote_accessible {
             true => handle.call(py, |engine| {
-                engine.await_publication();
+                engine.publication.await_publication();
                 Ok(())
             }),
             false => Ok(()),
@@ -76,7 +76,7 @@ impl Loan {
         released(py, || {
             // Closing the engine has fenced every region.
             let Ok(engine) = self.engine.get().handle.get() else { return Ok(()) };
-            match self.closed.get_or_init(|| engine.unregister(&[self.address])) {
+            match self.closed.get_or_init(|| engine.registrar.unregister(&[self.address])) {
                 // The engine may have closed meanwhile.
                 Err(why) if why.kind() != ErrorKind::NotRegistered => Err(why.clone()),
                 _ => Ok(()),

@@ -37,7 +37,7 @@ fn spans(descriptors: &[Descriptor]) -> impl Spans + '_ {
 impl Native {
     pub fn start(name: &str, settings: Settings) -> Result<Self> {
         let engine = Engine::create("P2PHANDSHAKE", name, settings)?;
-        engine.install_best().inspect_err(|_| engine.destroy())?;
+        engine.transports.install_best().inspect_err(|_| engine.destroy())?;
         Ok(Self { engine, name: name.to_owned(), regions: Mutex::default() })
     }
 
@@ -56,7 +56,7 @@ impl Mover for Native {
         // TENT calls pageable memory a device's, so the runtime is asked instead.
         let spec = RegionSpec::host(memory.start as u64, memory.length as u64, "*", true);
         // SAFETY: the same contract.
-        unsafe { self.engine.register(vec![spec]) }?;
+        unsafe { self.engine.registrar.register(vec![spec]) }?;
         let handle = next_handle();
         lock(&self.regions).insert(handle, memory.start as u64);
         Ok(handle)
@@ -64,20 +64,20 @@ impl Mover for Native {
 
     fn deregister(&self, handle: u64) -> Outcome {
         let start = lock(&self.regions).remove(&handle).ok_or_else(|| unknown_region(handle))?;
-        Ok(self.engine.unregister(&[start])?)
+        Ok(self.engine.registrar.unregister(&[start])?)
     }
 
     fn connect(&self, peer: &str, timeout: Duration) -> Outcome {
-        Ok(self.engine.connect(self.resolve(peer), timeout)?)
+        Ok(self.engine.peers.connect(self.resolve(peer), timeout)?)
     }
 
     fn disconnect(&self, peer: &str, unfinished: Unfinished, _: Instant) -> Outcome {
         if unfinished == Unfinished::Calls {
-            self.engine.cancel_peer(self.resolve(peer))?;
+            self.engine.batches.cancel_peer(self.resolve(peer))?;
         }
         // An idle connection holds no user memory, so it stays for the next transfer.
         if unfinished != Unfinished::Nothing {
-            self.engine.reconnect(self.resolve(peer), &error!(Cancelled, "Disconnect found it busy"));
+            self.engine.peers.reconnect(self.resolve(peer), &error!(Cancelled, "Disconnect found it busy"));
         }
         Ok(())
     }
@@ -85,25 +85,26 @@ impl Mover for Native {
     unsafe fn transfer(&self, peer: &str, op: Op, descriptors: &[Descriptor], timeout: Duration) -> Outcome {
         // SAFETY: the same contract.
         let result =
-            unsafe { self.engine.transfer_sync(self.resolve(peer), op, spans(descriptors), timeout) };
+            unsafe { self.engine.batches.transfer_sync(self.resolve(peer), op, spans(descriptors), timeout) };
         result.map_err(Failure::from).inspect_err(|failure| self.recover(peer, failure))
     }
 
     unsafe fn start(&self, peer: &str, op: Op, descriptors: &[Descriptor]) -> Outcome<Arc<dyn Request>> {
         // SAFETY: the same contract.
-        let batch = unsafe { self.engine.transfer_async(self.resolve(peer), op, spans(descriptors)) }?;
+        let batch =
+            unsafe { self.engine.batches.transfer_async(self.resolve(peer), op, spans(descriptors)) }?;
         Ok(Arc::new(Batch(self.engine.clone(), batch)))
     }
 
     fn recover(&self, peer: &str, failure: &Failure) {
         // Silence may be the connection's fault. The engine mends every other kind of break itself.
         if failure.why.kind() == ErrorKind::Timeout {
-            self.engine.reconnect(self.resolve(peer), &failure.why);
+            self.engine.peers.reconnect(self.resolve(peer), &failure.why);
         }
     }
 
     fn progress_at(&self, peer: &str) -> Option<Instant> {
-        self.engine.progress_at(self.resolve(peer))
+        self.engine.peers.progress_at(self.resolve(peer))
     }
 
     fn stop(&self) {
@@ -117,24 +118,24 @@ impl Mover for Native {
 
 impl Request for Batch {
     fn outcome(&self) -> Option<Outcome> {
-        match self.0.wait(self.1, Some(Duration::ZERO)) {
+        match self.0.batches.wait(self.1, Some(Duration::ZERO)) {
             Err(why) if why.kind() == ErrorKind::StillRunning => None,
             result => Some(result.map_err(Failure::from)),
         }
     }
 
     fn stop(&self, why: &Error) {
-        let _ = self.0.batch(self.1).map(|batch| self.0.stop_batch(&batch, why));
+        let _ = self.0.batches.batch(self.1).map(|batch| self.0.batches.stop_batch(&batch, why));
     }
 
     fn cancel(&self, why: &Error) {
         // It fails only if the engine is gone, which has stopped everything.
-        let _ = self.0.cancel_because(self.1, why);
+        let _ = self.0.batches.cancel_because(self.1, why);
     }
 }
 
 impl Drop for Batch {
     fn drop(&mut self) {
-        let _ = self.0.free_batch(self.1);
+        let _ = self.0.batches.free_batch(self.1);
     }
 }

@@ -151,9 +151,13 @@ pub async fn receive(socket: &impl AsFd, count: usize) -> io::Result<Vec<u8>> {
 
 /// The pause before a reconnection: none at first, then doubling with jitter, always under 1 s.
 pub fn back_off(failures: u32) -> Duration {
+    jittered_back_off(failures, sys::random())
+}
+
+pub fn jittered_back_off(failures: u32, random: u64) -> Duration {
     const PAUSE_MAX_MICROS: u64 = 400_000;
     let base = (1000 * ((1 << failures.min(16)) - 1)).min(PAUSE_MAX_MICROS);
-    Duration::from_micros(base + sys::random() % (base + 1))
+    Duration::from_micros(base + random % (base + 1))
 }
 
 #[cfg(test)]

@@ -1,12 +1,12 @@
 //! A batch's tasks and their final states.
 
+use std::collections::BTreeMap;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::Engine;
-use super::notices::Announcement;
 use super::sync::{self, Condvar, Mutex, lock, wait_while};
 use crate::base::allocation;
 use crate::base::counters::{Counter, Counters};
@@ -15,8 +15,7 @@ use crate::base::promise::Promise;
 use crate::base::runtime::{destroyed, unless};
 use crate::base::spin::Spin;
 use crate::base::sys;
-use crate::link::job::Outcomes;
-use crate::link::seal::{HoldId, Withheld};
+use crate::link::job::{HoldId, Outcomes, Withheld};
 use crate::link::worker::Link;
 
 /// About fifty times the largest real call.
@@ -40,12 +39,29 @@ pub enum TaskState {
     Failed(Error),
 }
 
+pub type Task<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// What an engine's batches share.
+pub struct BatchContext {
+    pub counters: Counters,
+    /// Runs a task on the control thread.
+    spawn: Box<dyn Fn(Task<()>) + Send + Sync>,
+    /// By id, the batches with a failure that waits for its seal. Those of blocking calls are in no other table.
+    withholding: std::sync::Mutex<BTreeMap<u64, Weak<Batch>>>,
+}
+
+/// A notice that follows a batch.
+pub struct Announcement {
+    /// The key of the peer that it goes to.
+    pub peer: u64,
+    pub send: Task<Result<()>>,
+}
+
 pub struct Batch {
     pub id: u64,
     capacity: usize,
     me: Weak<Self>,
-    engine: Weak<Engine>,
-    pub counters: Counters,
+    pub context: Arc<BatchContext>,
     tasks: Mutex<Tasks>,
     finished: Condvar,
     logged: AtomicBool,
@@ -115,16 +131,27 @@ impl Tasks {
     }
 }
 
+impl BatchContext {
+    pub fn new(counters: Counters, spawn: impl Fn(Task<()>) + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { counters, spawn: Box::new(spawn), withholding: Default::default() })
+    }
+
+    /// Returns once every task of any batch that has failed by now shows it.
+    pub fn await_seals(&self) {
+        let batches: Vec<_> =
+            crate::base::sync::lock(&self.withholding).values().filter_map(Weak::upgrade).collect();
+        Vec::from_iter(batches.iter().map(|batch| batch.seals())).into_iter().for_each(|wait| wait());
+    }
+}
+
 impl Batch {
-    pub fn new(engine: &Arc<Engine>, capacity: usize) -> Arc<Self> {
-        let (counters, engine, (tasks, finished, logged, freed)) =
-            (engine.counters.clone(), Arc::downgrade(engine), Default::default());
+    pub fn new(context: &Arc<BatchContext>, capacity: usize) -> Arc<Self> {
+        let (context, (tasks, finished, logged, freed)) = (context.clone(), Default::default());
         Arc::new_cyclic(|me| Self {
             id: next_id(),
             capacity,
             me: me.clone(),
-            engine,
-            counters,
+            context,
             tasks,
             finished,
             logged,
@@ -153,7 +180,7 @@ impl Batch {
         self.check_room(first, count)?;
         allocation::reserve(&mut tasks.lengths, count)?;
         allocation::reserve(&mut tasks.states, count)?;
-        self.counters.add(Counter::DescriptorsWaiting, count as u64);
+        self.context.counters.add(Counter::DescriptorsWaiting, count as u64);
         tasks.lengths.extend(lengths);
         tasks.states.resize(first + count, WAITING);
         tasks.waiting += count;
@@ -170,7 +197,7 @@ impl Batch {
             ))
         } else if count > BATCH_TASKS_MAX - used {
             Err(error!(Limit, "a batch takes at most {BATCH_TASKS_MAX} requests; split the transfer"))
-        } else if self.counters.get(Counter::DescriptorsWaiting) + count as u64 > WAITING_MAX {
+        } else if self.context.counters.get(Counter::DescriptorsWaiting) + count as u64 > WAITING_MAX {
             Err(error!(Limit, "an engine queues at most {WAITING_MAX} requests; wait for some to end"))
         } else {
             Ok(())
@@ -286,10 +313,8 @@ impl Batch {
         }
     }
 
-    /// Keeps the engine's list of the batches that withhold a failure. Those of blocking calls are in no other.
     fn note_withheld(&self, tasks: &Tasks) {
-        let Some(engine) = self.engine.upgrade() else { return };
-        let mut batches = crate::base::sync::lock(&engine.withholding);
+        let mut batches = crate::base::sync::lock(&self.context.withholding);
         match tasks.withheld.newest() {
             Some(_) => batches.insert(self.id, self.me.clone()),
             None => batches.remove(&self.id),
@@ -315,8 +340,8 @@ impl Batch {
         let state = tasks.state_for(failure, first as usize);
         let count = ended.map(|task| tasks.states[task as usize] = state).count();
         tasks.waiting -= count;
-        self.counters.add(counter, count as u64);
-        self.counters.subtract(Counter::DescriptorsWaiting, count as u64);
+        self.context.counters.add(counter, count as u64);
+        self.context.counters.subtract(Counter::DescriptorsWaiting, count as u64);
         if tasks.waiting == 0 {
             if tasks.sleepers > 0 {
                 self.finished.notify_all();
@@ -340,15 +365,14 @@ impl Batch {
         }
         let Some(batch) = self.me.upgrade() else { return };
         let mut ending = Ending(batch, task, Some(destroyed()));
-        let Some(engine) = self.engine.upgrade() else { return };
-        engine.runtime.clone().spawn(unless(ended, async move {
+        (self.context.spawn)(Box::pin(unless(ended, async move {
             let mut result = Ok(());
-            for Announcement { peer, incarnation, notice } in notices {
-                result = result.and(engine.send_notice(&peer, notice, Some(incarnation)).await);
+            for announcement in notices {
+                result = result.and(announcement.send.await);
             }
             ending.2 = result.err();
             drop(ending);
-        }));
+        })));
     }
 
     /// Stops waiting for notices that are on their way.
@@ -375,7 +399,7 @@ impl Outcomes for Batch {
         self.settle(&mut tasks, ended, failure);
         if let Some(task) = announcer {
             let (notices, ended) = (std::mem::take(&mut tasks.notices), Promise::default());
-            let peers = notices.iter().map(|announcement| announcement.peer.key).collect();
+            let peers = notices.iter().map(|announcement| announcement.peer).collect();
             tasks.announcing.push(Announcing { task, peers, ended: ended.clone() });
             drop(tasks);
             self.announce(task, notices, ended);

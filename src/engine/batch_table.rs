@@ -22,7 +22,7 @@ impl BatchTable {
                 "an engine holds at most {BATCHES_MAX} batches; free finished ones with freeBatchID"
             ));
         }
-        batches.insert(batch.id, (batch.clone(), batch.counters.hold(Counter::Batches)));
+        batches.insert(batch.id, (batch.clone(), batch.context.counters.hold(Counter::Batches)));
         Ok(())
     }
 

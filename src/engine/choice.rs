@@ -1,17 +1,16 @@
 //! Why a peer got its link, in words for the log and the metrics.
 
-use super::Engine;
-use super::peer::Peer;
+use super::context::Context;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::metrics::{Choice, LinkKind};
 use crate::directory::Found;
 
 /// `shm_failure` is why shared memory was tried in vain.
-pub fn note_choice(engine: &Engine, peer: &Peer, found: &Found, link: LinkKind, shm_failure: Option<Error>) {
-    let has_rdma = engine.links.rdma.get().is_some();
+pub fn explain(context: &Context, found: &Found, link: LinkKind, shm_failure: Option<Error>) -> Choice {
+    let has_rdma = context.rdma().is_some();
     let no_rdma = match (has_rdma, found.metadata.offers_rdma()) {
         (false, _) => {
-            let obstacle = engine.rdma_obstacle.get().map(|why| format!(" ({why})"));
+            let obstacle = context.notes.rdma_obstacle.get().map(|why| format!(" ({why})"));
             &format!("this engine has not installed \"rdma\"{}", obstacle.unwrap_or_default())
         }
         (true, false) => "the peer has not installed \"rdma\"",
@@ -25,17 +24,20 @@ pub fn note_choice(engine: &Engine, peer: &Peer, found: &Found, link: LinkKind, 
             Some(version) => format!("the peer has version {version} of the Weir stream, and {no_rdma}"),
             None => format!("the peer is stock Mooncake, and {no_rdma}"),
         },
-        LinkKind::Tcp => format!("{no_rdma}, and {}", no_shm(engine, found, shm_failure)),
+        LinkKind::Tcp => format!("{no_rdma}, and {}", no_shm(context, found, shm_failure)),
     };
-    let is_setback = has_rdma && !matches!(link, LinkKind::Rdma | LinkKind::Local);
-    let level = if is_setback { log::Level::Warn } else { log::Level::Info };
-    log::log!(level, "using {} to {}, because {why}", link.name(), found.name);
-    peer.meters(&engine.counters).note_choice(Choice { link, is_stock: found.metadata.weir.is_none(), why });
+    Choice { link, is_stock: found.metadata.weir.is_none(), why }
 }
 
-fn no_shm(engine: &Engine, found: &Found, failure: Option<Error>) -> String {
+pub fn log_choice(context: &Context, name: &str, Choice { link, why, .. }: &Choice) {
+    let is_setback = context.rdma().is_some() && !matches!(link, LinkKind::Rdma | LinkKind::Local);
+    let level = if is_setback { log::Level::Warn } else { log::Level::Info };
+    log::log!(level, "using {} to {name}, because {why}", link.name());
+}
+
+fn no_shm(context: &Context, found: &Found, failure: Option<Error>) -> String {
     let host = found.metadata.weir.as_ref().and_then(|weir| weir.host.as_ref());
-    match (failure, &engine.host, host) {
+    match (failure, &context.host, host) {
         (Some(why), ..) if why.kind() == ErrorKind::Unreachable => {
             "the peer is on this host, but in another network namespace".into()
         }

@@ -2,21 +2,24 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::sync::{Arc, OnceLock, RwLock};
+use std::sync::{Arc, OnceLock};
 
 use crate::base::error::Error;
 use crate::base::runtime::destroyed;
 use crate::base::settings::Settings;
-use crate::base::sync::read;
 use crate::base::sys;
-use crate::link::job::Selection;
+use crate::link::failures::locally_unregistered;
+use crate::link::job::{Selection, Withdrawals};
 use crate::link::local::Local;
+use crate::link::machine::StateMachine;
 use crate::link::mooncake_tcp;
 use crate::link::rdma::Rdma;
+use crate::link::rdma::rail::Rail;
 use crate::link::rdma::sysfs::Sysfs;
 use crate::link::stream::initiator::Initiator;
 use crate::link::stream::target::{Served, Target};
-use crate::link::worker::{Driven, StateMachine, Worker};
+use crate::link::worker::{Driven, Link, Worker};
+use crate::peer::LinkId;
 
 /// In each direction. A stock peer is served by only one.
 const STOCK_WORKERS_MAX: usize = 4;
@@ -28,8 +31,7 @@ pub struct Links {
     pub stock_initiators: Pool<mooncake_tcp::initiator::Initiator>,
     pub stock_targets: Pool<mooncake_tcp::target::Target>,
     pub rdma: OnceLock<Rdma>,
-    /// Written while jobs move from one worker to another, where `withdraw` would miss them.
-    pub moving: RwLock<()>,
+    pub withdrawals: Arc<Withdrawals>,
 }
 
 /// Workers of one kind. They stop when it is dropped.
@@ -87,7 +89,7 @@ impl Links {
                 mooncake_tcp::target::Target::new(regions(), staging(), counters())
             })?,
             rdma: OnceLock::new(),
-            moving: RwLock::new(()),
+            withdrawals: Arc::default(),
         })
     }
 
@@ -112,11 +114,38 @@ impl Links {
         self.targets.driven().chain(self.stock_targets.driven())
     }
 
-    /// On return no link touches the selected work's memory. It has ended, but for writes that await their seal.
+    pub fn stream(&self, peer: u64, lane: usize) -> &Arc<Worker<Initiator>> {
+        self.initiators.of(peer + lane as u64)
+    }
+
+    pub fn rail(&self, rail: usize) -> &Arc<Worker<Rail>> {
+        &self.rdma.get().expect("a transport is never uninstalled").rails[rail]
+    }
+
+    pub fn link(&self, peer: u64, link: LinkId) -> Arc<dyn Link> {
+        match link {
+            LinkId::Local => self.local.of(0).clone(),
+            LinkId::Stream(lane) => self.stream(peer, lane).clone(),
+            LinkId::Stock => self.stock_initiators.of(peer).clone(),
+            LinkId::Rail(rail) => self.rail(rail).clone(),
+        }
+    }
+
+    /// On return the selected work has ended, but for writes that await their seal.
     pub fn withdraw(&self, selection: Selection, why: &Error) {
-        let _still = read(&self.moving);
-        let targets = self.targets().filter(|_| matches!(selection, Selection::ClosedRegions));
-        self.carriers().chain(targets).for_each(|worker| worker.withdraw(selection, why));
+        let withdrawal = self.withdrawals.announce(selection, why);
+        withdraw_from(self.carriers(), selection, why);
+        withdrawal.await_moves();
+    }
+
+    /// On return no link holds a lease on a closed region. A job that is between two links has none, and fails
+    /// when it arrives.
+    pub fn leave_closed_regions(&self) {
+        withdraw_from(
+            self.carriers().chain(self.targets()),
+            Selection::ClosedRegions,
+            &locally_unregistered(),
+        );
     }
 
     pub fn stop(&self, why: &Error) {
@@ -124,4 +153,11 @@ impl Links {
         self.carriers().for_each(|worker| worker.close(why));
         self.carriers().chain(self.targets()).for_each(|worker| worker.stop(why));
     }
+}
+
+/// Begins every flush before it waits for any, so that hung NICs cost the time of one.
+fn withdraw_from<'a>(workers: impl Iterator<Item = &'a dyn Driven>, selection: Selection, why: &Error) {
+    let flushes: Vec<_> =
+        workers.filter_map(|worker| Some((worker, worker.withdraw(selection, why)?))).collect();
+    flushes.into_iter().for_each(|(worker, deadline)| worker.await_flushes(deadline));
 }

@@ -1,10 +1,9 @@
 //! The engine's figures: as a report, as each NIC's load, and in the log for `MC_TE_METRIC`.
 
 use std::fmt::Write;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Engine;
+use super::context::Context;
 use crate::base::metrics::{Figures, LinkKind, Report};
 use crate::base::runtime::sleep;
 
@@ -15,45 +14,41 @@ pub struct NicLoad {
     pub bytes_per_second: f64,
 }
 
-impl Engine {
-    /// Takes no lock that a transfer needs, so it answers while a link is stuck.
-    pub fn metrics(&self) -> Report {
-        Report {
-            engine: self.name().into(),
-            uptime_seconds: self.started.elapsed().as_secs_f64(),
-            metrics_port: self.metrics_port.get().map(|port| port.number),
-            ..Report::of(&self.counters)
+/// Takes no lock that a transfer needs, so it answers while a link is stuck.
+pub fn report(context: &Context) -> Report {
+    Report {
+        engine: context.own.name.clone(),
+        uptime_seconds: context.started.elapsed().as_secs_f64(),
+        metrics_port: context.notes.metrics_port.get().copied(),
+        ..Report::of(&context.counters)
+    }
+}
+
+pub fn nic_loads(context: &Context) -> Vec<NicLoad> {
+    let nics = context.rdma().into_iter().flat_map(|rdma| rdma.nics());
+    nics.map(|nic| {
+        let meter = &context.counters.metrics().link_metrics(Some(LinkKind::Rdma), Some(&nic.name)).meter;
+        NicLoad {
+            name: nic.name.clone(),
+            bytes_in_flight: meter.bytes_in_flight(),
+            bytes_per_second: meter.bytes_per_second().map_or(nic.speed_gbps * 1e9 / 8.0, |rate| rate as f64),
         }
-    }
+    })
+    .collect()
+}
 
-    pub fn nic_loads(&self) -> Vec<NicLoad> {
-        let nics = self.links.rdma.get().into_iter().flat_map(|rdma| rdma.nics());
-        nics.map(|nic| {
-            let meter = &self.counters.metrics().link_metrics(Some(LinkKind::Rdma), Some(&nic.name)).meter;
-            NicLoad {
-                name: nic.name.clone(),
-                bytes_in_flight: meter.bytes_in_flight(),
-                bytes_per_second: meter
-                    .bytes_per_second()
-                    .map_or(nic.speed_gbps * 1e9 / 8.0, |rate| rate as f64),
-            }
-        })
-        .collect()
-    }
-
-    pub(super) fn start_metrics_log(self: &Arc<Self>) {
-        let Some(interval) = self.settings.metrics_log_interval else { return };
-        let counters = self.counters.clone();
-        let (mut before, mut since) = (Report::of_links(&counters), Instant::now());
-        self.runtime.spawn(async move {
-            loop {
-                sleep(interval).await;
-                let (report, now) = (Report::of_links(&counters), Instant::now());
-                summarise(&before, &report, now - since).inspect(|line| log::info!("{line}"));
-                (before, since) = (report, now);
-            }
-        });
-    }
+pub fn start_log(context: &Context) {
+    let Some(interval) = context.settings.metrics_log_interval else { return };
+    let counters = context.counters.clone();
+    let (mut before, mut since) = (Report::of_links(&counters), Instant::now());
+    context.runtime.spawn(async move {
+        loop {
+            sleep(interval).await;
+            let (report, now) = (Report::of_links(&counters), Instant::now());
+            summarise(&before, &report, now - since).inspect(|line| log::info!("{line}"));
+            (before, since) = (report, now);
+        }
+    });
 }
 
 /// Starts as Mooncake's line does, which is what people search their logs for. `None` if nothing happened.

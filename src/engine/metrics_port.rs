@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::Engine;
+use super::context::{Context, cannot_start};
+use super::metrics::report;
 use crate::base::counters::Counter;
 use crate::base::error::Result;
 use crate::base::promise::Promise;
@@ -27,7 +28,6 @@ const HEADERS_MAX: usize = 128;
 const CLIENT_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct MetricsPort {
-    pub number: u16,
     runtime: Runtime,
 }
 
@@ -55,102 +55,97 @@ impl MetricsPort {
     pub fn stop(&self) {
         self.runtime.stop();
     }
-}
 
-impl Engine {
     /// A port that is taken is no reason to move no KV cache, so it is only logged.
-    pub(super) fn open_metrics_port(self: &Arc<Self>) -> Result<()> {
-        let Some(ports) = self.settings.metrics_ports.clone() else { return Ok(()) };
+    pub fn open(context: &Arc<Context>) -> Result<Option<Self>> {
+        let Some(ports) = context.settings.metrics_ports.clone() else { return Ok(None) };
         let (lowest, highest) = ports.clone().into_inner();
         let Ok((listener, number)) =
-            listen(&self.address, &[], 0, &Settings { rpc_ports: ports, ..self.settings.clone() })
+            listen(&context.address, &[], 0, &Settings { rpc_ports: ports, ..context.settings.clone() })
         else {
             log::warn!(
                 "serving no metrics: cannot listen on any port from {lowest} to {highest}; \
                  give WEIR_METRICS_PORT a range with a free port for each engine on this host"
             );
-            return Ok(());
+            return Ok(None);
         };
-        let runtime = Runtime::start_as("weir-metrics").map_err(super::cannot_start)?;
-        let _ = self.metrics_port.set(MetricsPort { number, runtime: runtime.clone() });
-        runtime.spawn(self.clone().accept_clients(listener, runtime.clone()));
-        Ok(())
+        let runtime = Runtime::start_as("weir-metrics").map_err(cannot_start)?;
+        context.notes.metrics_port.get_or_init(|| number);
+        runtime.spawn(accept_clients(context.clone(), listener, runtime.clone()));
+        Ok(Some(Self { runtime }))
     }
+}
 
-    async fn accept_clients(self: Arc<Self>, listener: Socket, runtime: Runtime) {
-        let (mut clients, mut has_refused) = (Vec::new(), false);
-        loop {
-            let Ok(socket) = when_ready(&listener, || listener.accept()).await else {
-                sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            match socket.peer_address().ok().flatten().map(|address| address.ip().to_canonical()) {
-                Some(address) if self.directory.allows(address) => {
-                    make_room(&mut clients);
-                    let answering = Arc::<AtomicBool>::default();
-                    let (engine, dismissal) = (self.clone(), Promise::default());
-                    clients.push(Client {
-                        address,
-                        is_being_answered: answering.clone(),
-                        dismissal: dismissal.clone(),
-                    });
-                    runtime.spawn(unless(dismissal, async move {
-                        within(CLIENT_LIMIT, engine.answer_client(socket, &answering)).await;
-                    }));
-                }
-                Some(address) => {
-                    self.counters.add(Counter::AccessRefusals, 1);
-                    if !std::mem::replace(&mut has_refused, true) {
-                        log::warn!(
-                            "refused metrics to {address}: it is not in WEIR_ALLOW (logged once; see access.refusals)"
-                        );
-                    }
-                }
-                None => {}
-            }
-            // Each client gets its turn before the next is let in.
-            sleep(Duration::from_micros(100)).await;
-        }
-    }
-
-    async fn answer_client(&self, socket: Socket, answering: &AtomicBool) -> io::Result<()> {
-        const PLAIN: &str = "text/plain; charset=utf-8";
-        let request = read_request(&socket).await?;
-        let request = request
-            .as_ref()
-            .map(|[method, target]| (&**method, target.split('?').next().unwrap_or_default()));
-        let (status, kind, body) = match request {
-            Err(httparse::Error::TooManyHeaders) => (
-                "431 Request Header Fields Too Large",
-                PLAIN,
-                format!("Send at most {REQUEST_MAX_BYTES} bytes and {HEADERS_MAX} headers.\n"),
-            ),
-            Err(_) => ("400 Bad Request", PLAIN, "This port speaks only HTTP.\n".into()),
-            Ok(("GET" | "HEAD", "/metrics")) => {
-                ("200 OK", "text/plain; version=0.0.4; charset=utf-8", self.metrics().to_prometheus())
-            }
-            Ok(("GET" | "HEAD", "/metrics.json")) => ("200 OK", "application/json", self.metrics().to_json()),
-            Ok(("GET" | "HEAD", _)) => {
-                ("404 Not Found", PLAIN, "Ask for /metrics or /metrics.json.\n".into())
-            }
-            _ => ("405 Method Not Allowed", PLAIN, "Use GET.\n".into()),
+async fn accept_clients(context: Arc<Context>, listener: Socket, runtime: Runtime) {
+    let (mut clients, mut has_refused) = (Vec::new(), false);
+    loop {
+        let Ok(socket) = when_ready(&listener, || listener.accept()).await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
         };
-        let head = format!(
-            "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n\
-             X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n",
-            body.len()
-        );
-        answering.store(true, Relaxed);
-        send_all(&socket, (head + if matches!(request, Ok(("HEAD", _))) { "" } else { &body }).as_bytes())
-            .await?;
-        answering.store(false, Relaxed);
-        sys::finish_sending(socket.as_raw_fd());
-        // Closing with bytes unread would reset the connection, and the answer could be lost.
-        for _ in 0..16 {
-            receive_some(&socket, &mut [0; 4096]).await?;
+        match socket.peer_address().ok().flatten().map(|address| address.ip().to_canonical()) {
+            Some(address) if context.directory.allows(address) => {
+                make_room(&mut clients);
+                let answering = Arc::<AtomicBool>::default();
+                let (context, dismissal) = (context.clone(), Promise::default());
+                clients.push(Client {
+                    address,
+                    is_being_answered: answering.clone(),
+                    dismissal: dismissal.clone(),
+                });
+                runtime.spawn(unless(dismissal, async move {
+                    within(CLIENT_LIMIT, answer_client(&context, socket, &answering)).await;
+                }));
+            }
+            Some(address) => {
+                context.counters.add(Counter::AccessRefusals, 1);
+                if !std::mem::replace(&mut has_refused, true) {
+                    log::warn!(
+                        "refused metrics to {address}: it is not in WEIR_ALLOW (logged once; see access.refusals)"
+                    );
+                }
+            }
+            None => {}
         }
-        Ok(())
+        // Each client gets its turn before the next is let in.
+        sleep(Duration::from_micros(100)).await;
     }
+}
+
+async fn answer_client(context: &Context, socket: Socket, answering: &AtomicBool) -> io::Result<()> {
+    const PLAIN: &str = "text/plain; charset=utf-8";
+    let request = read_request(&socket).await?;
+    let request =
+        request.as_ref().map(|[method, target]| (&**method, target.split('?').next().unwrap_or_default()));
+    let (status, kind, body) = match request {
+        Err(httparse::Error::TooManyHeaders) => (
+            "431 Request Header Fields Too Large",
+            PLAIN,
+            format!("Send at most {REQUEST_MAX_BYTES} bytes and {HEADERS_MAX} headers.\n"),
+        ),
+        Err(_) => ("400 Bad Request", PLAIN, "This port speaks only HTTP.\n".into()),
+        Ok(("GET" | "HEAD", "/metrics")) => {
+            ("200 OK", "text/plain; version=0.0.4; charset=utf-8", report(context).to_prometheus())
+        }
+        Ok(("GET" | "HEAD", "/metrics.json")) => ("200 OK", "application/json", report(context).to_json()),
+        Ok(("GET" | "HEAD", _)) => ("404 Not Found", PLAIN, "Ask for /metrics or /metrics.json.\n".into()),
+        _ => ("405 Method Not Allowed", PLAIN, "Use GET.\n".into()),
+    };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n\
+         X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    answering.store(true, Relaxed);
+    send_all(&socket, (head + if matches!(request, Ok(("HEAD", _))) { "" } else { &body }).as_bytes())
+        .await?;
+    answering.store(false, Relaxed);
+    sys::finish_sending(socket.as_raw_fd());
+    // Closing with bytes unread would reset the connection, and the answer could be lost.
+    for _ in 0..16 {
+        receive_some(&socket, &mut [0; 4096]).await?;
+    }
+    Ok(())
 }
 
 async fn receive_some(socket: &Socket, bytes: &mut [u8]) -> io::Result<usize> {

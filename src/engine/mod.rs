@@ -1,13 +1,18 @@
-//! The Rust API that the C faces convert to: registration, peers, batches, notices and the fence.
+//! The Rust API that the faces convert to: registration, peers, batches, notices and the fence.
 //!
-//! Lock order: a peer, then its extra lanes, then `Links::moving`, then one worker, then a batch or the region table.
+//! Lock order: a peer, then one worker, then a peer's events, a batch or the region table.
 
 mod announcing;
+mod asking;
 mod batch;
 mod batch_table;
+mod batches;
 mod choice;
+mod context;
 mod describing;
-mod descriptions;
+mod description;
+mod dial;
+mod driver;
 mod fence;
 mod inbox;
 mod links;
@@ -16,88 +21,62 @@ mod metrics_port;
 #[cfg(test)]
 mod models;
 mod notices;
-mod overview;
-mod peer;
+mod peers;
+mod plan;
 mod ports;
-mod registration;
+mod presence;
+mod publication;
+mod registrar;
 mod report;
-mod segments;
-mod serving;
-mod session;
-mod transfers;
-mod versions;
-mod waiting;
+mod server;
+mod transports;
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Once, OnceLock, RwLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 pub use batch::{BATCH_TASKS_MAX, Batch, TaskState};
+pub use context::cannot_start;
 pub use notices::check_notice_size;
-pub use overview::find_nics;
-pub use transfers::{Call, Request, Span, Spans};
+pub use plan::{Call, Request, Span, Spans};
+pub use transports::find_nics;
 
 use crate::base::counters::Counters;
-use crate::base::error::{Error, Result, error};
-use crate::base::name::Name;
+use crate::base::error::Result;
+use crate::base::metrics::Report;
 use crate::base::runtime::{Runtime, destroyed};
 use crate::base::settings::Settings;
-use crate::base::sync::{self, write};
+use crate::base::sync::{self, lock};
 use crate::base::{logging, sys};
 use crate::directory::Directory;
 use crate::directory::owner::{Claim, Owner};
-use crate::directory::publisher::Publisher;
 use crate::link::own::Own;
 use crate::link::stream::target::Served;
 use crate::memory::{Locator, RegionTable, Staging};
-use batch_table::BatchTable;
+use crate::wire::Notice;
+use batch::BatchContext;
+use batches::Batches;
+use context::{Context, Notes};
 use inbox::Inbox;
 use links::Links;
+use metrics::NicLoad;
 use metrics_port::MetricsPort;
+use peers::{Peers, trimmed};
 use ports::Ports;
-use segments::PeerTable;
-use serving::Presences;
+use presence::Presences;
+use publication::Publication;
+use registrar::Registrar;
+use transports::Transports;
 
-/// Its threads hold it too, so it lives until [`Engine::destroy`].
+/// Its threads run until [`Engine::destroy`].
 pub struct Engine {
-    own: Arc<Own>,
-    /// Where the RPC port is, as advertised.
-    address: Name,
-    data_port: u16,
-    publisher: OnceLock<Publisher>,
-    /// The host's id, if shared-memory connections are taken.
-    host: Option<String>,
-    settings: Settings,
-    counters: Counters,
-    runtime: Runtime,
-    directory: Arc<Directory>,
-    regions: Arc<RegionTable>,
-    locator: Locator,
-    staging: Arc<Staging>,
-    /// Read to change the regions; written to pin or fence them all. True once destroyed.
-    registration: RwLock<bool>,
-    links: Links,
-    tcp_installed: AtomicBool,
-    peers: RwLock<PeerTable>,
-    presences: Mutex<Presences>,
-    batches: BatchTable,
-    /// By id, the batches with a failure that waits for its seal.
-    withholding: Mutex<BTreeMap<u64, Weak<Batch>>>,
-    inbox: Arc<Inbox>,
-    last_attempt: AtomicU64,
-    /// Has a clone for each extra lane that is being dialled.
-    lane_dials: Arc<()>,
-    started: Instant,
+    pub registrar: Arc<Registrar>,
+    pub transports: Transports,
+    pub peers: Arc<Peers>,
+    pub batches: Batches,
+    pub publication: Arc<Publication>,
+    context: Arc<Context>,
     metrics_port: OnceLock<MetricsPort>,
     card: Mutex<Option<sys::MemoryFile>>,
-    /// Why auto-discovery did not install RDMA, unless the host simply has no device.
-    rdma_obstacle: OnceLock<String>,
-    other_version_logged: Once,
-}
-
-pub fn cannot_start(why: std::io::Error) -> Error {
-    error!(Internal, "cannot start the engine: {why}; check `ulimit -n` and `ulimit -u`")
 }
 
 impl Engine {
@@ -154,85 +133,123 @@ impl Engine {
         };
         // Before the links take their files, so that an engine that is short of them does not start without it.
         let host = same_host.is_some().then(sys::host_id);
-        let links = Links::new(&served, &settings).map_err(cannot_start)?;
+        let links = Arc::new(Links::new(&served, &settings).map_err(cannot_start)?);
         // Its work comes straight from callers, and never past the control thread.
         links.local.of(0).start()?;
         links.keep_near(&address.host);
-        let engine = Arc::new(Self {
-            peers: RwLock::new(PeerTable::new(&own.name, &links)),
+        let (notes, control) = (Notes::default(), runtime.clone());
+        notes.has_tcp.store(settings.force_tcp, std::sync::atomic::Ordering::Relaxed);
+        let engine = Self::around(Arc::new(Context {
+            presences: Presences::new(links.clone(), runtime.clone()),
+            batches: BatchContext::new(counters.clone(), move |task| control.spawn(task)),
+            locator: Locator::new(settings.timeout),
+            started: Instant::now(),
+            staging: served.staging,
             own,
-            host,
             address,
             data_port,
-            publisher: OnceLock::new(),
+            host,
+            settings,
+            counters,
             runtime,
             directory,
             regions,
-            locator: Locator::new(settings.timeout),
-            staging: served.staging,
-            registration: RwLock::new(false),
             links,
-            tcp_installed: AtomicBool::new(settings.force_tcp),
-            presences: Mutex::default(),
-            batches: BatchTable::default(),
-            withholding: Mutex::default(),
             inbox,
-            last_attempt: AtomicU64::new(0),
-            lane_dials: Arc::default(),
-            started: Instant::now(),
+            notes,
+        }));
+        server::serve(&engine.context, rpc, data, same_host);
+        engine.show(claim).inspect_err(|_| engine.destroy())?;
+        Ok(engine)
+    }
+
+    fn around(context: Arc<Context>) -> Arc<Self> {
+        let (publication, peers) = (Arc::<Publication>::default(), Arc::new(Peers::new(context.clone())));
+        let registrar = Arc::new(Registrar::new(context.clone(), publication.clone()));
+        Arc::new(Self {
+            transports: Transports {
+                context: context.clone(),
+                registrar: registrar.clone(),
+                peers: peers.clone(),
+                publication: publication.clone(),
+            },
+            batches: Batches::new(context.clone(), peers.clone()),
+            registrar,
+            peers,
+            publication,
+            context,
             metrics_port: OnceLock::new(),
             card: Mutex::default(),
-            rdma_obstacle: OnceLock::new(),
-            other_version_logged: Once::new(),
-            settings,
-            counters,
-        });
-        engine.serve(rpc, data, same_host);
-        engine.start_metrics_log();
-        engine.open_metrics_port().inspect_err(|_| engine.destroy())?;
-        claim.map(|claim| engine.publish(claim)).transpose().inspect_err(|_| engine.destroy())?;
-        engine.announce();
-        Ok(engine)
+        })
+    }
+
+    /// To operators, and in the metadata store.
+    fn show(&self, claim: Option<Claim>) -> Result<()> {
+        metrics::start_log(&self.context);
+        MetricsPort::open(&self.context)?.map(|port| self.metrics_port.set(port));
+        claim.map(|claim| self.publication.start(self.context.clone(), claim)).transpose()?;
+        *lock(&self.card) = announcing::announce(&self.context);
+        Ok(())
     }
 
     /// Fails all work and fences every region. Only a look-up that is under way outlives it.
     pub fn destroy(&self) {
-        let mut is_destroyed = write(&self.registration);
-        *is_destroyed = true;
-        sync::lock(&self.card).take();
-        self.runtime.stop();
-        self.metrics_port.get().into_iter().for_each(MetricsPort::stop);
-        self.links.stop(&destroyed());
-        let regions: Vec<_> =
-            self.regions.snapshot().iter().filter_map(|region| self.regions.remove(region.start())).collect();
-        self.release(&regions).unwrap_or_else(|why| log::error!("{why}"));
-        self.batches.clear();
-        self.staging.stop();
-        self.locator.clear();
-        drop(is_destroyed);
-        self.publisher.get().into_iter().for_each(Publisher::stop);
+        self.registrar.destroy(|| {
+            lock(&self.card).take();
+            self.context.runtime.stop();
+            self.metrics_port.get().into_iter().for_each(MetricsPort::stop);
+            self.context.links.stop(&destroyed());
+            self.batches.clear();
+        });
+        self.publication.stop();
     }
 
     /// The name that peers open.
     pub fn name(&self) -> &str {
-        &self.own.name
+        &self.context.own.name
     }
 
     /// The advertised host and the RPC port. With `P2PHANDSHAKE` this is the name.
     pub fn address(&self) -> String {
-        self.address.to_string()
+        self.context.address.to_string()
     }
 
     pub fn counters(&self) -> &Counters {
-        &self.counters
+        &self.context.counters
     }
 
     /// How long a peer may make no progress.
     pub fn timeout(&self) -> Duration {
-        self.settings.timeout
+        self.context.settings.timeout
     }
 
-    fn has_transport(&self) -> bool {
-        self.tcp_installed.load(Ordering::Relaxed) || self.links.rdma.get().is_some()
+    pub fn take_notices(&self) -> Vec<Notice> {
+        self.context.inbox.take_all()
+    }
+
+    pub fn fence(&self, name: &str) -> Result<()> {
+        fence::fence(&self.context, &self.peers, name)
+    }
+
+    /// Takes this engine's metadata out of the store, or forgets a peer.
+    pub fn remove_metadata(&self, name: &str) -> Result<()> {
+        let hidden = (trimmed(name) == self.name()).then(|| self.publication.hide()).flatten();
+        hidden.unwrap_or_else(|| self.peers.remove_segment(name))
+    }
+
+    pub fn metrics(&self) -> Report {
+        metrics::report(&self.context)
+    }
+
+    pub fn nic_loads(&self) -> Vec<NicLoad> {
+        metrics::nic_loads(&self.context)
+    }
+
+    pub fn links_as_json(&self) -> String {
+        report::links_as_json(&self.context)
+    }
+
+    pub fn links_as_text(&self) -> String {
+        report::links_as_text(&self.context)
     }
 }

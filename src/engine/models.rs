@@ -4,7 +4,6 @@
 #[path = "batch.rs"]
 mod batch;
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
@@ -14,42 +13,22 @@ use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::model::{self as sync, Byte};
 use crate::link::job::Outcomes;
-use batch::{Batch, TaskState};
-use notices::{Announcement, Peer};
+use batch::{Announcement, Batch, BatchContext, Task, TaskState};
 
-/// What a batch uses of its engine, and the memory that its two tasks fill.
+/// The memory that a batch's two tasks fill, and what else it changes.
 #[derive(Default)]
 struct Engine {
     counters: Counters,
-    runtime: Runtime,
     memory: [Byte; 2],
     notices_sent: Byte,
-    withholding: std::sync::Mutex<std::collections::BTreeMap<u64, std::sync::Weak<Batch>>>,
 }
 
-#[derive(Clone, Default)]
-struct Runtime;
-
-mod notices {
-    pub struct Peer {
-        pub key: u64,
-    }
-
-    pub struct Announcement {
-        pub peer: Peer,
-        pub incarnation: (),
-        pub notice: &'static str,
-    }
-}
-
-impl Runtime {
-    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        spawn(move || assert!(pin!(task).poll(&mut Context::from_waker(Waker::noop())).is_ready()));
-    }
+fn run_on_own_thread(mut task: Task<()>) {
+    spawn(move || assert!(task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready()));
 }
 
 impl Engine {
-    async fn send_notice(&self, _: &Peer, _: &str, _: Option<()>) -> Result<()> {
+    async fn send_notice(self: Arc<Self>) -> Result<()> {
         assert!(self.memory.iter().all(|byte| byte.read() == 1), "a notice overtook its data");
         self.notices_sent.write(self.notices_sent.read() + 1);
         Ok(())
@@ -65,9 +44,8 @@ impl Engine {
 /// Two links each fill a byte and end its task, the second with `failure`.
 fn start(with_notice: bool, failure: Option<Error>) -> (Arc<Engine>, Arc<Batch>) {
     let engine = Arc::new(Engine::default());
-    let batch = Batch::new(&engine, 2);
-    let notice =
-        with_notice.then_some(Announcement { peer: Peer { key: 0 }, incarnation: (), notice: "done" });
+    let batch = Batch::new(&BatchContext::new(engine.counters.clone(), run_on_own_thread), 2);
+    let notice = with_notice.then(|| Announcement { peer: 0, send: Box::pin(engine.clone().send_notice()) });
     batch.add(2, [1, 1].into_iter(), notice).unwrap();
     for (task, failure) in [(0, None), (1, failure)] {
         let (engine, batch) = (engine.clone(), batch.clone());

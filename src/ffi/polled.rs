@@ -20,7 +20,7 @@ pub fn batch(engine: transfer_engine_t, id: u64) -> Result<Arc<Batch>> {
     let (batch, weak) = match last.and_then(|(_, weak)| Some((weak.upgrade()?, weak))) {
         Some((batch, weak)) if batch.id == id && !batch.is_freed() => (batch, weak),
         _ => {
-            let batch = handles::get(engine)?.batch(id)?;
+            let batch = handles::get(engine)?.batches.batch(id)?;
             let weak = Arc::downgrade(&batch);
             (batch, weak)
         }

@@ -52,6 +52,9 @@ pub trait Job {
     /// First calls `count` for the submitter's descriptors that end by this. One may have pieces in other jobs.
     fn report(&self, descriptors: &[u32], failure: Option<&Error>, count: Count);
 
+    /// Its last descriptors are about to be reported.
+    fn end(&mut self) {}
+
     fn peer_meters(&self) -> Option<&PeerMeters> {
         None
     }

@@ -251,6 +251,9 @@ impl<J: Job> Tracked<J> {
         }
         self.unended -= ended.len();
         self.has_failures |= failure.is_some();
+        if self.has_ended() {
+            self.job.end();
+        }
         // The meters come before the report, so that a caller who sees the end sees it counted.
         if self.has_ended()
             && self.whole.as_ref().map_or(!self.has_failures, |whole| whole.end_piece(self.has_failures))

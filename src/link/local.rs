@@ -7,11 +7,13 @@ use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::admit::admit;
-use super::job::{Job, LinkKind, Selection, locally_unregistered, refusal};
+use super::failures::{locally_unregistered, refusal};
+use super::job::{Job, Selection};
+use super::machine::{Carrier, Pace, StateMachine};
 use super::wake_ups::WakeUps;
-use super::worker::{Carrier, Pace, StateMachine};
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result};
+use crate::base::metrics::LinkKind;
 use crate::flow::{Burst, Cut, Flow, Gauges, Limits, Outcome, PathId, Slice, Tracked};
 use crate::memory::{BLOCK_BYTES, Bindings, Chunk, RegionTable, Staging, StagingHandle};
 use crate::wire::Op;

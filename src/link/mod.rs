@@ -1,21 +1,27 @@
 //! The only code that moves bytes.
 //!
-//! Each link is a [`worker::StateMachine`] that a [`worker::Worker`] drives, and each sends through a
-//! `flow::Flow`. `tcp` and `shm` are pipes. Weir's `stream` runs over both, and `mooncake_tcp` over the first.
+//! Each link is a [`machine::StateMachine`] that a [`worker::Worker`] drives, and each sends through a
+//! `flow::Flow`. A peer's router gives it [`machine::Command`]s, and hears its [`path::PathEvent`]s.
+//! `tcp` and `shm` are pipes. Weir's `stream` runs over both, and `mooncake_tcp` over the first.
 
 mod admit;
+mod attendance;
 pub mod epochs;
+pub mod failures;
 mod guest;
 pub mod job;
+pub mod load;
 pub mod local;
+pub mod machine;
 pub mod mooncake_tcp;
+mod orders;
 pub mod own;
+pub mod path;
 pub mod pipe;
 pub mod rdma;
 pub mod remote;
-pub mod seal;
+mod seal;
 pub mod shm;
-pub mod spread;
 pub mod stream;
 pub mod tcp;
 mod wake_ups;

@@ -1,14 +1,10 @@
-//! A peer's regions as its descriptor listed them, to check ranges before they are sent.
+//! A peer's regions as its metadata listed them, to check ranges before they are sent.
 
 use std::cell::Cell;
 use std::time::Instant;
 
-use super::job::{Job, OFFLOAD_HINT};
-use crate::base::error::{Error, error};
 use crate::directory::Found;
-use crate::flow::{Cut, Flow, PathId, Slice};
 use crate::memory::RUN_REGIONS_MAX;
-use crate::wire::metadata::SegmentMetadata;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteRegion {
@@ -19,7 +15,7 @@ pub struct RemoteRegion {
     pub registration: u64,
     /// The start and end of that registration. A Weir peer lists one that it has pinned in parts as several regions.
     pub whole: (u64, u64),
-    /// Its place in the descriptor.
+    /// Its place in the metadata.
     pub listed_at: u32,
     pub is_staged: bool,
 }
@@ -34,46 +30,10 @@ pub struct RemoteMap {
     pub asked_at: Instant,
 }
 
-/// The ranges of an RDMA peer that no NIC reaches. A job that touches one goes on the Weir stream, whole.
-#[derive(Default)]
-pub struct Staged(Vec<(u64, u64)>);
-
-impl Staged {
-    pub fn of(metadata: &SegmentMetadata) -> Self {
-        let staged = metadata.buffers.iter().filter(|buffer| buffer.weir_staged);
-        let mut ranges: Vec<_> =
-            staged.map(|buffer| (buffer.addr, buffer.addr.saturating_add(buffer.length))).collect();
-        ranges.sort_unstable();
-        Self(ranges)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn is_touched_by(&self, job: &Job) -> bool {
-        !self.is_empty()
-            && job.descriptors.iter().any(|descriptor| {
-                let starting_below =
-                    self.0.partition_point(|range| range.0 < descriptor.remote + descriptor.length);
-                starting_below > 0 && self.0[starting_below - 1].1 > descriptor.remote
-            })
-    }
-}
-
 impl RemoteRegion {
     pub fn overlaps(&self, address: u64, length: u64) -> bool {
         address < self.end && self.start < address.saturating_add(length)
     }
-}
-
-#[cold]
-fn not_listed() -> Error {
-    error!(
-        Refused,
-        "the remote range is not, or no longer, inside memory that the peer has registered as \
-         remote_accessible; check its address and length. {OFFLOAD_HINT}"
-    )
 }
 
 impl RemoteMap {
@@ -151,29 +111,6 @@ impl RemoteMap {
         (covered >= end).then_some(holder)
     }
 
-    /// The region where the slice starts, and the slice cut to end within it. Holds the job if a
-    /// descriptor fetched since its submit might know more.
-    #[inline]
-    pub fn place(&self, job: &Job, slice: Slice) -> Result<(&RemoteRegion, Slice), Cut> {
-        let descriptor = job.descriptor(slice.descriptor);
-        match self.locate(descriptor.remote, descriptor.length, slice.offset) {
-            Some(region) => {
-                let room = region.end - (descriptor.remote + slice.offset);
-                Ok((region, Slice { bytes: room.min(slice.bytes.into()) as u32, ..slice }))
-            }
-            None if self.asked_at < job.submitted => Err(Cut::Hold),
-            None => Err(Cut::Refuse(not_listed())),
-        }
-    }
-
-    /// Fails those of a batch's descriptors that touch the region at `address`.
-    pub fn fail_region_at(&self, address: u64, flow: &mut Flow<Job>, path: PathId, batch: u64, why: &Error) {
-        let Some(region) = self.locate(address, 1, 0) else { return };
-        let touches =
-            |job: &Job, index| region.overlaps(job.descriptor(index).remote, job.descriptor(index).length);
-        flow.visit_group(path, Some(batch), |job| job.fail(why, touches));
-    }
-
     /// The regions that `newer` no longer has, or has only as a later registration.
     pub fn missing_from(&self, newer: &Self) -> Self {
         let is_missing = |region: &RemoteRegion| {
@@ -200,7 +137,7 @@ impl RemoteMap {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::link::job::remote_binding::{Conflict, RemoteBinding};
+    use crate::link::job::{Conflict, RemoteBinding};
     use crate::wire::metadata::{Buffer, Device, SegmentMetadata};
 
     fn map(buffers: &[(u64, u64, u32)]) -> RemoteMap {

@@ -51,6 +51,11 @@ impl WakeUps {
         self.shared.event_fd.fd()
     }
 
+    #[cfg(test)]
+    pub fn is_woken(&self) -> bool {
+        self.shared.any.load(Relaxed)
+    }
+
     pub fn take(&self) -> BTreeSet<u64> {
         if !self.shared.any.load(Relaxed) {
             return BTreeSet::new();

@@ -2,88 +2,50 @@
 //!
 //! A hand-off between threads costs more than a small transfer, so a caller that polls without
 //! pause takes the turns itself while the thread naps. The thread takes over when the caller leaves.
+//!
+//! Only a caller that withdraws or fences waits for a turn to end. Everyone else leaves an order.
 
-use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::thread::{JoinHandle, yield_now};
+use std::thread::{JoinHandle, sleep, yield_now};
 use std::time::{Duration, Instant};
 
-use super::job::{Job, Selection};
+use super::attendance::Attendance;
+use super::job::Selection;
+use super::machine::{Carrier, Command, Pace, StateMachine};
+use super::orders::{Order, Orders};
 use crate::base::error::{Error, Result, error};
+use crate::base::promise::Promise;
 use crate::base::spin::Spin;
 use crate::base::sync::lock;
 use crate::base::sys::{self, EventFd};
-use crate::flow::{DEADLINE_TICK, Flow, PathId, Tracked};
+use crate::flow::PathId;
 
-/// How long a machine keeps looking after its last work before it sleeps: a few wake-ups' worth.
-pub const LINGER: Duration = Duration::from_micros(100);
 /// The longest that work waits for the thread after its caller has left.
 const NAP: Duration = Duration::from_millis(1);
-/// A caller is attending once it has come back within `VISIT_GAP_NANOS` for `STREAK_NANOS`.
-const VISIT_GAP_NANOS: u64 = 60_000;
-const STREAK_NANOS: u64 = 100_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pace {
-    Moved,
-    /// Nothing moved, but wake-ups are not armed.
-    Watching,
-    /// Nothing will happen until a wake fd turns readable, or this much time passes.
-    Asleep(Option<Duration>),
-    /// As `Asleep`, but its device has failed, and the wake fds may stay readable for good.
-    Off(Option<Duration>),
-}
-
-impl Pace {
-    pub fn asleep_with(flow: &Flow<Job>) -> Self {
-        Self::Asleep((!flow.is_idle()).then_some(DEADLINE_TICK))
-    }
-}
-
-/// Dropping a machine must stop all its access to user memory before it drops its jobs.
-pub trait StateMachine: Send + 'static {
-    /// Does a bounded amount of work, and never waits for a peer.
-    fn turn(&mut self, now: Instant) -> Pace;
-
-    fn wake_fds(&self) -> Vec<RawFd>;
-
-    /// Ends the selected work with `why`, a write once it is sealed. On return, the machine no longer touches
-    /// the work's memory and holds no lease on a closed region.
-    fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error);
-
-    /// Whether no write that it has let go of can still land at a Weir peer.
-    fn is_sealed(&self) -> bool {
-        true
-    }
-}
-
-/// A machine that takes transfers.
-pub trait Carrier: StateMachine {
-    fn flow(&mut self) -> &mut Flow<Job>;
-
-    fn enqueue(&mut self, path: PathId, job: Tracked<Job>) {
-        self.flow().enqueue(path, job);
-    }
-}
+/// About what a NIC takes to flush a queue pair.
+const FLUSH_PAUSE: Duration = Duration::from_micros(50);
+/// Before one turn, so that a flood of them does not stop the bytes.
+const TURN_ORDERS: usize = 64;
 
 /// Any worker, as the engine sees it.
 pub trait Driven: Send + Sync {
-    fn withdraw(&self, selection: Selection, why: &Error);
-    /// Ends all work with `why`, and any that is submitted later.
+    /// Gives what to pass to `await_flushes`, if the work's memory is still in a NIC.
+    #[must_use]
+    fn withdraw(&self, selection: Selection, why: &Error) -> Option<Instant>;
+    fn await_flushes(&self, deadline: Instant);
+    /// Begins to end all work with `why`, and any that is submitted later.
     fn close(&self, why: &Error);
     /// Closes it, waits until its writes are sealed, drops the machine and joins the thread.
     fn stop(&self, why: &Error);
 }
 
-/// A worker that takes transfers, as the engine sees it.
+/// A worker that takes jobs, as the engine sees it.
 pub trait Link: Driven {
-    fn submit(&self, path: PathId, job: Tracked<Job>);
-    /// Gives up the chosen jobs that have no burst out.
-    fn take_jobs(&self, path: PathId, chosen: &dyn Fn(&Tracked<Job>) -> bool) -> Vec<Tracked<Job>>;
-    fn has_work(&self, path: PathId) -> bool;
+    /// Never waits.
+    fn give(&self, path: PathId, command: Command);
     fn progress_at(&self, path: PathId) -> Option<Instant>;
     /// Takes a turn unless someone else is taking one. Gives whether anything moved.
     fn assist(&self) -> bool;
@@ -95,9 +57,11 @@ pub struct Worker<M> {
     slot: Mutex<Slot<M>>,
     /// Threads blocked on `slot`. The mutex is not fair, so whoever takes turns makes way for them.
     queued: AtomicUsize,
+    orders: Orders<M>,
     event_fd: EventFd,
     attendance: Attendance,
     thread: Mutex<Option<JoinHandle<()>>>,
+    has_thread: AtomicBool,
     name: &'static str,
     /// Those near its device.
     cpus: OnceLock<Vec<usize>>,
@@ -112,70 +76,17 @@ struct Slot<M> {
     closed: Option<Error>,
 }
 
-/// Hints only: a wrong answer costs a nap or a wasted turn, so no ordering is needed.
-struct Attendance {
-    origin: Instant,
-    present: AtomicUsize,
-    sleepers: AtomicUsize,
-    first_seen: AtomicU64,
-    last_seen: AtomicU64,
-}
-
-impl Attendance {
-    fn nanos(&self, now: Instant) -> u64 {
-        now.saturating_duration_since(self.origin).as_nanos() as u64
-    }
-
-    fn visit<T>(&self, stay: impl FnOnce(Instant) -> T) -> T {
-        let now = Instant::now();
-        if self.present.fetch_add(1, Relaxed) == 0
-            && self.nanos(now) > self.last_seen.load(Relaxed) + VISIT_GAP_NANOS
-        {
-            self.first_seen.store(self.nanos(now), Relaxed);
-        }
-        let result = stay(now);
-        self.last_seen.store(self.nanos(Instant::now()), Relaxed);
-        self.present.fetch_sub(1, Relaxed);
-        result
-    }
-
-    fn is_attended(&self, now: Instant) -> bool {
-        let (now, last_seen) = (self.nanos(now), self.last_seen.load(Relaxed));
-        self.sleepers.load(Relaxed) == 0
-            && (self.present.load(Relaxed) > 0 || now < last_seen + VISIT_GAP_NANOS)
-            && last_seen > self.first_seen.load(Relaxed) + STREAK_NANOS
-    }
-}
-
-impl<M: StateMachine> Slot<M> {
-    /// A panic leaves the machine's books in doubt, so it stops the machine and fails its work.
-    fn apply<T>(&mut self, change: impl FnOnce(&mut M) -> T) -> Result<T> {
-        let machine = self.machine.as_mut().map_err(|why| why.clone())?;
-        catch_unwind(AssertUnwindSafe(|| change(machine))).map_err(|_| {
-            let why = error!(
-                Internal,
-                "a link stopped after a fault in Weir; please report it, and recreate the engine"
-            );
-            log::error!("{why}");
-            self.machine = Err(why.clone());
-            why
-        })
-    }
+fn fault() -> Error {
+    error!(Internal, "a link stopped after a fault in Weir; please report it, and recreate the engine")
 }
 
 impl<M: StateMachine> Worker<M> {
     /// It has no thread yet, so `start` comes before it is given work.
     pub fn new(name: &'static str, machine: M) -> std::io::Result<Arc<Self>> {
-        let (present, sleepers, first_seen, last_seen) = Default::default();
-        Ok(Arc::new(Self {
-            slot: Mutex::new(Slot { machine: Ok(machine), thread_asleep: false, closed: None }),
-            queued: AtomicUsize::new(0),
-            event_fd: EventFd::new()?,
-            attendance: Attendance { origin: Instant::now(), present, sleepers, first_seen, last_seen },
-            thread: Mutex::default(),
-            name,
-            cpus: OnceLock::new(),
-        }))
+        let (queued, orders, attendance, thread, has_thread, cpus) = Default::default();
+        let slot = Mutex::new(Slot { machine: Ok(machine), thread_asleep: false, closed: None });
+        let event_fd = EventFd::new()?;
+        Ok(Arc::new(Self { slot, queued, orders, event_fd, attendance, thread, has_thread, name, cpus }))
     }
 
     /// Starts the thread, unless it runs. A thread inherits its starter's CPUs, so this is for the control thread,
@@ -190,16 +101,17 @@ impl<M: StateMachine> Worker<M> {
                 log::info!("cannot keep a thread on CPUs {cpus:?}: {why}");
             }
             *thread = Some(started);
+            self.has_thread.store(true, Relaxed);
         }
         Ok(())
     }
 
     fn run(&self) {
-        let Ok(wake_fds) = &lock(&self.slot).apply(|machine| machine.wake_fds()) else { return };
+        let Ok(wake_fds) = &self.apply(&mut lock(&self.slot), |machine| machine.wake_fds()) else { return };
         let mut spin = Spin::default();
         loop {
             let began = Instant::now();
-            if self.attendance.is_attended(began) {
+            if self.orders.is_empty() && self.attendance.is_attended(began) {
                 self.event_fd.wait(&[], Some(NAP));
                 continue;
             }
@@ -207,10 +119,15 @@ impl<M: StateMachine> Worker<M> {
                 yield_now();
             }
             let mut slot = lock(&self.slot);
-            let Ok(pace) = slot.apply(|machine| machine.turn(Instant::now())) else { return };
+            let turn = |machine: &mut M| {
+                self.run_orders(machine, TURN_ORDERS, false);
+                machine.turn(Instant::now())
+            };
+            let Ok(pace) = self.apply(&mut slot, turn) else { return };
             slot.thread_asleep = matches!(pace, Pace::Asleep(_) | Pace::Off(_));
             drop(slot);
             match pace {
+                _ if !self.orders.is_empty() => {}
                 Pace::Moved => {}
                 Pace::Watching => spin.pause(),
                 Pace::Asleep(limit) => self.event_fd.wait(wake_fds, limit),
@@ -219,36 +136,116 @@ impl<M: StateMachine> Worker<M> {
         }
     }
 
+    fn run_orders(&self, machine: &mut M, most: usize, only_quick: bool) {
+        std::iter::from_fn(|| self.orders.pop(only_quick)).take(most).for_each(|run| run(Ok(machine)));
+    }
+
+    /// A panic leaves the machine's books in doubt, so it stops the machine and fails its work.
+    fn apply<T>(&self, slot: &mut Slot<M>, change: impl FnOnce(&mut M) -> T) -> Result<T> {
+        let machine = slot.machine.as_mut().map_err(|why| why.clone())?;
+        catch_unwind(AssertUnwindSafe(|| change(machine))).map_err(|_| {
+            log::error!("{}", fault());
+            slot.machine = Err(fault());
+            self.orders.close(&fault());
+            fault()
+        })
+    }
+
     fn change<T>(&self, slot: &mut Slot<M>, change: impl FnOnce(&mut M) -> T) -> Result<T> {
-        let result = slot.apply(change);
+        let result = self.apply(slot, change);
         if std::mem::take(&mut slot.thread_asleep) {
             self.event_fd.ring();
         }
         result
     }
 
-    fn lock_between_turns(&self) -> MutexGuard<'_, Slot<M>> {
+    /// Waits for the turn to end, and runs the orders that have been given by then.
+    fn catch_up(&self) -> MutexGuard<'_, Slot<M>> {
         self.queued.fetch_add(1, Relaxed);
-        let slot = lock(&self.slot);
+        let mut slot = lock(&self.slot);
         self.queued.fetch_sub(1, Relaxed);
+        if let count @ 1.. = self.orders.len() {
+            let _ = self.change(&mut slot, |machine| self.run_orders(machine, count, false));
+        }
         slot
     }
 
-    /// Changes the machine between two turns. Fails only if it has been closed, or has stopped.
+    fn try_lock(&self) -> Option<MutexGuard<'_, Slot<M>>> {
+        (self.queued.load(Relaxed) == 0).then(|| self.slot.try_lock().ok()).flatten()
+    }
+
+    /// Changes the machine between two turns, so never on the control thread. Fails only if it has been closed,
+    /// or has stopped.
     pub fn with<T>(&self, change: impl FnOnce(&mut M) -> T) -> Result<T> {
-        let mut slot = self.lock_between_turns();
+        let mut slot = self.catch_up();
         slot.closed.clone().map_or_else(|| self.change(&mut slot, change), Err)
+    }
+
+    /// Runs after every earlier order. A quick one runs at once if the machine is free.
+    fn order(&self, is_quick: bool, run: impl FnOnce(Result<&mut M>) + Send + 'static) {
+        let is_open = |slot: &MutexGuard<Slot<M>>| slot.closed.is_none() && slot.machine.is_ok();
+        let free = (is_quick && self.orders.is_empty()).then(|| self.try_lock()).flatten();
+        if let Some(mut slot) = free.filter(is_open) {
+            let _ = self.change(&mut slot, |machine| run(Ok(machine)));
+        } else if self.orders.push(Order { is_quick, run: Box::new(run) }) {
+            self.event_fd.ring();
+        }
+        if !self.orders.is_empty() && !self.has_thread.load(Relaxed) {
+            // It has no path yet, so no turn is slow.
+            drop(self.catch_up());
+        }
+    }
+
+    /// Has the thread change the machine soon, unless that stops first.
+    pub fn post(&self, change: impl FnOnce(&mut M) + Send + 'static) {
+        self.order(false, move |machine| _ = machine.map(change));
+    }
+
+    /// As `post`, with an answer.
+    pub fn ask<T: Clone + Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut M) -> T + Send + 'static,
+    ) -> Promise<Result<T>> {
+        struct Answer<T: Clone>(Promise<Result<T>>);
+        impl<T: Clone> Drop for Answer<T> {
+            fn drop(&mut self) {
+                if !self.0.is_set() {
+                    self.0.set(Err(fault()));
+                }
+            }
+        }
+        let promise = Promise::default();
+        let answer = Answer(promise.clone());
+        self.order(false, move |machine| answer.0.set(machine.map(question)));
+        promise
+    }
+
+    /// For a change that takes no longer than a turn. It is given the machine, or why that has stopped.
+    pub fn soon(&self, change: impl FnOnce(Result<&mut M>) + Send + 'static) {
+        self.order(true, change);
     }
 }
 
 impl<M: StateMachine> Driven for Worker<M> {
-    fn withdraw(&self, selection: Selection, why: &Error) {
-        // A machine that has been closed has nothing left to withdraw.
-        let _ = self.with(|machine| machine.withdraw(Instant::now(), selection, why));
+    fn withdraw(&self, selection: Selection, why: &Error) -> Option<Instant> {
+        let withdraw = |machine: &mut M| {
+            machine.withdraw(Instant::now(), selection, why);
+            machine.take_flush_deadline()
+        };
+        // A machine that has stopped has nothing left to withdraw.
+        self.change(&mut self.catch_up(), withdraw).ok()?
+    }
+
+    fn await_flushes(&self, deadline: Instant) {
+        let has_flushed = |machine: &mut M| machine.has_flushed(Instant::now(), deadline);
+        while self.change(&mut self.catch_up(), has_flushed) == Ok(false) {
+            sleep(FLUSH_PAUSE);
+        }
     }
 
     fn close(&self, why: &Error) {
-        let mut slot = self.lock_between_turns();
+        let mut slot = self.catch_up();
+        self.orders.close(why);
         let _ = self.change(&mut slot, |machine| machine.withdraw(Instant::now(), Selection::All, why));
         slot.closed = Some(why.clone());
     }
@@ -256,10 +253,10 @@ impl<M: StateMachine> Driven for Worker<M> {
     fn stop(&self, why: &Error) {
         self.close(why);
         self.rely_on_thread_now();
-        while self.lock_between_turns().apply(|machine| machine.is_sealed()) == Ok(false) {
-            std::thread::sleep(NAP);
+        while self.apply(&mut self.catch_up(), |machine| machine.is_sealed()) == Ok(false) {
+            sleep(NAP);
         }
-        self.lock_between_turns().machine = Err(why.clone());
+        self.catch_up().machine = Err(why.clone());
         self.event_fd.ring();
         if let Some(thread) = lock(&self.thread).take() {
             let _ = thread.join();
@@ -280,32 +277,24 @@ impl<M> Worker<M> {
 }
 
 impl<M: Carrier> Link for Worker<M> {
-    fn submit(&self, path: PathId, job: Tracked<Job>) {
-        let mut job = Some(job);
-        let result = self.with(|machine| machine.enqueue(path, job.take().expect("this runs once")));
-        if let (Err(why), Some(mut job)) = (result, job) {
-            job.abandon(&why, |_, _| true);
-        }
-    }
-
-    fn take_jobs(&self, path: PathId, chosen: &dyn Fn(&Tracked<Job>) -> bool) -> Vec<Tracked<Job>> {
-        self.with(|machine| machine.flow().take_jobs(path, chosen)).unwrap_or_default()
-    }
-
-    fn has_work(&self, path: PathId) -> bool {
-        self.with(|machine| machine.flow().has_work(path)).unwrap_or(false)
+    fn give(&self, path: PathId, command: Command) {
+        self.order(matches!(command, Command::Submit(_)), move |machine| match machine {
+            Ok(machine) => command.perform(machine, path, Instant::now),
+            Err(why) => command.fail(&why),
+        });
     }
 
     fn progress_at(&self, path: PathId) -> Option<Instant> {
-        self.with(|machine| machine.flow().progress_at(path)).ok()?
+        self.with(|machine| machine.progress_at(path)).ok()?
     }
 
     fn assist(&self) -> bool {
         self.attendance.visit(|now| {
-            let slot = (self.queued.load(Relaxed) == 0).then(|| self.slot.try_lock().ok()).flatten();
-            slot.is_some_and(|mut slot| {
-                self.change(&mut slot, |machine| machine.turn(now)) == Ok(Pace::Moved)
-            })
+            let turn = |machine: &mut M| {
+                self.run_orders(machine, TURN_ORDERS, true);
+                machine.turn(now)
+            };
+            self.try_lock().is_some_and(|mut slot| self.change(&mut slot, turn) == Ok(Pace::Moved))
         })
     }
 

@@ -34,7 +34,8 @@ impl Accelerator {
     pub fn register_with(self: &Arc<Self>, node: &Node) {
         let host = RegionSpec::host(DEVICE_START, self.memory.lock().unwrap().len() as u64, "npu:0", true);
         // SAFETY: the range is reached only through the device.
-        unsafe { node.engine.register(vec![RegionSpec { device: Some(self.clone()), ..host }]) }.unwrap();
+        unsafe { node.engine.registrar.register(vec![RegionSpec { device: Some(self.clone()), ..host }]) }
+            .unwrap();
     }
 }
 

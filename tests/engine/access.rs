@@ -42,12 +42,12 @@ fn hello(identity: u32, channel: u32) -> Value {
 }
 
 fn same_host_socket(node: &Node) -> std::io::Result<UnixStream> {
-    let identity = node.engine.describe_segment(0, false).unwrap().metadata.identity().unwrap();
+    let identity = node.engine.peers.describe_segment(0, false).unwrap().metadata.identity().unwrap();
     UnixStream::connect_addr(&SocketAddr::from_abstract_name(format!("weir-{identity}"))?)
 }
 
 pub fn data_port(node: &Node) -> u16 {
-    node.engine.describe_segment(0, false).unwrap().metadata.tcp_data_port
+    node.engine.peers.describe_segment(0, false).unwrap().metadata.tcp_data_port
 }
 
 fn assert_every_port_refuses(node: &mut Node, words: &str) {
@@ -133,7 +133,7 @@ fn a_listener_that_echoes_the_proof_is_told_nothing() {
         let _ = socket.shutdown(Shutdown::Write);
         rest(socket)
     });
-    assert!(node.engine.probe(&name).unwrap_err().message().contains("does not hold the key"));
+    assert!(node.engine.peers.probe(&name).unwrap_err().message().contains("does not hold the key"));
     assert_eq!(echo.join().unwrap(), b"");
 }
 
@@ -148,7 +148,7 @@ fn a_proof_cannot_be_passed_on_to_another_engine() {
             let _ = copy(&mut &far, &mut &near);
         });
     });
-    let why = caller.engine.probe(&name).unwrap_err();
+    let why = caller.engine.peers.probe(&name).unwrap_err();
     assert!(why.kind() == ErrorKind::Denied && why.message().contains("passed the connection on"), "{why}");
 }
 
@@ -183,7 +183,7 @@ fn a_peer_with_all_its_streams_leaves_room_for_its_neighbours() {
 fn a_peer_with_a_full_inbox_leaves_room_for_its_neighbours() {
     let (node, hog, neighbour) = (tcp(vec![0]), tcp(vec![0]), tcp(vec![0]));
     let notify = |from: &Node| {
-        from.engine.notify_by_name(node.engine.name(), Notice { name: vec![], text: vec![0; 1 << 20] })
+        from.engine.peers.notify_by_name(node.engine.name(), Notice { name: vec![], text: vec![0; 1 << 20] })
     };
     (0..64).for_each(|_| notify(&hog).unwrap());
     assert_eq!(notify(&hog).unwrap_err().kind(), ErrorKind::Limit);
@@ -203,7 +203,7 @@ fn an_address_with_large_unfinished_requests_leaves_room_for_others() {
     let unfinished: Vec<_> = (0..3).map(begin).collect();
     eventually("the third to be refused", || node.counter("access.refusals") == 1);
     let other = tcp(vec![0]);
-    assert_eq!(other.engine.probe(&node.engine.name().replace("127.0.0.1", "[::1]")), Ok(()));
+    assert_eq!(other.engine.peers.probe(&node.engine.name().replace("127.0.0.1", "[::1]")), Ok(()));
     drop(unfinished);
-    eventually("room for a request", || other.engine.probe(node.engine.name()).is_ok());
+    eventually("room for a request", || other.engine.peers.probe(node.engine.name()).is_ok());
 }

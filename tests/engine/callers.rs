@@ -123,7 +123,7 @@ fn a_peer_that_was_called_shows_how_it_went() {
 fn an_idle_stock_peer_is_left_out_until_it_is_used_again() {
     let node = tcp(vec![0]);
     let (metrics, now) = (node.engine.counters().metrics(), Instant::now());
-    let stock = metrics.peer("stock").contact(Tie::Descriptor);
+    let stock = metrics.peer("stock").contact(Tie::Metadata);
     comes_to(&node, "stock", "idle");
     assert!(metrics.peers(now + 2 * GONE_PEERS_STAY).is_empty());
     stock.meters.on(Some(LinkKind::MooncakeTcp)).count_completed(1);

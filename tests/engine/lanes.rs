@@ -107,7 +107,7 @@ fn a_large_batch_takes_every_lane_and_outlives_the_loss_of_each() {
     assert_eq!(initiator.finish(read), Ok(()));
     drop(gates);
     assert!(initiator.memory() == pattern(1, BYTES) && target.memory() == pattern(1, BYTES));
-    initiator.engine.remove_segment(&relay.name).unwrap();
+    initiator.engine.peers.remove_segment(&relay.name).unwrap();
     assert_eq!(initiator.counter("stream.connections") + initiator.counter("stream.credits_in_use"), 0);
 }
 
@@ -126,7 +126,7 @@ fn a_transfer_and_its_descriptors_count_once_however_they_are_cut() {
     assert_eq!(initiator.transfer(name, Op::Read, &initiator.blocks(&target, BYTES / 2)), Ok(()));
     assert_eq!(counts(), [transfers + 1, descriptors + 2, BYTES as u64, 0]);
 
-    target.engine.unregister(&[target.address]).unwrap();
+    target.engine.registrar.unregister(&[target.address]).unwrap();
     initiator.transfer(name, Op::Read, &initiator.blocks(&target, BYTES / 2)).unwrap_err();
     assert_eq!(counts(), [transfers + 1, descriptors + 2, BYTES as u64, 2]);
 }
@@ -142,13 +142,15 @@ fn a_late_part_stays_out_of_memory_that_was_registered_again() {
         let gate = lanes[stalls.next().unwrap() % lanes.len()].gate.lock();
         let served = target.counter("tcp.served_bytes");
         let write = initiator.start(&relay.name, Op::Write, &initiator.blocks(&target, BLOCK));
-        let _ = initiator.engine.wait(write, Some(std::time::Duration::from_millis(200)));
+        let _ = initiator.engine.batches.wait(write, Some(std::time::Duration::from_millis(200)));
         let has_begun = target.counter("tcp.served_bytes") > served;
-        target.engine.unregister(&[target.address]).unwrap();
+        target.engine.registrar.unregister(&[target.address]).unwrap();
         target.memory().fill(0xee);
         // SAFETY: as in `Node::new`.
-        unsafe { target.engine.register(vec![RegionSpec::host(target.address, BYTES as u64, "*", true)]) }
-            .unwrap();
+        unsafe {
+            target.engine.registrar.register(vec![RegionSpec::host(target.address, BYTES as u64, "*", true)])
+        }
+        .unwrap();
         drop(gate);
         let result = initiator.finish(write);
         if has_begun {
@@ -171,7 +173,7 @@ fn a_fence_and_a_cancel_stop_every_lane() {
             target.engine.fence(writer.engine.name()).unwrap();
             target.memory().fill(0xee);
         } else {
-            writer.engine.cancel_peer(&name).unwrap();
+            writer.engine.batches.cancel_peer(&name).unwrap();
             assert_eq!(writer.counter("descriptors.waiting"), 0);
         }
         let kind = if is_fence { ErrorKind::PeerLost } else { ErrorKind::Cancelled };

@@ -53,24 +53,24 @@ fn a_source_that_the_kernel_cannot_read_fails_alone() {
 #[test]
 fn a_notice_is_not_given_to_a_later_start_of_its_peer() {
     let (sender, first, other) = (tcp(vec![1; 4096]), tcp(vec![0; 4096]), tcp(vec![0; 4096]));
-    sender.engine.install_tcp();
+    sender.engine.transports.install_tcp();
     let name = first.engine.name().to_owned();
     // The batch stays open for as long as its second peer's device is held.
     let device = Arc::new(Accelerator::holding(vec![0]));
     device.register_with(&other);
     let held = device.memory.lock().unwrap();
     let request = |node: &Node, remote| {
-        let segment = sender.engine.open_segment(node.engine.name()).unwrap();
+        let segment = sender.engine.peers.open_segment(node.engine.name()).unwrap();
         Ok(Request { op: Op::Write, segment, span: Span { local: sender.address, remote, length: 1 } })
     };
-    let batch = sender.engine.allocate_batch(2).unwrap();
+    let batch = sender.engine.batches.allocate_batch(2).unwrap();
     let requests = [request(&first, first.address), request(&other, DEVICE_START)];
     // SAFETY: the local memory is registered.
-    unsafe { sender.engine.submit(batch, requests.into_iter(), Some(Notice::default())) }.unwrap();
-    eventually("the first write", || sender.engine.task_state(batch, 0) != Ok(TaskState::Waiting));
+    unsafe { sender.engine.batches.submit(batch, requests.into_iter(), Some(Notice::default())) }.unwrap();
+    eventually("the first write", || sender.engine.batches.task_state(batch, 0) != Ok(TaskState::Waiting));
     drop(first);
     let second = Engine::create("P2PHANDSHAKE", &name, Settings::from_source(&|_| None).unwrap()).unwrap();
-    sender.engine.reopen_segment(&name).unwrap();
+    sender.engine.peers.reopen_segment(&name).unwrap();
     drop(held);
     assert_eq!(sender.finish(batch).unwrap_err().kind(), ErrorKind::PeerLost);
     assert_eq!((second.name(), second.take_notices()), (&*name, vec![]));

@@ -83,7 +83,7 @@ fn peers_that_never_answered_make_room_for_one_that_does() {
 fn timeout_of(node: &Node, peer: &str, spans: &[Span]) -> String {
     // SAFETY: the local memory is registered.
     let result = unsafe {
-        node.engine.transfer_sync(peer, Op::Read, spans.iter().copied(), Duration::from_millis(100))
+        node.engine.batches.transfer_sync(peer, Op::Read, spans.iter().copied(), Duration::from_millis(100))
     };
     let why = result.unwrap_err();
     assert!(why.kind() == ErrorKind::Timeout && why.message().contains(peer), "{why}");
@@ -112,7 +112,7 @@ fn a_timeout_says_which_peer_which_link_how_far_and_what_for() {
     assert_eq!(of_peer(&reader, &target, "tcp").failures, [("timeout".into(), 4)].into());
     let waiting = || reader.engine.metrics().peers[name].waiting_descriptors;
     assert_eq!(waiting(), 100_000);
-    reader.engine.cancel(hog).unwrap();
+    reader.engine.batches.cancel(hog).unwrap();
     assert_eq!(waiting(), 0);
     drop(held);
     eventually("the credits", || of_peer(&reader, &target, "tcp").credits_in_use == 0);

@@ -51,8 +51,10 @@ impl Node {
             Engine::create("P2PHANDSHAKE", "127.0.0.1", Settings::from_source(&lookup).unwrap()).unwrap();
         let address = memory.as_mut_ptr() as u64;
         // SAFETY: `drop` destroys the engine before the memory goes.
-        unsafe { engine.register(vec![RegionSpec::host(address, memory.len() as u64, "cpu:0", true)]) }
-            .unwrap();
+        unsafe {
+            engine.registrar.register(vec![RegionSpec::host(address, memory.len() as u64, "cpu:0", true)])
+        }
+        .unwrap();
         Self { engine, address, memory }
     }
 
@@ -77,11 +79,11 @@ impl Node {
 
     pub fn start(&self, peer: &str, op: Op, spans: &[Span]) -> u64 {
         // SAFETY: tests keep each local range alive until its batch has ended.
-        unsafe { self.engine.transfer_async(peer, op, spans.iter().copied()) }.unwrap()
+        unsafe { self.engine.batches.transfer_async(peer, op, spans.iter().copied()) }.unwrap()
     }
 
     pub fn finish(&self, batch: u64) -> Result<()> {
-        self.engine.wait(batch, Some(TIMEOUT))
+        self.engine.batches.wait(batch, Some(TIMEOUT))
     }
 
     pub fn transfer(&self, peer: &str, op: Op, spans: &[Span]) -> Result<()> {

@@ -130,10 +130,12 @@ fn a_request_that_names_an_earlier_one_stays_out_of_a_later_registration() {
         reply[24]
     };
     assert_eq!(write(0, b"11111111"), 0);
-    node.engine.unregister(&[address]).unwrap();
+    node.engine.registrar.unregister(&[address]).unwrap();
     // SAFETY: the node destroys its engine before the memory goes.
     unsafe {
-        node.engine.register(vec![weir::internal::memory::RegionSpec::host(address, 8, "cpu:0", true)])
+        node.engine
+            .registrar
+            .register(vec![weir::internal::memory::RegionSpec::host(address, 8, "cpu:0", true)])
     }
     .unwrap();
     assert_eq!((write(0, b"22222222"), &*node.memory()), (3, &b"11111111"[..]));

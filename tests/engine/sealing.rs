@@ -19,7 +19,7 @@ const BYTES: usize = 2048;
 fn through_a_relay(bytes: usize) -> (Node, Node, Arc<Relay>, String) {
     let (writer, target) = (tcp(pattern(1, bytes)), tcp(vec![0; bytes]));
     let (relay, name) = Relay::to(target.engine.name());
-    writer.engine.open_segment(&name).unwrap();
+    writer.engine.peers.open_segment(&name).unwrap();
     (writer, target, relay, name)
 }
 
@@ -27,8 +27,8 @@ fn through_a_relay(bytes: usize) -> (Node, Node, Arc<Relay>, String) {
 fn bytes_that_a_relay_holds_back_do_not_land_after_the_failure() {
     type Ending = fn(&Node, &Relay, &str, u64);
     let endings: [(Ending, _); 3] = [
-        (|writer, _, _, batch| writer.engine.cancel(batch).unwrap(), ErrorKind::Cancelled),
-        (|writer, _, name, _| writer.engine.cancel_peer(name).unwrap(), ErrorKind::Cancelled),
+        (|writer, _, _, batch| writer.engine.batches.cancel(batch).unwrap(), ErrorKind::Cancelled),
+        (|writer, _, name, _| writer.engine.batches.cancel_peer(name).unwrap(), ErrorKind::Cancelled),
         (|_, relay, _, _| relay.play_dead(), ErrorKind::PeerLost),
     ];
     for (end, kind) in endings {
@@ -37,7 +37,10 @@ fn bytes_that_a_relay_holds_back_do_not_land_after_the_failure() {
         let batch = writer.start(&name, Op::Write, &writer.blocks(&target, BYTES));
         eventually("the write to reach the relay", || relay.held.load(SeqCst) > 0);
         end(&writer, &relay, &name, batch);
-        assert!(kind != ErrorKind::Cancelled || writer.engine.batch_state(batch) != Ok(TaskState::Waiting));
+        assert!(
+            kind != ErrorKind::Cancelled
+                || writer.engine.batches.batch_state(batch) != Ok(TaskState::Waiting)
+        );
         assert_eq!(writer.finish(batch).unwrap_err().kind(), kind);
         drop((gate, writer));
         eventually("the target to have read it all", || target.counter("stream.connections") == 0);
@@ -64,9 +67,10 @@ fn end_beside(write: impl FnOnce(&Node, &str, &[Span]) + Send, end: impl FnOnce(
 fn cancelling_a_peer_also_waits_for_the_writes_of_blocking_calls() {
     let write = |writer: &Node, name: &str, spans: &[Span]| {
         // SAFETY: the local memory is registered.
-        unsafe { writer.engine.transfer_sync(name, Op::Write, spans.iter().copied(), TIMEOUT) }.unwrap_err();
+        unsafe { writer.engine.batches.transfer_sync(name, Op::Write, spans.iter().copied(), TIMEOUT) }
+            .unwrap_err();
     };
-    end_beside(write, |writer, name| writer.engine.cancel_peer(name).unwrap());
+    end_beside(write, |writer, name| writer.engine.batches.cancel_peer(name).unwrap());
 }
 
 #[test]
@@ -96,7 +100,7 @@ fn a_target_that_answers_is_not_waited_out() {
         let batch = writer.start(target.engine.name(), Op::Write, &spans);
         eventually("the first bytes", || writer.counter("shm.write_bytes") > before);
         let began = Instant::now();
-        writer.engine.cancel(batch).unwrap();
+        writer.engine.batches.cancel(batch).unwrap();
         began.elapsed() < Duration::from_millis(300)
     };
     assert!((0..20).filter(|&round| is_prompt(round)).nth(9).is_some());
@@ -118,12 +122,12 @@ fn a_link_on_which_no_write_is_ever_in_time_counts_as_silent() {
     let variables = [("WEIR_SAME_HOST", "off"), ("MC_TRANSFER_TIMEOUT", "2")];
     let (writer, mut target) = (Node::new(&variables, pattern(1, BYTES)), tcp(vec![0; BYTES]));
     let (relay, name) = Relay::to(target.engine.name());
-    writer.engine.open_segment(&name).unwrap();
+    writer.engine.peers.open_segment(&name).unwrap();
     let mut gate = relay.gate.lock().unwrap();
     let batch = writer.start(&name, Op::Write, &writer.blocks(&target, BYTES));
     *relay.pause.lock().unwrap() = Duration::from_millis(5);
     for _ in 0..20 {
-        if let Ok(TaskState::Failed(why)) = writer.engine.batch_state(batch) {
+        if let Ok(TaskState::Failed(why)) = writer.engine.batches.batch_state(batch) {
             assert_eq!((why.kind(), &*target.memory()), (ErrorKind::Timeout, &[0; BYTES][..]));
             return;
         }
@@ -146,7 +150,7 @@ fn of_the_chunks_that_wait_for_a_device_only_the_one_that_it_has_begun_lands() {
     let span = Span { local: writer.address, remote: DEVICE_START, length: 3 * CHUNK_BYTES as u64 };
     let batch = writer.start(owner.engine.name(), Op::Write, &[span]);
     eventually("the chunks to queue", || owner.counter("staging.credits_in_use") == 3);
-    writer.engine.cancel(batch).unwrap();
+    writer.engine.batches.cancel(batch).unwrap();
     drop(held);
     eventually("the answers", || writer.counter("stream.credits_in_use") == 0);
     assert!(device.memory.lock().unwrap()[CHUNK_BYTES..].iter().all(|&byte| byte == 0));

@@ -106,7 +106,7 @@ fn nothing_completes_before_its_copy_and_the_link_goes_on_meanwhile() {
             eventually("the next blocks", || scene.owner.counter("staging.bytes") >= 3 << 20);
         }
         let (initiator, _) = scene.ends();
-        let early = initiator.engine.wait(batch, Some(Duration::from_millis(20)));
+        let early = initiator.engine.batches.wait(batch, Some(Duration::from_millis(20)));
         let completed = initiator.counter("descriptors.completed");
         drop(held);
         assert_eq!((early.map_err(|why| why.kind()), completed), (Err(ErrorKind::StillRunning), 0));
@@ -135,14 +135,16 @@ fn a_slow_device_holds_up_no_other_peer() {
 
 #[test]
 fn unregistering_fences_device_copies() {
-    in_every_scene(|scene| scene.check_fence(|_| scene.owner.engine.unregister(&[DEVICE_START]).unwrap()));
+    in_every_scene(|scene| {
+        scene.check_fence(|_| scene.owner.engine.registrar.unregister(&[DEVICE_START]).unwrap())
+    });
 }
 
 #[test]
 fn cancelling_fences_the_initiators_device_copies() {
     in_every_scene(|scene| {
         if scene.initiator != Initiator::Host {
-            scene.check_fence(|batch| scene.owner.engine.cancel(batch).unwrap());
+            scene.check_fence(|batch| scene.owner.engine.batches.cancel(batch).unwrap());
         }
     });
 }

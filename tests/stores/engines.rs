@@ -22,11 +22,11 @@ fn peers_find_each_other_by_any_name() {
         let server = Server::start(kind);
         let (a, b) = (Node::start(&server, "prefill 0 & é?", 1), Node::start(&server, "[decode]:x", 2));
         assert_eq!(b.engine.name(), "[decode]:x");
-        a.engine.open_segment("[decode]:x").unwrap();
+        a.engine.peers.open_segment("[decode]:x").unwrap();
         assert_eq!(a.read("[decode]:x", b.address), Ok(2));
         a.exchange(&b, 3);
         b.exchange(&a, 4);
-        assert_fails(a.engine.open_segment("nobody"), Unreachable, &["mooncake/rpc_meta/nobody"]);
+        assert_fails(a.engine.peers.open_segment("nobody"), Unreachable, &["mooncake/rpc_meta/nobody"]);
     });
 }
 
@@ -93,7 +93,7 @@ fn clusters_share_a_store_under_stocks_keys() {
         }
         assert_eq!(slashed.read("n", red.address), Ok(2));
         assert_eq!(red.read("/rack/7", slashed.address), Ok(3));
-        assert_fails(plain.engine.open_segment("rack/7"), Unreachable, &["MC_METADATA_CLUSTER_ID"]);
+        assert_fails(plain.engine.peers.open_segment("rack/7"), Unreachable, &["MC_METADATA_CLUSTER_ID"]);
     });
 }
 
@@ -154,9 +154,10 @@ fn thousands_of_registrations_cost_few_writes() {
         let began = Instant::now();
         for &start in &starts {
             // SAFETY: `node` is dropped before `memory`.
-            unsafe { node.engine.register(vec![RegionSpec::host(start, 64, "cpu:0", true)]) }.unwrap();
+            unsafe { node.engine.registrar.register(vec![RegionSpec::host(start, 64, "cpu:0", true)]) }
+                .unwrap();
             // As the C faces do for `update_metadata`.
-            node.engine.await_publication();
+            node.engine.publication.await_publication();
         }
         let all: Vec<_> = [node.address].iter().chain(&starts).copied().collect();
         eventually("the last region", || published().as_ref() == Some(&all));
@@ -165,7 +166,7 @@ fn thousands_of_registrations_cost_few_writes() {
         println!("{kind:?}: {count} writes for {REGIONS} regions");
         assert!((2..=allowed.min(REGIONS / 10)).contains(&count), "{count} writes, {allowed} allowed");
 
-        starts.iter().for_each(|&start| node.engine.unregister(&[start]).unwrap());
+        starts.iter().for_each(|&start| node.engine.registrar.unregister(&[start]).unwrap());
         eventually("the regions to go", || published() == Some(vec![node.address]));
     });
 }

@@ -17,14 +17,14 @@ fn a_restart_after_a_crash_keeps_the_name_and_the_ports() {
     for_each(STORES, |kind| {
         let server = Server::start(kind);
         let (peer, crashing) = (Node::start(&server, "peer", 1), Outsider::start(&server));
-        let (segment, ports) = (peer.engine.open_segment(NAME).unwrap(), crashing.records.ports());
+        let (segment, ports) = (peer.engine.peers.open_segment(NAME).unwrap(), crashing.records.ports());
         assert_eq!(peer.read(NAME, crashing.records.address()), Ok(Outsider::SEED));
         drop(crashing);
         assert_eq!(Records::of(&*server.client(), NAME).unwrap().ports(), ports);
 
         let restarted = Node::start(&server, NAME, 2);
         assert_eq!(Records::of(&*server.client(), NAME).unwrap().ports(), ports);
-        assert_eq!(peer.engine.reopen_segment(NAME), Ok(segment));
+        assert_eq!(peer.engine.peers.reopen_segment(NAME), Ok(segment));
         peer.exchange(&restarted, 3);
     });
 }

@@ -49,8 +49,10 @@ impl Node {
         let mut memory = pattern(seed);
         let node = Self { engine, address: memory.as_mut_ptr() as u64, memory };
         // SAFETY: `drop` destroys the engine before the memory goes.
-        unsafe { node.engine.register(vec![RegionSpec::host(node.address, BYTES as u64, "cpu:0", true)]) }?;
-        node.engine.install_tcp();
+        unsafe {
+            node.engine.registrar.register(vec![RegionSpec::host(node.address, BYTES as u64, "cpu:0", true)])
+        }?;
+        node.engine.transports.install_tcp();
         Ok(node)
     }
 
@@ -66,7 +68,7 @@ impl Node {
     fn transfer(&self, peer: &str, op: Op, remote: u64, bytes: &mut [u8]) -> Result<()> {
         let span = Span { local: bytes.as_mut_ptr() as u64, remote, length: bytes.len() as u64 };
         // SAFETY: `bytes` is borrowed for the whole call.
-        unsafe { self.engine.transfer_sync(peer, op, [span].into_iter(), TIMEOUT) }
+        unsafe { self.engine.batches.transfer_sync(peer, op, [span].into_iter(), TIMEOUT) }
     }
 
     /// The seed of the pattern that `peer` has at `address`.

@@ -50,7 +50,7 @@ impl Cluster {
         self.b.exchange(&self.a, 5);
         self.cut();
         self.a.exchange(&self.b, 6);
-        self.a.engine.reopen_segment("b").unwrap();
+        self.a.engine.peers.reopen_segment("b").unwrap();
         self.a.exchange(&self.b, 7);
     }
 
@@ -71,13 +71,13 @@ fn a_store_that_is_killed_and_comes_back_empty() {
         cluster.assert_peers_go_on();
         let (Cluster { a, stranger, server, .. }, port) = (&cluster, cluster.server.port.to_string());
         let words = ["metadata store", &port, "nothing listens"];
-        assert_fails(a.engine.open_segment("stranger"), Store, &words);
+        assert_fails(a.engine.peers.open_segment("stranger"), Store, &words);
         assert_fails(a.read("stranger", stranger.address), Store, &words);
         assert_fails(Node::create(&server.connection(), "late", 1, &[]).map(drop), Store, &words);
 
         let extra = Vec::leak(vec![0u8; 64]).as_mut_ptr() as u64;
         // SAFETY: the memory is never freed.
-        unsafe { a.engine.register(vec![RegionSpec::host(extra, 64, "cpu:0", true)]) }.unwrap();
+        unsafe { a.engine.registrar.register(vec![RegionSpec::host(extra, 64, "cpu:0", true)]) }.unwrap();
         cluster.server.restart();
         cluster.assert_recovers();
         eventually("the region from the outage", || {
@@ -104,7 +104,7 @@ fn a_store_that_is_silent() {
                 assert_fails(Node::create(&server.connection(), "late", 1, &[]).map(drop), Store, &words)
             });
             let a = &cluster.a;
-            scope.spawn(move || assert_fails(a.engine.open_segment("stranger"), Store, &words));
+            scope.spawn(move || assert_fails(a.engine.peers.open_segment("stranger"), Store, &words));
             cluster.assert_peers_go_on();
         });
         server.process().thaw();
@@ -120,7 +120,7 @@ fn a_store_that_answers_nonsense() {
         cluster.server.kill();
         for reply in NONSENSE {
             let _stand_in = StandIn::answering(cluster.server.port, reply);
-            assert_fails(cluster.a.engine.open_segment("stranger"), Store, &["metadata store"]);
+            assert_fails(cluster.a.engine.peers.open_segment("stranger"), Store, &["metadata store"]);
             assert_fails(Node::create(&cluster.server.connection(), "late", 1, &[]).map(drop), Store, &[]);
             cluster.a.exchange(&cluster.b, 11);
         }
@@ -158,13 +158,13 @@ fn a_store_that_holds_nonsense() {
         let stock = format!(r#"{{"ip_or_host_name":"127.0.0.1","rpc_port":{}}}"#, reserve_port());
         for value in values {
             replace(&meta, value);
-            assert_fails(cluster.a.engine.open_segment("ghost"), Store, &["metadata store"]);
+            assert_fails(cluster.a.engine.peers.open_segment("ghost"), Store, &["metadata store"]);
             replace(&meta, stock.as_bytes());
             replace(&descriptor, value);
-            assert_fails(cluster.a.engine.open_segment("ghost"), Store, &[&descriptor]);
+            assert_fails(cluster.a.engine.peers.open_segment("ghost"), Store, &[&descriptor]);
         }
         client.delete(&descriptor).unwrap();
-        assert_fails(cluster.a.engine.open_segment("ghost"), Unreachable, &[&descriptor]);
+        assert_fails(cluster.a.engine.peers.open_segment("ghost"), Unreachable, &[&descriptor]);
         // Nonsense holds no name.
         replace(&meta, values[0]);
         cluster.a.exchange(&Node::start(&cluster.server, "ghost", 1), 12);

@@ -30,7 +30,7 @@ pub enum Tie {
     /// It ends when the peer does.
     Connection,
     /// Only the metadata of a stock peer, which outlasts it.
-    Descriptor,
+    Metadata,
 }
 
 pub struct Life {

@@ -24,7 +24,12 @@ fn status_of(state: TaskState) -> transfer_status_t {
 /// The twin of allocateBatchID.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_allocate_batch_id(engine: transfer_engine_t, batch_size: usize) -> batch_id_t {
-    with_engine("allocateBatchID", engine, |_| INVALID_BATCH, |engine| engine.allocate_batch(batch_size))
+    with_engine(
+        "allocateBatchID",
+        engine,
+        |_| INVALID_BATCH,
+        |engine| engine.batches.allocate_batch(batch_size),
+    )
 }
 
 /// The twin of submitTransfer.
@@ -37,7 +42,7 @@ pub unsafe extern "C" fn weir_submit_transfer(
 ) -> c_int {
     // SAFETY: the contract in `ffi`.
     status("submitTransfer", engine, positive, |engine| unsafe {
-        engine.submit(batch_id, array(entries, count, "entries")?.iter().map(request), None)
+        engine.batches.submit(batch_id, array(entries, count, "entries")?.iter().map(request), None)
     })
 }
 
@@ -52,7 +57,7 @@ pub unsafe extern "C" fn weir_submit_transfer_with_notify(
 ) -> c_int {
     // SAFETY: the contract in `ffi`.
     status("submitTransferWithNotify", engine, positive, |engine| unsafe {
-        engine.submit(
+        engine.batches.submit(
             batch_id,
             array(entries, count, "entries")?.iter().map(request),
             Some(notice(notify_msg)?),
@@ -80,7 +85,7 @@ pub unsafe extern "C" fn weir_get_transfer_status(
 /// The twin of freeBatchID.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_free_batch_id(engine: transfer_engine_t, batch_id: batch_id_t) -> c_int {
-    status("freeBatchID", engine, positive, |engine| engine.free_batch(batch_id))
+    status("freeBatchID", engine, positive, |engine| engine.batches.free_batch(batch_id))
 }
 
 /// As getTransferStatus, for all of a batch: STATUS_WAITING until every task is final, even if one has
@@ -93,7 +98,7 @@ pub unsafe extern "C" fn weir_batch_status(
 ) -> c_int {
     with_engine("weir_batch_status", engine, negative, |engine| {
         // SAFETY: the contract in `ffi`.
-        unsafe { output(status, "status") }?.write(status_of(engine.batch_state(batch_id)?));
+        unsafe { output(status, "status") }?.write(status_of(engine.batches.batch_state(batch_id)?));
         Ok(0)
     })
 }

@@ -33,7 +33,7 @@ pub extern "C" fn weir_create_transfer_engine(
                 (text(&metadata_conn_string, "the metadata string")?, text(&local_server_name, "the name")?);
             let engine = Engine::create(metadata, name, Settings::from_environment()?)?;
             if auto_discover != 0 {
-                engine.install_best().inspect_err(|_| engine.destroy())?;
+                engine.transports.install_best().inspect_err(|_| engine.destroy())?;
             }
             Ok(handles::insert(engine))
         },
@@ -88,11 +88,11 @@ pub unsafe extern "C" fn weir_install_transport(
                 json.map_or(Ok(Topology::default()), |json| Topology::parse(text(&json, "the topology")?))?;
             let token = match text(&proto, "the protocol")?.trim().to_ascii_lowercase().as_str() {
                 "tcp" => {
-                    engine.install_tcp();
+                    engine.transports.install_tcp();
                     &TOKENS[0]
                 }
-                "rdma" => engine.install_rdma(topology).map(|()| &TOKENS[1])?,
-                "ascend" => engine.install_best().map(|()| &TOKENS[2])?,
+                "rdma" => engine.transports.install_rdma(topology).map(|()| &TOKENS[1])?,
+                "ascend" => engine.transports.install_best().map(|()| &TOKENS[2])?,
                 other => {
                     return Err(error!(
                         Unsupported,

@@ -67,7 +67,7 @@ pub unsafe extern "C" fn weir_describe_segment(
     boundary("weir_describe_segment", negative, || {
         // SAFETY: the contract in `ffi`.
         let answer = unsafe { output(segment, "segment") }?.write(null_mut());
-        let description = handles::get(engine)?.describe_segment(narrow(segment_id), afresh)?;
+        let description = handles::get(engine)?.peers.describe_segment(narrow(segment_id), afresh)?;
         if description.version != known_version {
             let (metadata, mut arena) = (&description.metadata, Arena::default());
             let convert = |buffer: &Buffer| weir_buffer_t {
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn weir_segment_name(
 ) -> c_int {
     // SAFETY: the contract in `ffi`.
     status("weir_segment_name", engine, negative, |engine| unsafe {
-        copy_text(&engine.segment_name(narrow(segment_id))?, buf_out, buf_len)
+        copy_text(&engine.peers.segment_name(narrow(segment_id))?, buf_out, buf_len)
     })
 }
 
@@ -108,21 +108,23 @@ pub unsafe extern "C" fn weir_segment_name(
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_check_overlap(engine: transfer_engine_t, addr: *const c_void, length: usize) -> c_int {
     with_engine("weir_check_overlap", engine, negative, |engine| {
-        Ok(if engine.overlaps(addr as u64, length as u64) { WEIR_ERR_OVERLAP } else { 0 })
+        Ok(if engine.registrar.overlaps(addr as u64, length as u64) { WEIR_ERR_OVERLAP } else { 0 })
     })
 }
 
 /// Gives 0 if the engine of that name answers now. A frozen one takes MC_TRANSFER_TIMEOUT to fail.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_probe(engine: transfer_engine_t, remote_engine: FfiStr<'_>) -> c_int {
-    status("weir_probe", engine, negative, |engine| engine.probe(text(&remote_engine, "remote_engine")?))
+    status("weir_probe", engine, negative, |engine| {
+        engine.peers.probe(text(&remote_engine, "remote_engine")?)
+    })
 }
 
 /// Writes this engine's address and descriptor to the metadata store, and fails if that does not take
 /// them. With P2PHANDSHAKE there is nothing to do.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_republish(engine: transfer_engine_t) -> c_int {
-    status("weir_republish", engine, negative, |engine| engine.publish_now())
+    status("weir_republish", engine, negative, |engine| engine.publication.publish_now())
 }
 
 /// For a peer's name, as removeLocalSegment: its records in the store are its own, and stay. For this
@@ -130,6 +132,6 @@ pub extern "C" fn weir_republish(engine: transfer_engine_t) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_remove_descriptor(engine: transfer_engine_t, segment_name: FfiStr<'_>) -> c_int {
     status("weir_remove_descriptor", engine, negative, |engine| {
-        engine.remove_descriptor(text(&segment_name, "the segment name")?)
+        engine.remove_metadata(text(&segment_name, "the segment name")?)
     })
 }

@@ -53,7 +53,7 @@ pub unsafe extern "C" fn weir_gen_notify_in_engine(
     status("genNotifyInEngine", engine, codes::notice, |engine| {
         // SAFETY: the contract in `ffi`.
         let notice = unsafe { notice(notify_msg) }?;
-        engine.notify(i32::try_from(target_id).unwrap_or(-1), notice)
+        engine.peers.notify(i32::try_from(target_id).unwrap_or(-1), notice)
     })
 }
 
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn weir_notify(
 ) -> c_int {
     // SAFETY: the contract in `ffi`.
     status("weir_notify", engine, negative, |engine| unsafe {
-        engine.notify_by_name(text(&remote_engine, "remote_engine")?, counted_notice(notice)?)
+        engine.peers.notify_by_name(text(&remote_engine, "remote_engine")?, counted_notice(notice)?)
     })
 }
 
@@ -109,7 +109,7 @@ pub unsafe extern "C" fn weir_submit_with_notice(
     // SAFETY: the contract in `ffi`.
     status("weir_submit_with_notice", engine, negative, |engine| unsafe {
         let requests = array(entries, count, "entries")?.iter().map(request);
-        engine.submit(batch_id, requests, Some(counted_notice(notice)?))
+        engine.batches.submit(batch_id, requests, Some(counted_notice(notice)?))
     })
 }
 

@@ -24,9 +24,9 @@ unsafe fn register(
         RegionSpec::host(buffer.addr as u64, buffer.length as u64, location, remote_accessible)
     };
     // SAFETY: the C caller lends the memory until it unregisters it.
-    unsafe { engine.register(buffers.iter().map(spec)) }?;
+    unsafe { engine.registrar.register(buffers.iter().map(spec)) }?;
     if publish && remote_accessible {
-        engine.await_publication();
+        engine.publication.await_publication();
     }
     Ok(())
 }
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn weir_register_local_memory(
 /// The twin of unregisterLocalMemory.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_unregister_local_memory(engine: transfer_engine_t, addr: *mut c_void) -> c_int {
-    status("unregisterLocalMemory", engine, negative, |engine| engine.unregister(&[addr as u64]))
+    status("unregisterLocalMemory", engine, negative, |engine| engine.registrar.unregister(&[addr as u64]))
 }
 
 /// The twin of registerLocalMemoryBatch.
@@ -107,6 +107,6 @@ pub unsafe extern "C" fn weir_unregister_local_memory_batch(
     status("unregisterLocalMemoryBatch", engine, negative, |engine| {
         const { assert!(size_of::<*mut c_void>() == size_of::<u64>()) };
         // SAFETY: the contract in `ffi`, and a pointer can be read as a number of its size.
-        engine.unregister(unsafe { array(addr_list.cast::<u64>(), addr_len, "addr_list") }?)
+        engine.registrar.unregister(unsafe { array(addr_list.cast::<u64>(), addr_len, "addr_list") }?)
     })
 }

@@ -14,7 +14,7 @@ const NAME: &str = "the segment name";
 /// The twin of openSegment.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_open_segment(engine: transfer_engine_t, segment_name: FfiStr<'_>) -> segment_id_t {
-    with_engine("openSegment", engine, |_| -1, |engine| engine.open_segment(text(&segment_name, NAME)?))
+    with_engine("openSegment", engine, |_| -1, |engine| engine.peers.open_segment(text(&segment_name, NAME)?))
 }
 
 /// The twin of openSegmentNoCache.
@@ -27,7 +27,7 @@ pub extern "C" fn weir_open_segment_no_cache(
         "openSegmentNoCache",
         engine,
         |_| -1,
-        |engine| engine.reopen_segment(text(&segment_name, NAME)?),
+        |engine| engine.peers.reopen_segment(text(&segment_name, NAME)?),
     )
 }
 
@@ -41,13 +41,15 @@ pub extern "C" fn weir_close_segment(engine: transfer_engine_t, segment_id: segm
 /// The twin of removeLocalSegment.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_remove_local_segment(engine: transfer_engine_t, segment_name: FfiStr<'_>) -> c_int {
-    status("removeLocalSegment", engine, negative, |engine| engine.remove_segment(text(&segment_name, NAME)?))
+    status("removeLocalSegment", engine, negative, |engine| {
+        engine.peers.remove_segment(text(&segment_name, NAME)?)
+    })
 }
 
 /// The twin of syncSegmentCache.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_sync_segment_cache(engine: transfer_engine_t) -> c_int {
-    status("syncSegmentCache", engine, negative, |engine| engine.sync_segments())
+    status("syncSegmentCache", engine, negative, |engine| engine.peers.sync_segments())
 }
 
 /// The twin of warmupEfaSegment.

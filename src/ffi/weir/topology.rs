@@ -102,7 +102,9 @@ pub unsafe extern "C" fn weir_parse_topology(json: FfiStr<'_>, topology: *mut *m
 /// and MC_CUSTOM_TOPO_JSON apply as they do to createTransferEngine's auto_discover.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_auto_install(engine: transfer_engine_t, nic_names: FfiStr<'_>) -> c_int {
-    status("weir_auto_install", engine, negative, |engine| engine.install_best_among(&names(&nic_names)?))
+    status("weir_auto_install", engine, negative, |engine| {
+        engine.transports.install_best_among(&names(&nic_names)?)
+    })
 }
 
 /// Says what the engine has installed, for weir_free.
@@ -114,7 +116,7 @@ pub unsafe extern "C" fn weir_describe_engine(
     boundary("weir_describe_engine", negative, || {
         // SAFETY: the contract in `ffi`.
         let answer = unsafe { output(info, "info") }?.write(null_mut());
-        let (overview, mut arena) = (handles::get(engine)?.overview(), Arena::default());
+        let (overview, mut arena) = (handles::get(engine)?.transports.overview(), Arena::default());
         let head = weir_engine_info_t {
             rpc_port: overview.rpc_port,
             has_tcp: overview.has_tcp,

@@ -48,7 +48,7 @@ pub unsafe extern "C" fn weir_transfer_sync(
         }
         let (peer, timeout) = (text(&remote_engine, PEER)?, Duration::from_millis(timeout_ms as u64));
         // SAFETY: the contract in `ffi`.
-        unsafe { engine.transfer_sync(peer, arguments::op(op)?, spans(descs, count)?, timeout) }
+        unsafe { engine.batches.transfer_sync(peer, arguments::op(op)?, spans(descs, count)?, timeout) }
     })
 }
 
@@ -66,7 +66,7 @@ pub unsafe extern "C" fn weir_transfer_async(
     // SAFETY: the contract in `ffi`.
     boundary("weir_transfer_async", negative, || unsafe {
         let batch = output(batch_id, "batch_id")?.write(INVALID_BATCH);
-        *batch = handles::get(engine)?.transfer_async(
+        *batch = handles::get(engine)?.batches.transfer_async(
             text(&remote_engine, PEER)?,
             arguments::op(op)?,
             spans(descs, count)?,
@@ -80,18 +80,20 @@ pub unsafe extern "C" fn weir_transfer_async(
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_wait(engine: transfer_engine_t, batch_id: batch_id_t, timeout_ms: i32) -> c_int {
     let limit = u64::try_from(timeout_ms).ok().map(Duration::from_millis);
-    status("weir_wait", engine, negative, |engine| engine.wait(batch_id, limit))
+    status("weir_wait", engine, negative, |engine| engine.batches.wait(batch_id, limit))
 }
 
 /// Fails a batch's unfinished tasks, and returns within 1 s even if the peer is frozen. On return Weir is done
 /// with their local memory. A cancelled write may have landed in part, but at a Weir peer no more of it lands.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_cancel(engine: transfer_engine_t, batch_id: batch_id_t) -> c_int {
-    status("weir_cancel", engine, negative, |engine| engine.cancel(batch_id))
+    status("weir_cancel", engine, negative, |engine| engine.batches.cancel(batch_id))
 }
 
 /// As weir_cancel, for the tasks of every batch that go to one peer. Later transfers work as usual.
 #[unsafe(no_mangle)]
 pub extern "C" fn weir_cancel_peer(engine: transfer_engine_t, remote_engine: FfiStr<'_>) -> c_int {
-    status("weir_cancel_peer", engine, negative, |engine| engine.cancel_peer(text(&remote_engine, PEER)?))
+    status("weir_cancel_peer", engine, negative, |engine| {
+        engine.batches.cancel_peer(text(&remote_engine, PEER)?)
+    })
 }

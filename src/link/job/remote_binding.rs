@@ -1,7 +1,7 @@
 //! Which of the target's registrations a job means, for links on which the target cannot check that.
 //!
 //! A job that has moved bytes in a region meant that region. If the peer has since registered the
-//! address again, the rest of the job must not follow it there, on any lane. So the pieces of a job
+//! address again, the rest of the job must not follow it there, on any path. So the pieces of a job
 //! share one record, and each burst claims its regions before it is posted.
 
 use std::collections::BTreeMap;

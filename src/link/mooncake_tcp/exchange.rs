@@ -7,9 +7,11 @@ use std::time::Instant;
 use super::Dialect;
 use crate::base::counters::Counters;
 use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::metrics::LinkKind;
 use crate::base::sys;
 use crate::flow::{Burst, Cut, Flow, Outcome, PathId, Slice};
-use crate::link::job::{Job, LinkKind, Selection, locally_unregistered, refusal, unmapped};
+use crate::link::failures::{locally_unregistered, refusal, unmapped};
+use crate::link::job::{Job, Selection};
 use crate::link::pipe::loading::Loading;
 use crate::link::pipe::{self, poller::Connection};
 use crate::link::remote::RemoteMap;
@@ -196,7 +198,7 @@ impl Connection<Exchange> {
             // The metadata is out of date, and each further request there would cost a connection.
             let (job, slice) = (&flow.job(&state.awaited[0]).job, state.awaited[0].slices()[place]);
             let (batch, address) = (job.batch, request(job, slice, state.dialect).address);
-            remote.fail_region_at(address, flow, state.path, batch, &refusal(Verdict::NotRegistered));
+            flow.fail_region_at(remote, address, state.path, batch, &refusal(Verdict::NotRegistered));
         }
         // Only a close by the target shows that nothing more of these writes will land.
         let target_closed = why.kind() == ErrorKind::PeerLost && unmapped_burst.is_none();

@@ -13,17 +13,19 @@ use super::Dialect;
 use super::exchange::Exchange;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::base::promise::Promise;
+use crate::base::metrics::LinkKind;
 use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
 use crate::directory::{Found, socket_error};
 use crate::flow::{Cut, DEADLINE_TICK, Flow, Gauges, PathId, Turn};
-use crate::link::job::{Job, LinkKind, Selection, no_progress};
+use crate::link::failures::no_progress;
+use crate::link::job::{Job, Selection};
+use crate::link::machine::{Carrier, Pace, StateMachine};
+use crate::link::path::{Listener, PathEvent};
 use crate::link::pipe::poller::Poller;
 use crate::link::pipe::{self, LIMITS, TURN_BURSTS};
 use crate::link::remote::RemoteMap;
 use crate::link::tcp::TcpPipe;
-use crate::link::worker::{Carrier, Pace, StateMachine};
 use crate::memory::Staging;
 
 /// After this many broken connections with no answer between them, the peer's work fails.
@@ -49,9 +51,8 @@ struct Target {
     address: SocketAddr,
     dialect: Dialect,
     remote: RemoteMap,
-    /// Asks the peer's session for fresh metadata.
-    alarm: Promise<Error>,
-    /// A connection broke, so nothing is sent until that metadata has come.
+    listener: Listener,
+    /// A connection broke, so nothing is sent until the path is attached again.
     stale: bool,
     breaks: u32,
     connections: Vec<u64>,
@@ -82,36 +83,19 @@ impl Initiator {
         address: SocketAddr,
         dialect: Dialect,
         found: &Found,
-        alarm: &Promise<Error>,
+        listener: Listener,
     ) {
         let (breaks, connections, closes_itself) = self
             .targets
             .remove(&path)
             .map(|old| (old.breaks, old.connections, old.closes_itself))
             .unwrap_or_default();
-        let (remote, alarm) = (RemoteMap::new(found, None), alarm.clone());
+        let remote = RemoteMap::new(found, None);
         self.targets.insert(
             path,
-            Target { address, dialect, remote, alarm, stale: false, breaks, connections, closes_itself },
+            Target { address, dialect, remote, listener, stale: false, breaks, connections, closes_itself },
         );
         self.flow.release(path);
-        self.tend(path);
-    }
-
-    /// From now on ranges are checked against this metadata, if it is the newer one.
-    pub fn refresh(&mut self, path: PathId, found: &Found) {
-        if let Some(target) =
-            self.targets.get_mut(&path).filter(|target| target.remote.asked_at < found.asked_at)
-        {
-            target.remote = RemoteMap::new(found, None);
-        }
-    }
-
-    /// Fails the path's work and closes its connections.
-    pub fn detach(&mut self, now: Instant, path: PathId, why: &Error) {
-        self.flow.visit(path, |job| job.fail(why, |_, _| true));
-        self.close_all(now, path, why);
-        self.targets.remove(&path);
         self.tend(path);
     }
 
@@ -161,11 +145,14 @@ impl Initiator {
         };
         let (connection, target) =
             (self.poller.wake(now, id).expect("the connection was just found"), &self.targets[&path]);
-        let burst = self.flow.cut(now, turn, |job, slice| match target.remote.place(job, slice) {
+        let burst = self.flow.cut(now, turn, |job, slice| match job.place(&target.remote, slice) {
             Ok((_, slice)) => connection.offer(job, slice),
             Err(cut) => {
                 if matches!(cut, Cut::Hold) {
-                    target.alarm.set(error!(Stale, "a remote range is not in its descriptor"));
+                    target.listener.tell(PathEvent::NeedsMetadata(error!(
+                        Stale,
+                        "a remote range is not in its descriptor"
+                    )));
                 }
                 cut
             }
@@ -231,7 +218,7 @@ impl Initiator {
     fn ask_again(&mut self, path: PathId, why: &Error) {
         let target = self.targets.get_mut(&path).expect("the path has a target");
         target.stale = true;
-        target.alarm.set(why.clone());
+        target.listener.tell(PathEvent::Closed(why.clone()));
     }
 
     fn note_break(&mut self, now: Instant, path: PathId, why: &Error) {
@@ -318,5 +305,21 @@ impl StateMachine for Initiator {
 impl Carrier for Initiator {
     fn flow(&mut self) -> &mut Flow<Job> {
         &mut self.flow
+    }
+
+    fn refresh(&mut self, _: Instant, path: PathId, found: &Arc<Found>) {
+        if let Some(target) =
+            self.targets.get_mut(&path).filter(|target| target.remote.asked_at < found.asked_at)
+        {
+            target.remote = RemoteMap::new(found, None);
+        }
+    }
+
+    /// Fails the path's work and closes its connections.
+    fn detach(&mut self, now: Instant, path: PathId, why: &Error) {
+        self.flow.visit(path, |job| job.fail(why, |_, _| true));
+        self.close_all(now, path, why);
+        self.targets.remove(&path);
+        self.tend(path);
     }
 }

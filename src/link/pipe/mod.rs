@@ -7,11 +7,13 @@ mod withdrawal;
 
 use std::io;
 use std::os::fd::RawFd;
-use std::time::Duration;
+use std::task::Waker;
+use std::time::{Duration, Instant};
 
 pub use withdrawal::{abandon, discard_unwanted};
 
 use crate::base::metrics::LinkKind;
+use crate::base::sys;
 use crate::flow::Limits;
 use crate::memory::BLOCK_BYTES;
 
@@ -56,6 +58,19 @@ pub trait Pipe: Send {
     fn nic(&self) -> Option<&str> {
         None
     }
+
+    /// The clock of its connection. A simulated pipe keeps its own time.
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    /// Sends the answer to a hello, ahead of all frames. Gives how many bytes were taken.
+    fn send_greeting(&self, bytes: &[u8]) -> io::Result<usize> {
+        sys::send(self.fd(), bytes, None)
+    }
+
+    /// One that has no event fds calls `waker` instead.
+    fn wake_with(&mut self, _waker: &Waker) {}
 
     /// With nothing queued.
     fn round_trip(&self) -> Duration {

@@ -13,8 +13,8 @@ use super::Pipe;
 use super::channel::Channel;
 use crate::base::counters::{Counter, Counters, Held};
 use crate::flow::DEADLINE_TICK;
+use crate::link::machine::{LINGER, Pace};
 use crate::link::wake_ups::WakeUps;
-use crate::link::worker::{LINGER, Pace};
 use crate::memory::Staging;
 
 /// That one turn serves, which bounds how long the lock is held however many peers are busy.
@@ -65,12 +65,18 @@ impl<S> Poller<S> {
         vec![self.poll.as_raw_fd(), self.wake_ups.fd()]
     }
 
+    #[cfg(test)]
+    pub fn is_woken(&self) -> bool {
+        self.wake_ups.is_woken()
+    }
+
     pub fn add(&mut self, now: Instant, id: u64, pipe: Box<dyn Pipe>, state: S) -> io::Result<()> {
         let interest = Interest::READABLE | Interest::WRITABLE;
         for fd in pipe.event_fds() {
             self.poll.registry().register(&mut SourceFd(&fd), Token(id as usize), interest)?;
         }
-        let channel = Channel::new(pipe, self.wake_ups.staging_handle(id));
+        let mut channel = Channel::new(pipe, self.wake_ups.staging_handle(id));
+        channel.pipe.wake_with(&channel.staging_handle.waker);
         let counted = self.counters.hold(Counter::StreamConnections);
         self.connections
             .insert(id, Connection { channel, state, moved_at: None, served: false, _counted: counted });
@@ -150,7 +156,7 @@ impl<S> Poller<S> {
             let served = std::mem::take(&mut connection.served);
             if connection.channel.end_turn() {
                 // The turn may have been long, and lingering counts from its end.
-                connection.moved_at = Some(Instant::now());
+                connection.moved_at = Some(connection.channel.pipe.now());
                 pace = Pace::Moved;
                 self.holding.remove(id);
             } else if served

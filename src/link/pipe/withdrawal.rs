@@ -3,7 +3,8 @@
 use super::channel::Channel;
 use crate::base::error::Error;
 use crate::flow::{Burst, Flow, Outcome, PathId};
-use crate::link::job::{Job, Selection, locally_unregistered};
+use crate::link::failures::locally_unregistered;
+use crate::link::job::{Job, Selection};
 use crate::memory::Chunk;
 
 /// Turns the incoming payload of `burst` away from descriptors that have ended, and from closed regions.

@@ -1,4 +1,4 @@
-//! Pinned blocks for local memory that has no key: unregistered buffers and staged device memory.
+//! Registered blocks for local memory that has no key: unregistered buffers and staged device memory.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -20,13 +20,13 @@ pub struct Block {
 }
 
 enum Memory {
-    // The pin comes first, so that the NIC lets go before the memory is freed.
+    // The memory region comes first, so that the NIC lets go before the memory is freed.
     Host {
-        _pin: Box<dyn MemoryRegion>,
+        _mr: Box<dyn MemoryRegion>,
         bytes: Vec<u8>,
     },
-    /// Pinned for the device too, so its bytes are copied only once.
-    Staging(Stage),
+    /// Pinned for the device too, so its bytes are copied only once. The chunk has it while they are.
+    Staging(Option<Stage>),
 }
 
 pub struct BouncePool {
@@ -50,13 +50,13 @@ impl Block {
     }
 
     /// Only while no work request that names the block is out. The NIC meanwhile works on other chains.
-    pub fn copy(&mut self, chunk: &mut Chunk, direction: Direction) -> Result<()> {
+    pub fn poll_copy(&mut self, chunk: &mut Chunk, direction: Direction) -> Poll<Result<()>> {
         match &mut self.memory {
-            Memory::Staging(stage) => return chunk.copy_through(stage, direction),
+            Memory::Staging(stage) => return chunk.poll_through(stage),
             Memory::Host { bytes, .. } if direction == Direction::ToDevice => chunk.fill(bytes),
             Memory::Host { bytes, .. } => chunk.drain(bytes),
         };
-        Ok(())
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -76,7 +76,7 @@ impl BouncePool {
         match unsafe { self.nic.pin(address, HOST_BLOCK_BYTES.into(), false) } {
             Ok(pin) => {
                 self.made += 1;
-                Ok(Some(Block { address, key: pin.local_key(), memory: Memory::Host { _pin: pin, bytes } }))
+                Ok(Some(Block { address, key: pin.local_key(), memory: Memory::Host { _mr: pin, bytes } }))
             }
             Err(_) if self.made > 0 => Ok(None),
             Err(why) => Err(why.context("cannot pin a bounce buffer for unregistered memory")),
@@ -101,7 +101,7 @@ impl BouncePool {
             let pin = pin.map_err(|why| why.context("cannot pin a staging block"))?;
             Ok((pin.local_key(), Box::new(pin)))
         })?;
-        Ok(Some(Block { address, key, memory: Memory::Staging(stage) }))
+        Ok(Some(Block { address, key, memory: Memory::Staging(Some(stage)) }))
     }
 
     /// For when no work waits for a block any more.

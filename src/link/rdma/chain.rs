@@ -1,14 +1,16 @@
 //! One burst as a chain of work requests, and what must live until the NIC has retired it.
 
 use std::sync::Arc;
+use std::task::{Poll, ready};
 use std::time::Instant;
 
 use super::bounce::{Block, BouncePool};
 use super::nic::WorkRequest;
 use crate::base::error::Result;
 use crate::flow::{Cut, Slice};
-use crate::link::job::remote_binding::{ClaimId, Conflict, RemoteBinding};
-use crate::link::job::{Job, locally_unregistered, refusal};
+use crate::link::failures::{locally_unregistered, refusal};
+use crate::link::job::Job;
+use crate::link::job::{ClaimId, Conflict, RemoteBinding};
 use crate::link::remote::{RemoteMap, RemoteRegion};
 use crate::memory::{Binding, Chunk, Device, Direction, Lease};
 use crate::wire::Op;
@@ -77,8 +79,8 @@ impl Keyed {
 }
 
 pub enum Wait {
-    /// For a descriptor fetched after this.
-    Descriptor(Instant),
+    /// For metadata fetched after this.
+    Metadata(Instant),
     Block,
     /// For another rail to find out which registration the job means.
     Sibling,
@@ -108,19 +110,17 @@ impl Chain {
         self.bounced.uses_closed_region() || self.leases.iter().any(|lease| lease.region().is_closed())
     }
 
-    /// Before posting: copies what a write bounces into the block.
-    pub fn copy_out(&mut self) -> Result<()> {
-        if let Some(block) = self.block.as_mut().filter(|_| self.requests[0].write) {
-            block.copy(&mut self.bounced, Direction::FromDevice)?;
-            self.bounced.clear();
-        }
-        Ok(())
+    pub fn is_write(&self) -> bool {
+        self.requests[0].write
     }
 
-    /// After success: copies what a read bounced to the user.
-    pub fn copy_in(&mut self) -> Result<()> {
-        let block = self.block.as_mut().filter(|_| !self.requests[0].write);
-        block.map_or(Ok(()), |block| block.copy(&mut self.bounced, Direction::ToDevice))
+    /// Copies what is bounced: into the block before a write is posted, and out of it after a read has succeeded.
+    pub fn poll_copy(&mut self) -> Poll<Result<()>> {
+        let direction = if self.is_write() { Direction::FromDevice } else { Direction::ToDevice };
+        let Some(block) = &mut self.block else { return Poll::Ready(Ok(())) };
+        let result = ready!(block.poll_copy(&mut self.bounced, direction));
+        self.bounced.clear();
+        Poll::Ready(result)
     }
 }
 
@@ -164,10 +164,10 @@ impl ChainBuilder<'_> {
     fn claim_and_add(&mut self, job: &Job, slice: Slice) -> Cut {
         self.last.keyed = None;
         // A key covers one region, so a request ends where a region does on either side.
-        let (remote, slice) = match self.remote.place(job, slice) {
+        let (remote, slice) = match job.place(self.remote, slice) {
             Ok(placed) => placed,
             Err(cut) => {
-                self.wait = matches!(cut, Cut::Hold).then_some(Wait::Descriptor(job.submitted));
+                self.wait = matches!(cut, Cut::Hold).then_some(Wait::Metadata(job.submitted));
                 return cut;
             }
         };
@@ -176,9 +176,9 @@ impl ChainBuilder<'_> {
         }
         let claim = match self.remote_binding.claim(remote) {
             Ok(claim) => claim,
-            // It may be this lane's map that is behind.
+            // It may be this path's map that is behind.
             Err(_) if self.remote.asked_at < job.submitted => {
-                return self.hold(Wait::Descriptor(job.submitted));
+                return self.hold(Wait::Metadata(job.submitted));
             }
             Err(Conflict::Open) => return self.hold(Wait::Sibling),
             Err(Conflict::Settled) => return Cut::Refuse(refusal(Verdict::Unregistered)),

@@ -63,11 +63,6 @@ pub trait Nic: Send + Sync {
     fn now(&self) -> Instant {
         Instant::now()
     }
-
-    /// Lets a moment pass, while the rail waits for the NIC.
-    fn pause(&self) {
-        std::thread::yield_now();
-    }
 }
 
 /// A memory region.

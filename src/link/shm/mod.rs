@@ -11,8 +11,8 @@ mod trial;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
-use super::job::LinkKind;
 use super::pipe::{Needs, Pipe};
+use crate::base::metrics::LinkKind;
 use crate::base::sys::{self, Socket};
 use crate::wire::Identity;
 use ring::{Rings, Side};

@@ -29,7 +29,6 @@ pub struct Stamp {
     pub expiry_us: u64,
     /// By this side's clock, when even a copy that began at the last moment is over.
     pub void_at: Instant,
-    sent_at: Instant,
     bytes: u64,
     /// Its own, and those that it had to wait behind.
     queued_bytes: u64,
@@ -66,7 +65,7 @@ impl Expiries {
         let expires_at = job.cutoff().map_or(now + LIFETIME, |cutoff| cutoff.min(now + LIFETIME));
         self.flying_bytes += bytes;
         let (expiry_us, void_at) = (self.clock_at(expires_at), expires_at + COPY_TIME);
-        Stamp { expiry_us, void_at, sent_at: now, bytes, queued_bytes: self.flying_bytes }
+        Stamp { expiry_us, void_at, bytes, queued_bytes: self.flying_bytes }
     }
 
     /// Takes the reading in a reply that was here by `now`, to a request that was not sent before `sent_at`.
@@ -78,9 +77,9 @@ impl Expiries {
     }
 
     /// Takes the answer to a write. Gives whether the window has shrunk, so that the next try will fare better.
-    pub fn note_answer(&mut self, now: Instant, stamp: &Stamp, has_expired: bool) -> bool {
+    pub fn note_answer(&mut self, now: Instant, sent_at: Instant, stamp: &Stamp, has_expired: bool) -> bool {
         self.flying_bytes -= stamp.bytes;
-        let took = now.saturating_duration_since(stamp.sent_at).max(ANSWER_TIME / 2);
+        let took = now.saturating_duration_since(sent_at).max(ANSWER_TIME / 2);
         let fits = (stamp.queued_bytes * micros(ANSWER_TIME) / micros(took)).max(WINDOW_MIN_BYTES);
         if !has_expired {
             self.window_bytes = self.window_bytes.max(fits);

@@ -1,5 +1,6 @@
 //! Opening a stream: the hello and its answer, on the control thread.
 
+use std::any::Any;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use crate::base::name::NAME_MAX_BYTES;
 use crate::base::runtime::{receive, send_all, when_ready};
 use crate::base::sys::{self, Socket};
 use crate::directory::gate::{Gate, Visitor};
-use crate::directory::shares::{Resource, Sender, Share};
+use crate::directory::shares::{Resource, Sender};
 use crate::directory::{Directory, read_greeting, socket_error};
 use crate::link::pipe::Pipe;
 use crate::link::rdma::Rdma;
@@ -36,33 +37,39 @@ pub struct Caller {
     /// This side's, if it takes up the hello's.
     pub ring: Option<RingOffer>,
     pub sender: Sender,
-    /// These two count against the peer for as long as they are kept.
-    pub visitor: Visitor,
-    pub shares: Vec<Share>,
+    /// What lives as long as the connection does, such as the shares that count against the peer.
+    pub kept: Vec<Box<dyn Any + Send>>,
+}
+
+impl Welcomed {
+    /// Makes the pipe only if the answer is a welcome.
+    pub fn by(answer: Answer, pipe: impl FnOnce(Option<RingOffer>) -> Result<Box<dyn Pipe>>) -> Result<Self> {
+        match answer {
+            Answer::Welcome { version: VERSION, identity, epoch, epoch_age_us, horizon, ring } => {
+                let pipe = pipe(ring)?;
+                // Every doubt moves it later: the answer's way here, and clocks that differ by a thousandth.
+                let age = Duration::from_micros(epoch_age_us.map_or(0, |age| age - age / 1000));
+                let fenced_by = pipe.now().checked_sub(age).filter(|_| epoch > 0);
+                Ok(Self { pipe, identity, epoch, fenced_by, horizon })
+            }
+            Answer::Welcome { version, .. } => {
+                Err(error!(Protocol, "it chose stream version {version}, which was not offered"))
+            }
+            Answer::Refusal { reason } => Err(error!(Unreachable, "it refused the connection: {reason}")),
+        }
+    }
 }
 
 fn check_magic(start: &[u8]) -> Result<()> {
     if start == MAGIC { Ok(()) } else { Err(error!(Protocol, "it does not speak the Weir stream")) }
 }
 
-/// Makes the pipe only once the target has welcomed it.
 async fn read_answer(
     socket: Socket,
     pipe: impl FnOnce(Socket, Option<RingOffer>) -> Result<Box<dyn Pipe>>,
 ) -> Result<Welcomed> {
     check_magic(&receive(&socket, MAGIC.len()).await.map_err(socket_error)?)?;
-    match read_greeting(&socket).await? {
-        Answer::Welcome { version: VERSION, identity, epoch, epoch_age_us, horizon, ring } => {
-            // Every doubt moves it later: the answer's way here, and clocks that differ by a thousandth.
-            let age = Duration::from_micros(epoch_age_us.map_or(0, |age| age - age / 1000));
-            let fenced_by = Instant::now().checked_sub(age).filter(|_| epoch > 0);
-            Ok(Welcomed { pipe: pipe(socket, ring)?, identity, epoch, fenced_by, horizon })
-        }
-        Answer::Welcome { version, .. } => {
-            Err(error!(Protocol, "it chose stream version {version}, which was not offered"))
-        }
-        Answer::Refusal { reason } => Err(error!(Unreachable, "it refused the connection: {reason}")),
-    }
+    Welcomed::by(read_greeting(&socket).await?, |ring| pipe(socket, ring))
 }
 
 /// `rings` are those that the hello offers.
@@ -108,7 +115,7 @@ pub async fn greet_tcp(socket: Socket, visitor: Visitor, gate: &Gate, rdma: Opti
     });
     let Some(((rings, ours), share)) = taken_up else { return Caller::new(tcp, hello, visitor, gate) };
     let mut caller = Caller::new(RdmaPipe::new(rings, tcp), hello, visitor, gate)?;
-    caller.shares.push(share);
+    caller.kept.push(Box::new(share));
     Ok(Caller { ring: Some(ours), ..caller })
 }
 
@@ -125,9 +132,9 @@ impl Caller {
     fn new(pipe: impl Pipe + 'static, hello: Hello, visitor: Visitor, gate: &Gate) -> Result<Self> {
         let sender = Sender { origin: visitor.origin, identity: Some(hello.identity) };
         let mut caller =
-            Self { pipe: Box::new(pipe), hello, ring: None, sender, visitor, shares: Vec::new() };
+            Self { pipe: Box::new(pipe), hello, ring: None, sender, kept: vec![Box::new(visitor)] };
         match gate.take(Resource::Streams, sender, 1) {
-            Ok(share) => caller.shares.push(share),
+            Ok(share) => caller.kept.push(Box::new(share)),
             Err(why) => return caller.refuse(why.message()),
         }
         if !caller.hello.versions.contains(&VERSION) {
@@ -143,7 +150,7 @@ impl Caller {
     /// An answer is far smaller than a new socket's buffer, so it never has to wait.
     pub fn answer(&self, answer: &Answer) -> Result<()> {
         let bytes = encode_greeting(answer);
-        let sent = sys::send(self.pipe.fd(), &bytes, None).map_err(socket_error)?;
+        let sent = self.pipe.send_greeting(&bytes).map_err(socket_error)?;
         if sent == bytes.len() { Ok(()) } else { Err(error!(PeerLost, "it did not take its answer")) }
     }
 

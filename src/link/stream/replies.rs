@@ -78,10 +78,10 @@ impl Reply {
         turn_away(chunk, &mut self.verdicts);
     }
 
-    /// Comes just before each copy of a write's payload. It reads the clock itself, because the process may
+    /// Comes just before each copy of a write's payload. `now` is a fresh reading, because the process may
     /// have been stopped since the turn began.
-    pub fn heed_expiry(&mut self, chunk: &mut Chunk) {
-        if self.expires_at.take_if(|at| Instant::now() >= *at).is_some() {
+    pub fn heed_expiry(&mut self, now: Instant, chunk: &mut Chunk) {
+        if self.expires_at.take_if(|at| now >= *at).is_some() {
             chunk.discard(|_| true).into_iter().for_each(|place| expire(&mut self.verdicts[place]));
         }
     }

@@ -6,21 +6,23 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::frames::next_frame;
+use super::goodbye;
 use super::greeting::Caller;
 use super::horizon::Horizons;
 use super::replies::{Replies, Reply};
-use super::{goodbye, next_frame};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::metrics::LinkKind;
 use crate::base::metrics::LinkMetrics;
 use crate::base::sync::lock;
 use crate::directory::shares::Sender;
 use crate::link::guest::Guest;
-use crate::link::job::{LinkKind, Selection};
+use crate::link::job::Selection;
+use crate::link::machine::{Pace, StateMachine};
 use crate::link::own::Own;
 use crate::link::pipe::CONNECTIONS_MAX;
 use crate::link::pipe::poller::{Connection, Poller};
-use crate::link::worker::{Pace, StateMachine};
 use crate::memory::{RegionTable, Staging};
 use crate::wire::stream::{self as wire, Answer, Hello, Kind, VERSION};
 use crate::wire::{Notice, Op};
@@ -58,7 +60,7 @@ struct Stream {
     horizons: Horizons,
     /// When the clock that replies show, and by which writes expire, was 0.
     began: Instant,
-    _attached: Box<dyn Any + Send>,
+    _kept: Vec<Box<dyn Any + Send>>,
 }
 
 impl Target {
@@ -66,8 +68,8 @@ impl Target {
         Ok(Self { poller: Poller::new(served.staging.clone(), served.counters.clone())?, served, last_id: 0 })
     }
 
-    /// Answers the hello and serves the connection. `attached` lives as long as the connection does.
-    pub fn accept(&mut self, caller: Caller, attached: Box<dyn Any + Send>) -> Result<()> {
+    /// Answers the hello and serves the connection.
+    pub fn accept(&mut self, caller: Caller) -> Result<()> {
         let hello = &caller.hello;
         let same_channel = |other: &Hello| (other.identity, other.channel) == (hello.identity, hello.channel);
         if self.poller.connections.values().any(|connection| {
@@ -84,16 +86,16 @@ impl Target {
         let epoch = lock(&own.epochs).meet(&hello.name);
         // Before the welcome, so that no late arrival can undo the note of this caller's loss.
         let guest = Guest::arrive(&self.served.counters, &hello.name, Some(hello.identity));
-        let began = Instant::now();
+        let began = caller.pipe.now();
         caller.answer(&Answer::Welcome {
             version: VERSION,
             identity: own.identity,
             epoch: epoch.number,
-            epoch_age_us: epoch.began.map(|began| began.elapsed().as_micros() as u64),
+            epoch_age_us: epoch.began.map(|since| began.saturating_duration_since(since).as_micros() as u64),
             horizon: self.served.regions.last_generation(),
             ring: caller.ring.clone(),
         })?;
-        let Caller { pipe, hello, sender, visitor, shares, .. } = caller;
+        let Caller { pipe, hello, sender, kept, .. } = caller;
         let stream = Stream {
             guest,
             nic: pipe
@@ -105,11 +107,16 @@ impl Target {
             replies: Replies::default(),
             horizons: Horizons::default(),
             began,
-            _attached: Box::new((attached, visitor, shares)),
+            _kept: kept,
         };
         self.last_id += 1;
-        let added = self.poller.add(Instant::now(), self.last_id, pipe, stream);
+        let added = self.poller.add(began, self.last_id, pipe, stream);
         added.map_err(|why| error!(Internal, "cannot watch the connection: {why}"))
+    }
+
+    #[cfg(test)]
+    pub fn is_woken(&self) -> bool {
+        self.poller.is_woken()
     }
 
     /// Gives how many it closed.
@@ -142,7 +149,7 @@ impl Connection<Stream> {
             if let Some(reply) = &mut self.state.receiving {
                 // First, because pinning a new staging block is slow.
                 self.channel.incoming.make_room(&self.channel.staging_handle);
-                reply.heed_expiry(&mut self.channel.incoming);
+                reply.heed_expiry(self.channel.pipe.now(), &mut self.channel.incoming);
             }
             if !self.state.replies.has_room()
                 || self.state.receiving.is_some() && !self.channel.receive_payload()?

@@ -4,8 +4,8 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use super::job::LinkKind;
 use super::pipe::{Needs, Pipe};
+use crate::base::metrics::LinkKind;
 use crate::base::prefetch;
 use crate::base::sys::{self, Socket};
 

@@ -4,7 +4,7 @@
 //! after the staging handle's waker has been woken, and is ready at once for a chunk of host memory.
 
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Instant;
 
 use super::{Chunk, Extent, Place};
@@ -108,24 +108,33 @@ impl Chunk {
         self.stage.iter_mut().for_each(Stage::recall);
     }
 
-    /// Moves the whole chunk, end to end, to or from the block of a stage that is not its own.
-    /// A NIC then takes that block with no further copy.
-    pub fn copy_through(&mut self, stage: &Stage, direction: Direction) -> Result<()> {
-        let block = stage.idle_address().expect("the caller has polled for the block");
-        assert!(self.bytes <= BLOCK_BYTES, "a link's bursts fit a staging block");
-        assert!(self.moved == 0 && self.stage.is_none(), "a chunk moves in only one way");
-        if direction == Direction::ToDevice {
-            self.assert_writable();
+    /// Moves the whole chunk, end to end, to or from the block of a stage that is not its own, so that a NIC takes
+    /// that block with no further copy. It keeps the stage until it is ready.
+    pub fn poll_through(&mut self, lent: &mut Option<Stage>) -> Poll<Result<()>> {
+        if let Some(stage) = lent.take() {
+            let block = stage.idle_address().expect("the caller has polled for the block");
+            let is_incoming = stage.direction() == Direction::ToDevice;
+            assert!(self.bytes <= BLOCK_BYTES, "a link's bursts fit a staging block");
+            assert!(self.moved == 0 && self.stage.is_none(), "a chunk moves in only one way");
+            if is_incoming {
+                self.assert_writable();
+            }
+            for extent in self.extents.iter().filter(|extent| extent.place == Place::Host) {
+                let (user, staged) = (extent.address as *mut u8, (block + extent.offset as u64) as *mut u8);
+                let (to, from) = if is_incoming { (user, staged) } else { (staged, user) };
+                // SAFETY: the extent lies within the block, and its memory is leased or kept mapped by its submitter.
+                unsafe { to.copy_from(from, extent.bytes) };
+            }
+            self.stage = Some(stage);
         }
-        for extent in self.extents.iter().filter(|extent| extent.place == Place::Host) {
-            let (user, staged) = (extent.address as *mut u8, (block + extent.offset as u64) as *mut u8);
-            let (to, from) = if direction == Direction::ToDevice { (user, staged) } else { (staged, user) };
-            // SAFETY: the extent lies within the block, and its memory is leased or kept mapped by its submitter.
-            unsafe { to.copy_from(from, extent.bytes) };
+        let mut result = Ok(());
+        if let (Some(device), Some(stage)) = (self.a_device(), &mut self.stage) {
+            assert!(self.bytes <= BLOCK_BYTES, "a link's bursts fit a staging block");
+            let lists = |block| lists(&self.extents, &self.leases, |extent, _| block + extent.offset as u64);
+            // SAFETY: as in `copy`.
+            result = ready!(unsafe { stage.poll_copy(&device, lists) });
         }
-        // SAFETY: likewise.
-        unsafe {
-            stage.copy_now(&lists(&self.extents, &self.leases, |extent, _| block + extent.offset as u64))
-        }
+        *lent = self.stage.take();
+        Poll::Ready(result)
     }
 }

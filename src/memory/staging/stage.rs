@@ -54,6 +54,10 @@ impl Stage {
         Poll::Ready(Ok(self.address().expect("it has a block")))
     }
 
+    pub fn direction(&self) -> Direction {
+        self.direction
+    }
+
     pub fn address(&self) -> Option<u64> {
         self.block.as_ref().map(Block::address)
     }

@@ -7,14 +7,13 @@ use std::time::Instant;
 
 use weir::internal::base::counters::Counters;
 use weir::internal::base::error::Error;
-use weir::internal::base::promise::Promise;
-use weir::internal::link::job::{Descriptor, Job, Outcomes};
+use weir::internal::link::job::{Descriptor, HoldId, Job, Outcomes};
+use weir::internal::link::machine::Carrier;
 use weir::internal::link::mooncake_tcp::{self, Dialect};
-use weir::internal::link::seal::HoldId;
+use weir::internal::link::path::Listener;
 use weir::internal::link::stream::greeting::Welcomed;
 use weir::internal::link::stream::initiator::Initiator;
 use weir::internal::link::tcp::TcpPipe;
-use weir::internal::link::worker::Carrier;
 use weir::internal::memory::{Bindings, Staging};
 use weir::internal::wire::mooncake_tcp::ACCEPTED;
 use weir::internal::wire::stream::{NO_HORIZON, Verdict, encode_reply};
@@ -24,7 +23,7 @@ use super::arena::{Arena, OPEN, OPEN_BYTES};
 use super::messages::found;
 use super::wire::{self, Peer, SETTINGS, settle};
 
-const LANE: u64 = 1;
+const PATH: u64 = 1;
 const BYTES: u64 = 8;
 /// Each job has a descriptor at both edges of the open memory.
 const LOCAL: [u64; 2] = [OPEN, OPEN + OPEN_BYTES - BYTES];
@@ -52,9 +51,9 @@ fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
             let binding = arena.regions.binder().bind(&mut bindings, local, BYTES).unwrap();
             Descriptor { local, remote: local, length: BYTES, binding, task }
         };
-        let transfer = Job {
+        let job = Job {
             op,
-            peer: LANE,
+            peer: PATH,
             peer_name: "target".into(),
             peer_meters: Arc::default(),
             batch: 1,
@@ -64,11 +63,9 @@ fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
             bindings,
             horizon: NO_HORIZON,
             outcomes: ended.clone(),
-            remote_binding: Default::default(),
-            ticket: None,
-            part: None,
+            routing: Default::default(),
         };
-        initiator.enqueue(LANE, transfer.into());
+        initiator.enqueue(PATH, job.into());
     }
     settle(initiator);
 }
@@ -77,12 +74,13 @@ pub fn run(input: &[u8]) -> bool {
     let Some((&choice, bytes)) = input.split_first() else { return false };
     let (arena, counters, pieces) = (Arena::new(), Counters::default(), 1 + usize::from(choice >> 2 & 7));
     let (staging, ended) = (Staging::new(SETTINGS.staging_bytes, &counters), Arc::default());
+    let listener = Listener::new(Arc::default(), drop);
     if choice & 1 == 0 {
         let (mut peer, socket) = Peer::connect();
         let mut initiator = Initiator::new(SETTINGS.timeout, staging, counters).unwrap();
         let pipe = Box::new(TcpPipe::new(socket).unwrap());
         let welcomed = Welcomed { pipe, identity: Identity(2), epoch: 0, fenced_by: None, horizon: 0 };
-        initiator.connect(LANE, welcomed, Promise::default());
+        initiator.attach(PATH, welcomed, listener);
         submit(&mut initiator, &arena, &ended);
         peer.say(bytes, pieces, || settle(&mut initiator));
     } else {
@@ -90,7 +88,7 @@ pub fn run(input: &[u8]) -> bool {
         let buffers = vec![metadata::Buffer { addr: OPEN, length: OPEN_BYTES, ..Default::default() }];
         let found = found(metadata::SegmentMetadata { buffers, ..Default::default() });
         let dialect = if choice & 2 == 0 { Dialect::V2 } else { Dialect::V1 };
-        initiator.attach(LANE, wire::address(), dialect, &found, &Promise::default());
+        initiator.attach(PATH, wire::address(), dialect, &found, listener);
         submit(&mut initiator, &arena, &ended);
         let mut peer = Peer::accept();
         peer.say(bytes, pieces, || settle(&mut initiator));

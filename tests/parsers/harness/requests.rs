@@ -46,8 +46,8 @@ pub fn run(input: &[u8]) -> bool {
         let mut target =
             Target::new(Served { own, regions, staging, inbox, counters: counters.clone() }).unwrap();
         let (pipe, sender) = (Box::new(TcpPipe::new(socket).unwrap()), visitor.origin.into());
-        let caller = Caller { pipe, hello: hello(), ring: None, sender, visitor, shares: Vec::new() };
-        target.accept(caller, Box::new(())).unwrap();
+        let caller = Caller { pipe, hello: hello(), ring: None, sender, kept: vec![Box::new(visitor)] };
+        target.accept(caller).unwrap();
         peer.say(bytes, pieces, || settle(&mut target));
     } else {
         let mut target = mooncake_tcp::target::Target::new(regions, staging, counters.clone()).unwrap();

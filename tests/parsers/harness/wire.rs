@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use weir::internal::base::settings::Settings;
 use weir::internal::base::sys::{self, Socket};
-use weir::internal::link::worker::{Pace, StateMachine};
+use weir::internal::link::machine::{Pace, StateMachine};
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings::from_source(&|_| None).unwrap());
 

@@ -13,8 +13,8 @@ pub use rings::Rings;
 use rings::STRIDE_BYTES;
 
 use crate::base::error::Error;
+use crate::base::metrics::LinkKind;
 use crate::base::sys::vector;
-use crate::link::job::LinkKind;
 use crate::link::pipe::{Needs, Pipe};
 use crate::link::tcp::TcpPipe;
 use crate::wire::stream::{INLINE_MAX_BYTES, MARKS_BYTES, Marks, RING_BYTES};

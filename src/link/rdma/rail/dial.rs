@@ -1,231 +1,185 @@
-//! The RPCs that a path needs from this side, and their replies. `mend` makes them.
+//! Connecting a path from this side: the errands that it needs, one after another, and their answers.
 
-use std::net::SocketAddr;
+use std::sync::Arc;
 
-use super::Rail;
+use super::errand::{Answer, Errand};
+use super::handshake::{QPS_MAX, QPS_SPENT, Reply};
 use super::health::Symptom;
-use super::qps::{PAIRS_MAX, PAIRS_SPENT, far_of};
+use super::joining::{ensure_endpoint, introduce, join, message};
+use super::metadata;
+use super::path::{Need, Path};
+use super::shared::Shared;
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::flow::PathId;
-use crate::link::job::restarted;
+use crate::link::failures::restarted;
+use crate::link::path::PathEvent;
 use crate::wire::handshake::Handshake;
 
-/// The RPC that a path needs next.
-pub enum Step {
-    Refresh {
-        name: String,
-        is_stock: bool,
-    },
-    /// To connect the path, or to have it closed.
-    Handshake {
-        attempt: u64,
-        request: Handshake,
-    },
+pub fn handle_answer(path: &mut Path, rail: &mut Shared, answer: Answer) {
+    let confirmation = match answer {
+        Answer::Done => Ok(None),
+        Answer::Failed(why) => Err(why),
+        Answer::Fetched(found) => {
+            let found = Arc::new(found);
+            let tell = |path: &Path| {
+                path.route.iter().for_each(|route| route.tell(|| PathEvent::Metadata(found.clone())))
+            };
+            metadata::take(path, rail, &found).map(|()| tell(path)).map(|()| None)
+        }
+        Answer::Replied { attempt, reply, route: Ok(()) } => handle_reply(path, rail, attempt, &reply),
+        Answer::Replied { attempt, reply, route: Err(why) } => {
+            handle_no_route(path, rail, attempt, &reply, why).map(|()| None)
+        }
+        Answer::Closed { attempt, reply } => handle_closed(path, rail, attempt, &reply).map(|()| None),
+    };
+    let confirmation = confirmation.inspect_err(|why| handle_failure(path, rail, why)).ok().flatten();
+    let Some(route) = &mut path.route else { return };
+    let failures = route.health.failures;
+    let errand = match confirmation {
+        Some(request) => Some(Errand::Confirm { address: route.address, request }),
+        None if route.reconnecting.replace(failures) < Some(failures) => Some(Errand::Pause { failures }),
+        None => next_errand(path, rail),
+    };
+    match errand {
+        Some(errand) => (rail.run_errand)(path.id, errand),
+        None => path.route.iter_mut().for_each(|route| route.reconnecting = None),
+    }
 }
 
-enum Need {
-    Closing,
-    Descriptor,
-    Pairs,
+fn next_errand(path: &mut Path, rail: &mut Shared) -> Option<Errand> {
+    if path.is_outdated() {
+        path.close(rail);
+    }
+    let is_stock = path.key.is_stock();
+    loop {
+        let (need, route) = (path.need(rail)?, path.route.as_mut()?);
+        let (address, qps) = (route.address, route.qps);
+        match need {
+            Need::Metadata => return Some(Errand::Fetch { name: route.name.clone(), address, is_stock }),
+            Need::Closing => {
+                let attempt = rail.next_serial();
+                return Some(Errand::Shake { address, attempt, request: message(path, rail, attempt, true) });
+            }
+            Need::Qps => route.owes_handshake = false,
+        }
+        // Stock's answer is worth having even if the queue pairs can carry nothing.
+        let needs_port = route.may_go_down() && !(is_stock && route.unconfirmed.is_some());
+        if needs_port && let Err(why) = rail.cq.check_port() {
+            path.take_down(rail, &why, Symptom::Silence);
+            continue;
+        }
+        match ensure_endpoint(path, rail, qps) {
+            Ok(attempt) => {
+                return Some(Errand::Shake { address, attempt, request: introduce(path, rail, Some(false)) });
+            }
+            Err(why) if take_refusal(path, rail, &why) => {}
+            Err(why) => path.give_up(rail, &why),
+        }
+    }
 }
 
-impl Rail {
-    fn need(&self, lane: PathId) -> Option<Need> {
-        let path = self.paths.get(&lane)?;
-        let (route, has_work) = (path.route.as_ref()?, || self.flow.has_work(lane));
-        let (health, is_stock) = (&route.health, path.key.identity.is_none());
-        let ready = path.endpoint.as_ref().is_some_and(|endpoint| endpoint.ready) && !path.is_outdated();
-        if health.is_down() && health.unconfirmed.is_some() && has_work() {
-            // Stock closes old QPs only when it is offered new ones.
-            Some(if is_stock { Need::Pairs } else { Need::Closing })
-        } else if route.refresh_after.is_some() && has_work() {
-            Some(Need::Descriptor)
-        } else if !ready && (route.owes_handshake || health.wants_probe || !health.is_down() && has_work()) {
-            Some(Need::Pairs)
+/// Takes a path down whose queue pairs cannot be made or joined. False if its work has no other way.
+fn take_refusal(path: &mut Path, rail: &mut Shared, why: &Error) -> bool {
+    let is_down = path.take_down(rail, why, Symptom::Refusal);
+    if is_down && path.key.is_stock() {
+        path.fail_unconfirmed(rail, why);
+    }
+    is_down
+}
+
+/// A passing failure is tried again, until the work's deadline.
+fn handle_failure(path: &mut Path, rail: &mut Shared, why: &Error) {
+    if why.kind() == ErrorKind::Device && take_refusal(path, rail, why) {
+        return;
+    }
+    path.put_probe_off(rail);
+    let Some(route) = &mut path.route else { return };
+    route.health.note_failure(why);
+    if !matches!(why.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) {
+        // It was there before, so to its user it is lost.
+        let why = if why.kind() == ErrorKind::Unreachable {
+            why.with_kind(ErrorKind::PeerLost)
         } else {
-            (health.unconfirmed.is_some() && self.unsealed.has(lane)).then_some(Need::Closing)
-        }
-    }
-
-    /// Opens or closes the lane to match its path, and calls a mender if it needs one.
-    pub(super) fn tend(&mut self, lane: PathId) {
-        let Some(path) = self.paths.get_mut(&lane) else {
-            return self.give_up(self.nic.now(), lane, &error!(PeerLost, "the peer has gone"));
+            why.clone()
         };
-        self.flow.set_open(lane, path.can_post());
-        let Some(is_mending) = path.route.as_ref().map(|route| route.mending) else { return };
-        if path.endpoint.as_ref().is_some_and(|endpoint| endpoint.ready) {
-            self.confirm_closed(lane);
-        }
-        if !is_mending && self.need(lane).is_some() {
-            self.route(lane).expect("it was just seen").mending = true;
-            (self.call_mender)(lane);
-        }
+        path.give_up(rail, &why);
+        path.route.iter().for_each(|route| route.tell(|| PathEvent::Closed(why.clone())));
     }
+}
 
-    /// How many times running the path has failed.
-    pub fn failures(&mut self, lane: PathId) -> u32 {
-        self.route(lane).map_or(0, |route| route.failures)
+/// Takes the reply to this side's request. Gives the third step's request if the peer expects one.
+fn handle_reply(
+    path: &mut Path,
+    rail: &mut Shared,
+    attempt: u64,
+    reply: &Handshake,
+) -> Result<Option<Handshake>> {
+    let identity = path.key.identity;
+    let Some(endpoint) = path.open_endpoint().filter(|endpoint| endpoint.attempt == attempt) else {
+        return Ok(None);
+    };
+    let (ours, theirs) = (endpoint.qps.len(), reply.qp_num.len());
+    if !reply.reply_msg.is_empty() && identity.is_none() && (1..=QPS_MAX).contains(&theirs) && theirs != ours
+    {
+        // Stock takes only its own count, which its refusal shows.
+        path.close(rail);
+        path.route.iter_mut().for_each(|route| route.qps = theirs);
+        return Err(error!(PeerLost, "it wants {theirs} queue pairs, not {ours}"));
+    } else if reply.reply_msg == QPS_SPENT {
+        path.close(rail);
+        return Err(error!(PeerLost, "it wants new queue pairs"));
+    } else if !reply.reply_msg.is_empty() {
+        return Err(error!(Device, "it refused the RDMA handshake: {}", reply.reply_msg));
+    } else if reply.identity() != identity {
+        return Err(restarted().with_kind(ErrorKind::Unreachable));
+    } else if theirs != ours {
+        return Err(error!(
+            Device,
+            "it answered {ours} queue pairs with {theirs}; set MC_NUM_QP_PER_EP alike on both sides"
+        ));
     }
+    match endpoint.handshake.judge(reply) {
+        Reply::Join => {
+            // The old queue pairs are closed, whether or not this side can join the new.
+            path.confirm_closed(rail);
+            join(path, rail, reply)?;
+        }
+        Reply::Joined => {}
+        Reply::Changed => {
+            path.close(rail);
+            return Err(error!(PeerLost, "it changed its queue pairs during the handshake"));
+        }
+    }
+    path.endpoint.iter_mut().for_each(|endpoint| endpoint.handshake.is_ready = true);
+    path.tend(rail);
+    Ok(reply.ready_ack.map(|_| introduce(path, rail, Some(true))))
+}
 
-    /// `None` ends the mender's task.
-    pub fn next_step(&mut self, lane: PathId) -> Option<(SocketAddr, Step)> {
-        if self.paths.get(&lane)?.is_outdated() {
-            self.close(self.nic.now(), &[lane]);
-        }
-        let is_stock = self.paths.get(&lane)?.key.identity.is_none();
-        while let Some(need) = self.need(lane) {
-            let route = self.route(lane)?;
-            let (address, count) = (route.address, route.qps);
-            let step = match need {
-                Need::Descriptor => Ok(Step::Refresh { name: route.name.clone(), is_stock }),
-                Need::Closing => {
-                    self.serial += 1;
-                    Ok(Step::Handshake {
-                        attempt: self.serial,
-                        request: self.message(lane, self.serial, true),
-                    })
-                }
-                Need::Pairs => {
-                    route.owes_handshake = false;
-                    // Stock's answer is worth having even if the QPs can carry nothing.
-                    let needs_port = route.is_watched() && !(is_stock && route.health.unconfirmed.is_some());
-                    if needs_port && let Err(why) = self.check_port() {
-                        self.take_down(self.nic.now(), &[lane], &why, Symptom::Silence);
-                        continue;
-                    }
-                    let attempt = self.ensure_endpoint(lane, count);
-                    attempt.map(|attempt| Step::Handshake {
-                        attempt,
-                        request: self.introduce(lane, Some(false)),
-                    })
-                }
-            };
-            match step {
-                Ok(step) => return Some((address, step)),
-                Err(why) if self.take_refusal(lane, &why) => {}
-                Err(why) => self.give_up(self.nic.now(), lane, &why),
-            }
-        }
-        self.route(lane)?.mending = false;
-        None
+/// In place of `handle_reply`, if the peer has offered queue pairs that cannot be reached.
+fn handle_no_route(
+    path: &mut Path,
+    rail: &mut Shared,
+    attempt: u64,
+    reply: &Handshake,
+    why: Error,
+) -> Result<()> {
+    if path.open_endpoint().is_none_or(|endpoint| endpoint.attempt != attempt) {
+        return Ok(());
     }
+    handle_closed(path, rail, attempt, reply)?;
+    path.close(rail);
+    Err(why)
+}
 
-    /// Takes a path down whose QPs cannot be made or joined. False if its work has no other way.
-    fn take_refusal(&mut self, lane: PathId, why: &Error) -> bool {
-        let now = self.nic.now();
-        if !self.mark_down(now, lane, why, Symptom::Refusal) {
-            return false;
-        }
-        self.close(now, &[lane]);
-        if self.paths[&lane].key.identity.is_none() {
-            self.fail_unconfirmed(lane, why);
-        }
-        true
+fn handle_closed(path: &mut Path, rail: &mut Shared, attempt: u64, reply: &Handshake) -> Result<()> {
+    if path.route.as_ref().and_then(|route| route.unconfirmed).is_none_or(|unconfirmed| unconfirmed > attempt)
+    {
+        return Ok(());
+    } else if !reply.reply_msg.is_empty() {
+        path.fail_unconfirmed(rail, &error!(Device, "{}", reply.reply_msg));
+    } else if reply.identity() != path.key.identity {
+        return Err(restarted().with_kind(ErrorKind::Unreachable));
+    } else {
+        path.confirm_closed(rail);
     }
-
-    /// Takes the failure of a step. A passing one is tried again, until the work's deadline.
-    pub fn handle_failure(&mut self, lane: PathId, why: &Error) {
-        if why.kind() == ErrorKind::Device && self.take_refusal(lane, why) {
-            return;
-        }
-        self.drop_probe(lane);
-        let Some(route) = self.route(lane) else { return };
-        route.failures += 1;
-        route.last_failure = Some(why.clone());
-        if !matches!(why.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) {
-            // It was there before, so to its user it is lost.
-            let why = if why.kind() == ErrorKind::Unreachable {
-                why.with_kind(ErrorKind::PeerLost)
-            } else {
-                why.clone()
-            };
-            route.sound_alarms(&why);
-            self.give_up(self.nic.now(), lane, &why);
-        }
-    }
-
-    /// Takes the reply to this side's request. Gives the third step's request if the peer expects one.
-    pub fn handle_reply(
-        &mut self,
-        lane: PathId,
-        attempt: u64,
-        reply: &Handshake,
-    ) -> Result<Option<Handshake>> {
-        let identity = self.paths.get(&lane).and_then(|path| path.key.identity);
-        let Some(endpoint) = self.endpoint(lane).filter(|endpoint| endpoint.attempt == attempt) else {
-            return Ok(None);
-        };
-        let (ours, theirs) = (endpoint.qps.len(), reply.qp_num.len());
-        if !reply.reply_msg.is_empty()
-            && identity.is_none()
-            && (1..=PAIRS_MAX).contains(&theirs)
-            && theirs != ours
-        {
-            // Stock takes only its own count, which its refusal shows.
-            self.close(self.nic.now(), &[lane]);
-            self.route(lane).into_iter().for_each(|route| route.qps = theirs);
-            return Err(error!(PeerLost, "it wants {theirs} queue pairs, not {ours}"));
-        } else if reply.reply_msg == PAIRS_SPENT {
-            self.close(self.nic.now(), &[lane]);
-            return Err(error!(PeerLost, "it wants new queue pairs"));
-        } else if !reply.reply_msg.is_empty() {
-            return Err(error!(Device, "it refused the RDMA handshake: {}", reply.reply_msg));
-        } else if reply.identity() != identity {
-            return Err(restarted().with_kind(ErrorKind::Unreachable));
-        } else if theirs != ours {
-            return Err(error!(
-                Device,
-                "it answered {ours} queue pairs with {theirs}; set MC_NUM_QP_PER_EP alike on both sides"
-            ));
-        }
-        match &endpoint.far {
-            None if endpoint.promised_to.as_ref().is_none_or(|qps| *qps == reply.qp_num) => {
-                // The old QPs are closed, whether or not this side can join the new.
-                self.confirm_closed(lane);
-                self.join(lane, reply)?;
-            }
-            // Both sides dialled, and the peer's own request has already joined these QPs.
-            Some(far) if *far == far_of(reply) => {}
-            _ => {
-                self.close(self.nic.now(), &[lane]);
-                return Err(error!(PeerLost, "it changed its queue pairs during the handshake"));
-            }
-        }
-        self.endpoint(lane).expect("the pairs were just joined").ready = true;
-        self.tend(lane);
-        Ok(reply.ready_ack.map(|_| self.introduce(lane, Some(true))))
-    }
-
-    /// In place of `handle_reply`, if the peer has offered QPs that cannot be reached.
-    pub fn handle_no_route(
-        &mut self,
-        lane: PathId,
-        attempt: u64,
-        reply: &Handshake,
-        why: Error,
-    ) -> Result<()> {
-        if self.endpoint(lane).is_none_or(|endpoint| endpoint.attempt != attempt) {
-            return Ok(());
-        }
-        self.handle_closed(lane, attempt, reply)?;
-        self.close(self.nic.now(), &[lane]);
-        Err(why)
-    }
-
-    /// Takes the reply to a request that `closes`.
-    pub fn handle_closed(&mut self, lane: PathId, attempt: u64, reply: &Handshake) -> Result<()> {
-        let Some(path) = self.paths.get_mut(&lane) else { return Ok(()) };
-        let Some(route) = &mut path.route else { return Ok(()) };
-        if route.health.unconfirmed.is_none_or(|unconfirmed| unconfirmed > attempt) {
-            return Ok(());
-        } else if !reply.reply_msg.is_empty() {
-            self.fail_unconfirmed(lane, &error!(Device, "{}", reply.reply_msg));
-        } else if reply.identity() != path.key.identity {
-            return Err(restarted().with_kind(ErrorKind::Unreachable));
-        } else {
-            self.confirm_closed(lane);
-        }
-        Ok(())
-    }
+    Ok(())
 }

@@ -1,85 +1,100 @@
-//! Work that comes to a lane from a peer's fan, and leaves it for another lane or for the stream.
+//! A router's use of a path: attaching it, giving it work, and taking work off it.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::Rail;
-use super::revoked::fail_in_revoked_regions;
-use crate::base::error::Error;
+use super::metadata::{self, fail_in_revoked_regions};
+use super::path::{Path, PathKey};
+use super::route::{Route, User};
+use super::shared::Shared;
+use super::table::PathTable;
+use crate::base::error::{Result, error};
 use crate::base::sync::lock;
+use crate::directory::Found;
 use crate::flow::{PathId, Tracked};
-use crate::link::job::{Job, fenced};
-use crate::link::rdma::watch::Watch;
-use crate::link::spread::Gauge;
+use crate::link::failures::fenced;
+use crate::link::job::Job;
+use crate::link::machine::may_still_land;
+use crate::link::path::{Listener, PathEvent, Pick, Picker};
 use crate::wire::Op;
 
-impl Rail {
-    /// From now on the path may go down, and `watch` hears of it. The lane has just been attached.
-    pub fn watch(&mut self, lane: PathId, watch: &Arc<Watch>) -> Arc<Gauge> {
-        let route = self.route(lane).expect("the lane is attached");
-        route.watchers.retain(|known| known.as_ptr() != Arc::as_ptr(watch));
-        route.watchers.push(Arc::downgrade(watch));
-        route.gauge.clone()
-    }
-
-    /// Takes jobs that were submitted in `epoch`. Another name for the peer may know a later one.
-    pub fn take_over(&mut self, lane: PathId, epoch: u64, jobs: impl IntoIterator<Item = Tracked<Job>>) {
-        let is_fenced = self.route(lane).is_some_and(|route| route.epoch > epoch);
-        for mut job in jobs {
-            if is_fenced && job.job.op == Op::Write {
-                job.fail(&fenced(), |_, _| true);
-            }
-            self.flow.enqueue(lane, job);
-        }
-        self.tend(lane);
-    }
-
-    /// Gives up those of the chosen jobs of which nothing can still land.
-    pub fn give_away(&mut self, lane: PathId, chosen: impl Fn(&Tracked<Job>) -> bool) -> Vec<Tracked<Job>> {
-        let is_confirmed = self.route(lane).is_some_and(|route| route.health.unconfirmed.is_none());
-        self.flow.take_jobs(lane, |job| (is_confirmed || !may_still_land(job)) && chosen(job))
-    }
-
-    /// As `give_away`. On the stream it is the target that keeps a job out of later registrations, and
-    /// only a descriptor from after the submit tells which those are.
-    pub fn give_to_stream(
-        &mut self,
-        now: Instant,
-        lane: PathId,
-        chosen: impl Fn(&Tracked<Job>) -> bool,
-    ) -> Vec<Tracked<Job>> {
-        let Some(asked_at) = self.route(lane).map(|route| route.remote.asked_at) else { return Vec::new() };
-        let is_known = |job: &Tracked<Job>| job.job.submitted <= asked_at;
-        let mut jobs = self.give_away(lane, |job| chosen(job) && is_known(job));
-        let mut must_ask = false;
-        self.flow.visit(lane, |job| must_ask |= chosen(job) && !is_known(job));
-        let route = self.route(lane).expect("it was just seen");
-        for job in &mut jobs {
-            fail_in_revoked_regions(job, &route.remote);
-            let horizon = lock(job.job.remote_binding()).seal(&route.remote);
-            (job.job.horizon, job.job.ticket) = (horizon, None);
-        }
-        if must_ask {
-            route.refresh_after.get_or_insert(now);
-            self.tend(lane);
-        }
-        jobs
-    }
-
-    /// Fails the writes that may still land, for when the peer will not say that they cannot.
-    pub(super) fn fail_unconfirmed(&mut self, lane: PathId, why: &Error) {
-        if self.route(lane).and_then(|route| route.health.unconfirmed.take()).is_some() {
-            let why = why.context("the path failed, and the peer did not confirm that it has closed it");
-            self.flow.visit(lane, |job| {
-                if may_still_land(job) {
-                    job.fail(&why, |_, _| true);
-                }
-            });
-        }
-    }
+/// The far end of a path, as a router knows it.
+pub struct FarNic {
+    pub found: Arc<Found>,
+    pub device: String,
+    pub epoch: u64,
+    /// Whether the router can send the path's work elsewhere, so that the path may go down.
+    pub has_other_way: bool,
 }
 
-/// A read cannot, once this side's queue pair has gone.
-fn may_still_land(job: &Tracked<Job>) -> bool {
-    job.job.op == Op::Write && !job.is_settled()
+/// Gives the rail's own id for the path that the router calls `alias`.
+pub fn attach(
+    paths: &mut PathTable,
+    rail: &mut Shared,
+    alias: PathId,
+    FarNic { found, device, epoch, has_other_way }: FarNic,
+    listener: &Listener,
+    stock_qps: usize,
+) -> Result<PathId> {
+    let key = PathKey::new(&found.metadata, &device);
+    let device = found.metadata.devices.iter().find(|device| device.name == key.split().1);
+    let device = device.ok_or_else(|| error!(Protocol, "it gave a NIC a name with an @ in it"))?;
+    let path = paths.find_or_add(rail, &key)?;
+    let qps = if key.is_stock() { stock_qps } else { 1 };
+    let route = path.route.get_or_insert_with(|| Route::new(&found, device, qps, epoch));
+    if !route.may_go_down() {
+        route.health.start_afresh();
+    }
+    route.users.insert(alias, User { listener: listener.clone(), epoch, has_other_way });
+    route.health.outage().inspect(|&outage| listener.tell(PathEvent::Down(outage.clone())));
+    // Two names for one engine share the path, and this one has yet to hear of a fence.
+    if epoch < route.epoch {
+        listener
+            .tell(PathEvent::Closed(error!(PeerLost, "it fenced this engine off while it was being opened")));
+        return Ok(path.id);
+    }
+    // A stock peer that has restarted has the same path, but none of its queue pairs.
+    let has_moved = (route.address, &route.device) != (found.address, device);
+    (route.address, route.device) = (found.address, device.clone());
+    if epoch > route.epoch {
+        route.epoch = epoch;
+        route.health.pardon();
+        rail.flow.visit(path.id, |job| job.fail(&fenced(), |job, _| job.op == Op::Write));
+        path.close(rail);
+    } else if has_moved && key.is_stock() || path.is_outdated() {
+        path.close(rail);
+    }
+    metadata::take(path, rail, &found).map(|()| path.id)
+}
+
+pub fn enqueue(path: &mut Path, rail: &mut Shared, alias: PathId, mut job: Tracked<Job>) {
+    let is_behind = |route: &Route| route.users.get(&alias).is_some_and(|user| user.epoch < route.epoch);
+    if job.job.op == Op::Write && path.route.as_ref().is_some_and(is_behind) {
+        job.fail(&fenced(), |_, _| true);
+    }
+    rail.flow.enqueue(path.id, job);
+    path.tend(rail);
+}
+
+/// On the stream it is the target that keeps a job out of later registrations, and only metadata from after the
+/// submit tells which those are. So a job for the stream waits for that, and leaves with its horizon.
+pub fn take_unsent(path: &mut Path, rail: &mut Shared, now: Instant, pick: &Picker) -> Vec<Tracked<Job>> {
+    let Some(route) = &mut path.route else { return Vec::new() };
+    let is_for_stream = |job: &Tracked<Job>| pick(job) == Pick::TakeForStream;
+    let must_wait = |job: &Tracked<Job>| job.job.submitted > route.remote.asked_at && is_for_stream(job);
+    let is_sealed = |job: &Tracked<Job>| route.unconfirmed.is_none() || !may_still_land(job);
+    let mut jobs =
+        rail.flow.take_jobs(path.id, |job| is_sealed(job) && pick(job) != Pick::Leave && !must_wait(job));
+    for job in jobs.iter_mut().filter(|job| is_for_stream(job)) {
+        fail_in_revoked_regions(job, &route.remote);
+        let horizon = lock(job.job.remote_binding()).seal(&route.remote);
+        job.job.horizon = horizon;
+    }
+    let mut must_ask = false;
+    rail.flow.visit(path.id, |job| must_ask |= must_wait(job));
+    if must_ask {
+        route.refresh_after.get_or_insert(now);
+        path.tend(rail);
+    }
+    jobs
 }

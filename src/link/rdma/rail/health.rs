@@ -1,39 +1,34 @@
-//! Taking a path out of use, and back into it.
+//! Whether a path is in use, and what has gone wrong on it.
 //!
 //! A path that is down posts no data. It comes back when a probe, a write of no bytes, is answered.
-//! Only a watched path goes down: work that has no other way is better tried again where it is.
 
 use std::time::{Duration, Instant};
 
-use super::Rail;
-use crate::base::counters::{Counter, Held};
-use crate::base::error::{Error, Result, error};
-use crate::flow::PathId;
-use crate::link::rdma::chain::request_id;
+use crate::base::counters::{Counter, Counters, Held};
+use crate::base::error::Error;
+use crate::link::path::Outage;
 use crate::link::rdma::nic::WorkRequest;
-use crate::link::rdma::path::{Failure, Path};
-use crate::link::spread::Outage;
 
-/// One silence is routine: it is how a QP that the peer has closed shows. A second this soon is not.
+/// One silence is routine: it is how a queue pair that the peer has closed shows. A second this soon is not.
 const STRIKE_LIFE: Duration = Duration::from_secs(10);
 const PROBE_PAUSE_MIN: Duration = Duration::from_millis(25);
 const PROBE_PAUSE_MAX: Duration = Duration::from_millis(800);
-/// A NIC reports silence within a second. One that reports nothing for this long, and for a quarter
-/// of the deadline, has hung.
-const STALL_MIN: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Health {
     /// Counts the path while it is down.
-    down: Option<Held>,
-    pub struck_at: Option<Instant>,
+    down: Option<(Outage, Held)>,
+    struck_at: Option<Instant>,
     pub wants_probe: bool,
     failed_probes: u32,
-    /// An attempt whose writes went unanswered. They can land until the peer has closed its end.
-    pub unconfirmed: Option<u64>,
-    /// How long earlier QPs, which never even flushed, were silent. The peer can replace QPs
+    /// How long earlier queue pairs, which never even flushed, were silent. The peer can replace them
     /// sooner than a stall shows.
     pub unheard_for: Duration,
+    /// Breaks and failed RPCs since the last success, for the back-off.
+    pub failures: u32,
+    pub last_failure: Option<Error>,
+    /// The last rejected request, until it succeeds, and how often its keys were rejected in a row.
+    rejected: Option<(WorkRequest, u32)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,161 +38,85 @@ pub enum Symptom {
     Refusal,
 }
 
+fn keys_of(request: &WorkRequest) -> (u32, u32) {
+    (request.local_key, request.remote_key)
+}
+
 impl Health {
     pub fn is_down(&self) -> bool {
         self.down.is_some()
     }
 
-    /// Work has been answered, which is as good as a probe. On a path that is down it is old work.
-    pub fn note_answer(&mut self) {
-        self.struck_at = None;
-        self.wants_probe &= self.is_down();
+    pub fn outage(&self) -> Option<&Outage> {
+        self.down.as_ref().map(|(outage, _)| outage)
+    }
+
+    /// Forgets that it is down, because nobody who knew of that is left to have it probed.
+    pub fn start_afresh(&mut self) {
+        let (failures, last_failure, rejected) = (self.failures, self.last_failure.take(), self.rejected);
+        *self = Self { failures, last_failure, rejected, ..Self::default() };
+    }
+
+    pub fn note_failure(&mut self, why: &Error) {
+        self.failures += 1;
+        self.last_failure = Some(why.clone());
     }
 
     /// Takes note of a silence, and gives whether the path is to go down for it.
     pub fn strike(&mut self, now: Instant) -> bool {
         self.struck_at.replace(now).is_some_and(|at| now < at + STRIKE_LIFE) || self.is_down()
     }
-}
 
-impl Rail {
-    pub(super) fn check_port(&self) -> Result<()> {
-        let name = &self.nic.info().name;
-        if self.nic.is_active() { Ok(()) } else { Err(error!(Device, "the port of {name} is down")) }
+    /// The last silence has turned out to have another cause.
+    pub fn pardon(&mut self) {
+        self.struck_at = None;
     }
 
-    /// Gives whether the path is watched, and so now down. The caller closes it.
-    pub(super) fn mark_down(&mut self, now: Instant, lane: PathId, why: &Error, symptom: Symptom) -> bool {
-        let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return false };
-        if !route.is_watched() {
-            route.health.wants_probe = false;
-            return false;
-        }
-        let health = &mut route.health;
-        if health.is_down() {
-            log::debug!("{} still cannot reach {}: {why}", self.nic.info().name, key.nic_path);
-            health.failed_probes += 1;
-        } else {
-            log::warn!("taking the path from {} to {} out of use: {why}", self.nic.info().name, key.nic_path);
-            self.counters.add(Counter::RdmaPathFailures, 1);
-            (health.down, health.failed_probes) = (Some(self.counters.hold(Counter::RdmaPathsDown)), 0);
-        }
-        let pause = (PROBE_PAUSE_MIN * (1 << health.failed_probes.min(8))).min(PROBE_PAUSE_MAX);
+    /// Gives whether it was in use until now.
+    pub fn go_down(&mut self, now: Instant, why: &Error, symptom: Symptom, counters: &Counters) -> bool {
+        let held = self.down.take().map(|(_, held)| held);
+        let is_news = held.is_none();
+        counters.add(Counter::RdmaPathFailures, is_news.into());
+        self.failed_probes = if is_news { 0 } else { self.failed_probes + 1 };
+        let pause = (PROBE_PAUSE_MIN * (1 << self.failed_probes.min(8))).min(PROBE_PAUSE_MAX);
         let refused_at = (symptom == Symptom::Refusal).then_some(now);
-        route.gauge.set_outage(Some(Outage { why: why.clone(), refused_at, retry_at: Some(now + pause) }));
-        (health.wants_probe, route.failures, route.last_failure) = (false, 0, Some(why.clone()));
-        route.call_watchers();
-        self.flow.set_open(lane, false);
-        true
+        let outage = Outage { why: why.clone(), refused_at, retry_at: Some(now + pause) };
+        self.down = Some((outage, held.unwrap_or_else(|| counters.hold(Counter::RdmaPathsDown))));
+        (self.wants_probe, self.failures, self.last_failure) = (false, 0, Some(why.clone()));
+        is_news
     }
 
-    pub(super) fn take_down(&mut self, now: Instant, lanes: &[PathId], why: &Error, symptom: Symptom) {
-        let mut lanes = lanes.to_vec();
-        lanes.retain(|&lane| self.mark_down(now, lane, why, symptom));
-        self.close(now, &lanes);
-        for lane in lanes {
-            // A probe gets the whole wait.
-            self.route(lane).into_iter().for_each(|route| route.health.unheard_for = Duration::ZERO);
-            self.tend(lane);
-        }
+    /// The far NIC has answered a probe. Gives whether the path was down.
+    pub fn revive(&mut self) -> bool {
+        (self.struck_at, self.wants_probe) = (None, false);
+        self.down.take().map(|_| (self.failures, self.last_failure) = (0, None)).is_some()
     }
 
-    /// The far NIC has answered a probe.
-    pub(super) fn revive(&mut self, lane: PathId) {
-        let Some(Path { key, route: Some(route), .. }) = self.paths.get_mut(&lane) else { return };
-        (route.health.struck_at, route.health.wants_probe) = (None, false);
-        if route.health.down.take().is_some() {
-            log::warn!("the path from {} to {} is back in use", self.nic.info().name, key.nic_path);
-            (route.failures, route.last_failure) = (0, None);
-            route.gauge.set_outage(None);
-            route.call_watchers();
-        }
+    /// For when the probe cannot be sent, which says nothing about the path.
+    pub fn put_probe_off(&mut self, now: Instant) {
+        self.down.iter_mut().for_each(|(outage, _)| outage.retry_at = Some(now + PROBE_PAUSE_MAX));
+        self.wants_probe = false;
     }
 
-    /// Finds out whether the path works, unless its own work is about to.
-    pub fn probe(&mut self, lane: PathId) {
-        let has_work = self.flow.has_work(lane);
-        let Some(route) = self.route(lane).filter(|route| route.health.is_down() || !has_work) else {
-            return;
-        };
-        route.health.wants_probe = true;
-        route.gauge.note_retry(None);
-        self.probing.insert(lane);
-        self.tend(lane);
+    /// Gives how often the request's keys have now been rejected in a row.
+    pub fn note_rejection(&mut self, request: WorkRequest) -> u32 {
+        let earlier = self.rejected.filter(|(last, _)| keys_of(last) == keys_of(&request));
+        let count = earlier.map_or(1, |(_, count)| count + 1);
+        self.rejected = Some((request, count));
+        count
     }
 
-    /// For when the peer cannot be asked for QPs, which says nothing about the path.
-    pub(super) fn drop_probe(&mut self, lane: PathId) {
-        let retry_at = self.nic.now() + PROBE_PAUSE_MAX;
-        if let Some(route) = self.route(lane).filter(|route| route.health.wants_probe) {
-            route.health.wants_probe = false;
-            route.gauge.note_retry(Some(retry_at));
-        }
-    }
-
-    /// Before any data in a turn, so that a busy rail has a credit left for it.
-    pub(super) fn post_probes(&mut self, now: Instant) {
-        for lane in self.probing.clone() {
-            let is_wanted = self.route(lane).is_some_and(|route| route.health.wants_probe);
-            let endpoint = self.paths.get_mut(&lane).and_then(|path| path.endpoint.as_mut());
-            match endpoint {
-                Some(endpoint) if endpoint.probe.is_some() => {}
-                _ if !is_wanted => _ = self.probing.remove(&lane),
-                Some(endpoint)
-                    if endpoint.ready && endpoint.failure.is_none() && endpoint.chains.is_empty() =>
-                {
-                    let Some(credit) = self.flow.take_spare() else { return };
-                    endpoint.sequence += 1;
-                    (endpoint.probe, endpoint.drained, endpoint.heard_at) = (Some(credit), false, now);
-                    let request = WorkRequest::probe(request_id(endpoint.attempt, endpoint.sequence));
-                    // SAFETY: the request names no memory.
-                    let posted = unsafe { self.cq.post(endpoint.qps[0], &[request]) };
-                    self.flow.set_open(lane, false);
-                    posted.unwrap_or_else(|partial| self.mark_broken(lane, Failure::Other(partial.error)));
-                }
-                _ => self.tend(lane),
-            }
-        }
-    }
-
-    pub(super) fn take_down_stalled(&mut self, now: Instant) {
-        // At the deadline the QPs are replaced, which would start this wait afresh, for ever.
-        let limit = STALL_MIN.max(self.flow.timeout() / 4).min(self.flow.timeout() / 2);
-        let mut lanes = self.flow.busy_paths();
-        lanes.extend(self.probing.iter().filter(|&&lane| !self.flow.has_work(lane)));
-        let is_stalled = |rail: &mut Self, lane| {
-            let left = limit
-                .saturating_sub(rail.route(lane).map_or(Duration::ZERO, |route| route.health.unheard_for));
-            rail.endpoint(lane).is_some_and(|endpoint| endpoint.is_busy() && now >= endpoint.heard_at + left)
-        };
-        lanes.retain(|&lane| is_stalled(self, lane));
-        // It may be this process that was stopped, with the answers waiting unread.
-        while !lanes.is_empty() && self.reap(now) {
-            lanes.retain(|&lane| is_stalled(self, lane));
-        }
-        if !lanes.is_empty() {
-            // If the whole NIC is silent, the others would each wait for a credit, and only then begin a silence of their own.
-            if self.flow.is_exhausted() && self.answered_at.is_none_or(|at| now >= at + limit) {
-                for lane in self.flow.busy_paths() {
-                    let is_up = self.route(lane).is_some_and(|route| !route.health.is_down());
-                    lanes.extend((is_up && !lanes.contains(&lane)).then_some(lane));
-                }
-            }
-            let why = error!(Timeout, "{} has completed nothing for {limit:?}", self.nic.info().name);
-            self.take_down(now, &lanes, &why, Symptom::Silence);
-        }
-    }
-
-    /// An event may be old news, so the port itself is asked.
-    pub(super) fn heed_port(&mut self, now: Instant) {
-        let port = self.check_port();
-        let is_changed =
-            |path: &Path| path.route.as_ref().is_some_and(|route| route.health.is_down() == port.is_ok());
-        let lanes: Vec<_> =
-            self.paths.iter().filter(|(_, path)| is_changed(path)).map(|(&lane, _)| lane).collect();
-        match port {
-            Ok(()) => lanes.into_iter().for_each(|lane| self.probe(lane)),
-            Err(why) => self.take_down(now, &lanes, &why, Symptom::Silence),
-        }
+    /// Work has been answered, which is as good as a probe. On a path that is down it is old work.
+    pub fn note_success(&mut self, requests: &[WorkRequest]) {
+        (self.failures, self.last_failure, self.struck_at) = (0, None, None);
+        self.wants_probe &= self.is_down();
+        // A NIC can reject a good request, as Soft-RoCE does after resending. Only that request's own
+        // success clears its keys, or a busy neighbour would keep a bad one going round for ever.
+        self.rejected.take_if(|(last, _)| {
+            let covers = |request: &WorkRequest| {
+                last.remote_address.wrapping_sub(request.remote_address) < u64::from(request.length)
+            };
+            requests.iter().any(|request| keys_of(request) == keys_of(last) && covers(request))
+        });
     }
 }

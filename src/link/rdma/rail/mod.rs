@@ -2,44 +2,60 @@
 //!
 //! Every work request holds a completion-queue credit, signalled or not, because each one completes
 //! when its queue pair fails. Credits come back in two ways only: the success of their chain's last
-//! request, or `close`, after which the queue provably holds nothing of that endpoint.
+//! request, or the end of a flush, after which the queue provably holds nothing of that endpoint.
 
 mod answer;
+mod cq;
+mod deadlines;
 mod dial;
+mod endpoint;
+mod errand;
 mod handover;
+mod handshake;
 mod health;
+mod joining;
+mod metadata;
+mod path;
 mod posting;
-mod qps;
-mod rebuild;
 mod recovery;
-mod revoked;
-mod routes;
-mod sealing;
-mod shares;
+mod route;
+mod shared;
+mod table;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
-pub use dial::Step;
-pub use health::Health;
+use cq::Cq;
+pub use errand::{Answer, Errand, Runner};
+pub use handover::FarNic;
 #[cfg(test)]
-pub use sealing::DRAIN_TIME;
+pub use path::DRAIN_TIME;
+use path::{Path, PathKey};
+use shared::{Books, Shared};
+use table::PathTable;
 
-use super::Context;
 use super::bounce::BouncePool;
 use super::chain::Chain;
-use super::nic::{Completion, CompletionQueue, Nic};
-use super::path::{Endpoint, Path, PathKey};
+use super::nic::Nic;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
+use crate::base::metrics::LinkKind;
+use crate::base::settings::Settings;
+use crate::directory::Found;
+use crate::directory::shares::Origin;
 use crate::flow::{Burst, DEADLINE_TICK, Flow, Gauges, Limits, PathId, Tracked};
-use crate::link::job::{Job, LinkKind, Selection};
+use crate::link::job::{Job, Selection};
+use crate::link::machine::{Carrier, LINGER, Pace, StateMachine};
 use crate::link::own::Own;
+use crate::link::path::{Listener, PathEvent, Picker};
 use crate::link::seal::Unsealed;
 use crate::link::wake_ups::WakeUps;
-use crate::link::worker::{Carrier, LINGER, Pace, StateMachine};
+use crate::memory::Staging;
+use crate::wire::Identity;
+use crate::wire::handshake::Handshake;
 
 /// As many as one staging block holds of 16 KiB each.
 const CHAIN_REQUESTS: u32 = 64;
@@ -50,69 +66,48 @@ const PATH_BYTES: u64 = 8 << 20;
 const TURN_CHAINS: usize = 4;
 /// Looking for events is a system call, so a busy rail does it only this often.
 const EVENT_INTERVAL: Duration = Duration::from_millis(1);
+/// Between attempts, while the device gives no new completion queue.
+const REBUILD_PAUSE: Duration = Duration::from_millis(100);
+
+/// What a rail borrows from its engine.
+#[derive(Clone)]
+pub struct Context {
+    pub own: Arc<Own>,
+    pub settings: Settings,
+    pub counters: Counters,
+    pub staging: Arc<Staging>,
+}
 
 pub struct Rail {
-    // First, so that the NIC stops before leases, bounce blocks and jobs are dropped.
-    cq: Box<dyn CompletionQueue>,
-    paths: BTreeMap<PathId, Path>,
-    lanes: BTreeMap<PathKey, PathId>,
-    /// The lane of each live endpoint, by attempt.
-    attempts: BTreeMap<u64, PathId>,
-    flow: Flow<Job>,
-    unsealed: Unsealed<PathId>,
-    nic: Arc<dyn Nic>,
-    own: Arc<Own>,
-    counters: Counters,
-    send_queue_depth: u32,
+    // Before `shared`, so that chains let go of memory before their jobs end.
+    paths: PathTable,
+    shared: Shared,
+    /// By the id that a router has for a path: who hears of it, and the rail's own id unless it was refused.
+    aliases: BTreeMap<PathId, (Listener, Option<PathId>)>,
     stock_qps: usize,
-    /// The last lane id or attempt given out.
-    serial: u64,
-    /// Asks for a `mend` task. Called under the worker's lock.
-    pub(super) call_mender: Box<dyn Fn(PathId) + Send>,
-    /// Why the NIC can no longer be used.
-    dead: Option<Error>,
-    /// A queue pair could not be destroyed, so some peer may still write through it.
-    stuck_qp: Option<Error>,
-    /// Why the completion queue cannot be used until it is rebuilt.
-    queue_failure: Option<Error>,
-    /// The credits that the completion queue has to have room for.
-    queue_depth: u32,
-    index: usize,
-    slice_max_bytes: u32,
-    pool: BouncePool,
     wake_ups: WakeUps,
-    /// Lanes with a job that is held until a block comes free, or until a chain of its own is retired,
-    /// which may be on another rail.
-    awaiting_room: Vec<PathId>,
-    /// Lanes whose endpoint has failed and is yet to be closed.
-    broken: Vec<PathId>,
-    /// Lanes that want a probe, or have one out.
-    probing: BTreeSet<PathId>,
-    completions: Vec<Completion>,
-    /// Retired and empty, so that the next ones need no allocation.
-    spare_chains: Vec<Chain>,
-    /// The last success on any path.
-    answered_at: Option<Instant>,
+    awaited_flush: Option<Instant>,
     moved_at: Option<Instant>,
     events_due: Option<Instant>,
     tick_due: Option<Instant>,
 }
 
+impl Drop for Rail {
+    /// The NIC stops before leases and bounce blocks are dropped.
+    fn drop(&mut self) {
+        self.shared.cq.destroy();
+    }
+}
+
 impl Rail {
-    pub fn new(index: usize, nic: Arc<dyn Nic>, context: &Context) -> Result<Self> {
-        let Context { own, settings, counters, staging, .. } = context.clone();
+    pub fn new(index: usize, nic: Arc<dyn Nic>, context: Context, run_errand: Runner) -> Result<Self> {
+        let Context { own, settings, counters, staging } = context;
         let wake_ups =
             WakeUps::new(staging).map_err(|why| error!(Internal, "cannot make an eventfd: {why}"))?;
-        let mut cq = nic.open_cq(settings.rdma.cq_depth)?;
-        // A device may grant less than was asked, and shows its send-queue limit only by granting a queue.
-        let pool_slices = cq.depth().min(settings.rdma.cq_depth);
-        let wanted_depth = settings.rdma.send_queue_depth.min(pool_slices);
-        let trial = cq.create_qp(wanted_depth)?;
-        cq.destroy_qp(trial.number)?;
-        let send_queue_depth = trial.depth.min(wanted_depth);
+        let cq = Cq::open(nic.clone(), &settings, counters.clone())?;
         let limits = Limits {
-            pool_slices,
-            path_slices: send_queue_depth,
+            pool_slices: cq.depth,
+            path_slices: cq.send_queue_depth,
             path_bytes: PATH_BYTES,
             burst_slices: CHAIN_REQUESTS,
             burst_bytes: CHAIN_BYTES,
@@ -121,146 +116,231 @@ impl Rail {
             in_use: Some(Counter::RdmaCreditsInUse),
             high_water: Some(Counter::RdmaCreditsHighWater),
         };
-        Ok(Self {
-            cq,
-            paths: BTreeMap::new(),
-            lanes: BTreeMap::new(),
-            attempts: BTreeMap::new(),
+        let shared = Shared {
             flow: Flow::new(limits, settings.timeout, counters.clone(), gauges)
-                .over(LinkKind::Rdma, Some(&nic.info().name)),
+                .over(LinkKind::Rdma, Some(cq.name())),
+            cq,
+            copying: Vec::new(),
             unsealed: Unsealed::default(),
             slice_max_bytes: settings.rdma.slice_bytes.min(nic.info().message_max_bytes),
-            pool: BouncePool::new(nic.clone(), index, wake_ups.staging_handle(0)),
-            wake_ups,
-            nic,
+            pool: BouncePool::new(nic, index, wake_ups.staging_handle(0)),
             own,
             counters,
-            send_queue_depth,
-            stock_qps: settings.rdma.stock_qps,
-            serial: 0,
-            call_mender: Box::new(drop),
-            dead: None,
-            stuck_qp: None,
-            queue_failure: None,
-            queue_depth: pool_slices,
+            run_errand,
             index,
-            awaiting_room: Vec::new(),
-            broken: Vec::new(),
-            probing: BTreeSet::new(),
-            completions: Vec::new(),
-            spare_chains: Vec::new(),
-            answered_at: None,
-            moved_at: None,
-            events_due: None,
-            tick_due: None,
+            books: Books::default(),
+        };
+        let (paths, aliases, awaited_flush, moved_at, events_due, tick_due) = Default::default();
+        let stock_qps = settings.rdma.stock_qps;
+        Ok(Self {
+            paths,
+            shared,
+            aliases,
+            stock_qps,
+            wake_ups,
+            awaited_flush,
+            moved_at,
+            events_due,
+            tick_due,
         })
     }
 
-    fn endpoint(&mut self, lane: PathId) -> Option<&mut Endpoint> {
-        self.paths.get_mut(&lane)?.endpoint.as_mut()
+    /// Lets a router send over a path, or brings the path up to date with a new connection to its peer.
+    pub fn attach(&mut self, alias: PathId, far: FarNic, listener: Listener) {
+        let id = handover::attach(&mut self.paths, &mut self.shared, alias, far, &listener, self.stock_qps);
+        let id = id.map_err(|why| listener.tell(PathEvent::Refused(why))).ok();
+        self.aliases.insert(alias, (listener, id));
     }
 
-    /// Whether completions can be counted on to come.
-    fn is_sound(&self) -> bool {
-        self.dead.is_none() && self.queue_failure.is_none()
+    fn aliased(&mut self, alias: PathId) -> Option<(&mut Path, &mut Shared)> {
+        let path = self.paths.get(self.aliases.get(&alias)?.1?).filter(|path| !path.is_forgotten)?;
+        Some((path, &mut self.shared))
+    }
+
+    pub fn handle_answer(&mut self, id: PathId, answer: Answer) {
+        if let Some(path) = self.paths.get(id) {
+            dial::handle_answer(path, &mut self.shared, answer);
+        }
+    }
+
+    /// Whether this side sends over the requested path too, and so knows the caller's address.
+    pub fn has_route_to(&mut self, request: &Handshake) -> bool {
+        self.paths.find(&PathKey::of_caller(request)).is_some_and(|path| path.route.is_some())
+    }
+
+    /// While it is pending, the request is to be made again after a moment.
+    pub fn handle_request(&mut self, origin: Origin, request: &Handshake) -> Poll<Result<Handshake>> {
+        answer::handle_request(&mut self.paths, &mut self.shared, origin, request)
+    }
+
+    /// Lets go of all that is kept for an engine that has gone.
+    pub fn forget(&mut self, identity: Identity) {
+        let gone = self.paths.all().filter(|path| path.key.identity == Some(identity)).map(|path| path.id);
+        Vec::from_iter(gone).into_iter().for_each(|id| self.paths.forget(&mut self.shared, id));
+    }
+
+    /// Closes every queue pair to the Weir engine of this name, by the end of the flushes that this begins.
+    pub fn cut_off(&mut self, peer: &str) {
+        for path in self.paths.all().filter(|path| !path.key.is_stock() && path.key.split().0 == peer) {
+            path.close(&mut self.shared);
+            path.tend(&mut self.shared);
+            self.awaited_flush = self.awaited_flush.max(path.flush_deadline());
+        }
+    }
+
+    /// Fails if some peer may still write through a queue pair that was closed.
+    pub fn check_closed(&self) -> Result<()> {
+        self.shared.cq.stuck_qp.clone().map_or(Ok(()), Err)
     }
 
     fn work(&mut self, now: Instant) -> Pace {
-        let mut moved = self.reap(now);
+        let Self { paths, shared: rail, .. } = self;
+        let mut moved = posting::reap(paths, rail, now);
         if !self.wake_ups.take().is_empty() {
-            self.release_awaiting();
+            rail.release_awaiting();
+            posting::poll_copies(paths, rail, now);
+            moved = true;
         }
         if self.events_due.is_none_or(|due| now >= due) {
             self.events_due = Some(now + EVENT_INTERVAL);
-            self.take_events(now);
+            recovery::take_events(paths, rail);
         }
-        if let Some(why) = self.dead.clone() {
-            self.bury(now, &why);
-            self.pool.drop_claims();
-            return Pace::Off(None);
-        } else if self.queue_failure.is_some() {
-            return self.rebuild(now);
+        if !rail.cq.is_sound() {
+            return self.recover(now);
         }
         if self.tick_due.is_none_or(|due| now >= due) {
             self.tick_due = Some(now + DEADLINE_TICK);
-            self.release_awaiting();
-            self.take_down_stalled(now);
-            self.drain_before_deadlines(now);
+            rail.release_awaiting();
+            deadlines::take_down_stalled(paths, rail, now);
+            deadlines::drain_before_deadlines(paths, rail, now);
         }
-        self.post_probes(now);
+        posting::post_probes(paths, rail, now);
         for _ in 0..TURN_CHAINS {
-            let Some(turn) = self.flow.next_turn() else { break };
-            self.post(now, turn);
+            let Some(turn) = rail.flow.next_turn() else { break };
+            posting::post(paths.get(turn.path).expect("an open path is there"), rail, now, turn);
             moved = true;
         }
-        if self.awaiting_room.is_empty() && !self.flow.has_turns() {
-            self.pool.drop_claims();
+        if rail.books.awaiting_room.is_empty() && !rail.flow.has_turns() {
+            rail.pool.drop_claims();
         }
-        self.expire(now);
-        while !self.broken.is_empty() {
-            self.mend_broken(now);
-            moved = true;
-        }
+        deadlines::expire(paths, rail, now);
+        moved |= !rail.books.broken.is_empty() && recovery::close_broken(paths, rail, now);
+        moved |= !rail.books.flushing.is_empty() && recovery::end_flushes(paths, rail, now);
         if !moved && self.moved_at.is_some_and(|at| now < at + LINGER) {
             return Pace::Watching;
         } else if !moved {
             self.events_due = None;
-            self.cq.arm().unwrap_or_else(|why| self.lose_queue(why));
+            rail.cq.queue().arm().unwrap_or_else(|why| rail.cq.lose(why));
             // A completion may have come just before the arming, and `expire` may have freed credits.
-            if !self.reap(now) && self.is_sound() && !self.flow.has_turns() {
-                let is_idle = self.flow.is_idle() && self.probing.is_empty();
-                return Pace::Asleep((!is_idle).then_some(DEADLINE_TICK));
+            if !posting::reap(paths, rail, now) && rail.cq.is_sound() && !rail.flow.has_turns() {
+                let is_idle = rail.flow.is_idle() && rail.books.probing.is_empty();
+                let flush_due = rail.books.flushing.values().copied().min();
+                return Pace::Asleep((!is_idle).then_some(DEADLINE_TICK)).until(now, flush_due);
             }
         }
-        self.moved_at = Some(self.nic.now());
+        self.moved_at = Some(rail.now());
         Pace::Moved
+    }
+
+    /// In place of the rest of a turn, while the NIC or its completion queue cannot be used.
+    fn recover(&mut self, now: Instant) -> Pace {
+        let Self { paths, shared: rail, .. } = self;
+        let (why, pace) = match rail.cq.dead.clone() {
+            Some(why) => (why, Pace::Off(None)),
+            None => match recovery::rebuild(paths, rail, now) {
+                Ok(()) => return Pace::Moved,
+                Err(why) => (why, Pace::Asleep(Some(REBUILD_PAUSE))),
+            },
+        };
+        recovery::bury(paths, rail, now, &why);
+        deadlines::expire(paths, rail, now);
+        rail.pool.drop_claims();
+        self.events_due = None;
+        // A read that has arrived still ends, and a NIC that is off wakes nobody for it.
+        pace.until(now, (!rail.copying.is_empty()).then_some(now + EVENT_INTERVAL))
     }
 }
 
 impl StateMachine for Rail {
     fn turn(&mut self, now: Instant) -> Pace {
-        self.unsealed.seal_void(now);
-        let pace = self.work(now);
-        self.unsealed.bound(now, pace)
+        self.shared.unsealed.seal_void(now);
+        self.work(now).until(now, self.shared.unsealed.due())
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
-        [self.cq.wake_fds(), vec![self.wake_ups.fd()]].concat()
+        [self.shared.cq.wake_fds(), vec![self.wake_ups.fd()]].concat()
     }
 
     fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {
-        self.unsealed.seal_void(now);
-        while self.reap(now) {}
-        let mut lanes = self.flow.busy_paths();
-        lanes.retain(|&lane| {
-            selection.fail(&mut self.flow, lane, why);
+        let Self { paths, shared: rail, .. } = self;
+        rail.unsealed.seal_void(now);
+        while posting::reap(paths, rail, now) {}
+        self.awaited_flush = None;
+        for id in rail.flow.busy_paths() {
+            selection.fail(&mut rail.flow, id, why);
             // Posted work cannot be called back, so its whole queue pair goes and the rest is replayed.
             let must_stop = |(burst, chain): &(Burst, Chain)| {
-                let job = &self.flow.job(burst).job;
+                let job = &rail.flow.job(burst).job;
                 chain.uses_closed_region()
                     || burst.slices().iter().any(|slice| selection.takes(job, slice.descriptor))
             };
-            self.paths
-                .get(&lane)
-                .and_then(|path| path.endpoint.as_ref())
-                .is_some_and(|endpoint| endpoint.chains.iter().any(must_stop))
-        });
-        self.close(now, &lanes);
-        self.reopen(&lanes);
+            let is_touched =
+                |path: &&mut Path| path.endpoint.iter().flat_map(|endpoint| &endpoint.chains).any(must_stop);
+            if let Some(path) = paths.get(id).filter(is_touched) {
+                path.reopen(rail);
+                self.awaited_flush = self.awaited_flush.max(path.flush_deadline());
+            }
+        }
+        rail.take_back_copies(now, |_, job, chain| selection.touches(job) || chain.uses_closed_region());
+    }
+
+    fn take_flush_deadline(&mut self) -> Option<Instant> {
+        self.awaited_flush.take()
+    }
+
+    fn has_flushed(&mut self, now: Instant, deadline: Instant) -> bool {
+        let Self { paths, shared: rail, .. } = self;
+        while posting::reap(paths, rail, now) {}
+        recovery::end_flushes(paths, rail, now);
+        rail.books.flushing.values().all(|&other| other > deadline)
     }
 
     fn is_sealed(&self) -> bool {
-        self.unsealed.is_empty()
+        self.shared.unsealed.is_empty() && self.shared.books.flushing.is_empty()
     }
 }
 
 impl Carrier for Rail {
     fn flow(&mut self) -> &mut Flow<Job> {
-        &mut self.flow
+        &mut self.shared.flow
     }
 
-    fn enqueue(&mut self, lane: PathId, job: Tracked<Job>) {
-        self.flow.enqueue(lane, job);
-        self.tend(lane);
+    fn enqueue(&mut self, alias: PathId, job: Tracked<Job>) {
+        match self.aliased(alias) {
+            Some((path, rail)) => handover::enqueue(path, rail, alias, job),
+            // The router sent it before it had heard of the refusal.
+            None => self.aliases[&alias].0.tell(PathEvent::Unsent(vec![job])),
+        }
+    }
+
+    fn take_unsent(&mut self, now: Instant, alias: PathId, pick: &Picker) -> Vec<Tracked<Job>> {
+        self.aliased(alias).map_or(Vec::new(), |(path, rail)| handover::take_unsent(path, rail, now, pick))
+    }
+
+    fn probe(&mut self, alias: PathId) {
+        self.aliased(alias).into_iter().for_each(|(path, rail)| path.probe(rail));
+    }
+
+    fn refresh(&mut self, _: Instant, alias: PathId, found: &Arc<Found>) {
+        self.aliased(alias).into_iter().for_each(|(path, rail)| _ = metadata::take(path, rail, found));
+    }
+
+    fn detach(&mut self, _: Instant, alias: PathId, _: &Error) {
+        self.aliased(alias).and_then(|(path, _)| path.route.as_mut()?.users.remove(&alias));
+        self.aliases.remove(&alias);
+    }
+
+    fn progress_at(&mut self, alias: PathId) -> Option<Instant> {
+        self.aliased(alias).and_then(|(path, rail)| rail.flow.progress_at(path.id))
     }
 }

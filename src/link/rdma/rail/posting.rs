@@ -1,181 +1,178 @@
 //! Posting chains under credits, and reaping their completions.
 
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::Rail;
+use super::endpoint::Failure;
+use super::path::Path;
+use super::shared::Shared;
+use super::table::PathTable;
 use crate::base::counters::Counter;
-use crate::base::error::error;
+use crate::base::error::{Result, error};
+use crate::base::metrics::LinkKind;
 use crate::base::sync::lock;
 use crate::flow::{Burst, Cut, Outcome, PathId, Turn};
-use crate::link::job::{LinkKind, refusal};
+use crate::link::failures::refusal;
+use crate::link::path::PathEvent;
 use crate::link::rdma::bounce::BLOCKS_PER_PATH;
-use crate::link::rdma::chain::{Chain, ChainBuilder, Last, Wait, attempt_of, request_id};
+use crate::link::rdma::chain::{Chain, ChainBuilder, Last, Wait, attempt_of};
 use crate::link::rdma::nic::{Completion, Status};
-use crate::link::rdma::path::Failure;
 use crate::wire::stream::Verdict;
 
-/// As many as one path has out.
-const SPARE_CHAINS_MAX: usize = 16;
-
-impl Rail {
-    pub(super) fn post(&mut self, now: Instant, turn: Turn) {
-        if self.flow.job_of(&turn).job.is_past_cutoff(now) {
-            return drop(self.flow.cut(now, turn, |_, _| Cut::TooLate));
+pub fn post(path: &mut Path, rail: &mut Shared, now: Instant, turn: Turn) {
+    let job = rail.flow.job_of(&turn);
+    if job.job.is_past_cutoff(now) {
+        return drop(rail.flow.cut(now, turn, |_, _| Cut::TooLate));
+    }
+    let (batch, was_settled, had_bursts) = (job.job.batch, job.is_settled(), job.has_bursts_out());
+    let (endpoint, route) = path.endpoint.as_mut().zip(path.route.as_mut()).expect("an open path can post");
+    let blocks = endpoint.chains.iter().filter(|(_, chain)| chain.block.is_some()).count()
+        + rail.copying.iter().filter(|copying| copying.0 == path.id).count();
+    let remote_binding = job.job.remote_binding().clone();
+    let mut claims = lock(&remote_binding);
+    let mut builder = ChainBuilder {
+        remote_binding: &mut claims,
+        chain: rail.books.spare_chains.pop().unwrap_or_default(),
+        nic: rail.index,
+        slice_max_bytes: rail.slice_max_bytes,
+        remote: &route.remote,
+        pool: &mut rail.pool,
+        may_take_block: blocks < BLOCKS_PER_PATH,
+        wait: None,
+        last: Last::default(),
+    };
+    let burst = rail.flow.cut(now, turn, |job, slice| builder.offer(job, slice));
+    let ChainBuilder { chain, wait, .. } = builder;
+    drop(claims);
+    match wait {
+        Some(Wait::Metadata(after)) => {
+            route.want_refresh(after);
+            path.tend(rail);
         }
-        let lane = turn.path;
-        let path = self.paths.get_mut(&lane).expect("an open lane has a path");
-        let (endpoint, route) =
-            path.endpoint.as_mut().zip(path.route.as_mut()).expect("an open lane can post");
-        let remote_binding = self.flow.job_of(&turn).job.remote_binding().clone();
-        let mut claims = lock(&remote_binding);
-        let mut builder = ChainBuilder {
-            remote_binding: &mut claims,
-            chain: self.spare_chains.pop().unwrap_or_default(),
-            nic: self.index,
-            slice_max_bytes: self.slice_max_bytes,
-            remote: &route.remote,
-            pool: &mut self.pool,
-            may_take_block: endpoint.chains.iter().filter(|(_, chain)| chain.block.is_some()).count()
-                < BLOCKS_PER_PATH,
-            wait: None,
-            last: Last::default(),
+        // The peer's router comes for the job, once none of it is in the NIC.
+        Some(Wait::Stream { .. }) if burst.is_none() && was_settled => {
+            route.tell(|| PathEvent::NeedsMetadata(error!(Stale, "it has registered device memory")));
+        }
+        // A slice that was once posted meant an earlier region at that address.
+        Some(Wait::Stream { address }) if burst.is_none() && !had_bursts => {
+            rail.flow.fail_region_at(&route.remote, address, path.id, batch, &refusal(Verdict::Unregistered));
+            rail.flow.release(path.id);
+        }
+        Some(Wait::Block | Wait::Sibling | Wait::Stream { .. }) => {
+            _ = rail.books.awaiting_room.insert(path.id)
+        }
+        None => {}
+    }
+    match burst {
+        Some(burst) if chain.is_write() && chain.block.is_some() => copy_out(path, rail, now, burst, chain),
+        Some(burst) => post_chain(path, rail, now, burst, chain),
+        None => rail.release(chain),
+    }
+}
+
+fn copy_out(path: &mut Path, rail: &mut Shared, now: Instant, burst: Burst, mut chain: Chain) {
+    match chain.poll_copy() {
+        Poll::Pending => rail.copying.push((path.id, burst, chain)),
+        Poll::Ready(Ok(())) if path.can_post() && !rail.flow.job(&burst).job.is_past_cutoff(now) => {
+            post_chain(path, rail, now, burst, chain);
+        }
+        Poll::Ready(result) => rail.retire(now, burst, chain, |_| outcome_of(&result, Outcome::Again)),
+    }
+}
+
+fn copy_in(path: PathId, rail: &mut Shared, now: Instant, burst: Burst, mut chain: Chain) {
+    match chain.poll_copy() {
+        Poll::Pending => rail.copying.push((path, burst, chain)),
+        Poll::Ready(result) => rail.retire(now, burst, chain, |_| outcome_of(&result, Outcome::Done)),
+    }
+}
+
+fn outcome_of(copied: &Result<()>, otherwise: Outcome) -> Outcome {
+    copied.clone().map_or_else(Outcome::Failed, |()| otherwise)
+}
+
+/// Goes on with the chains whose device copy has finished.
+pub fn poll_copies(paths: &mut PathTable, rail: &mut Shared, now: Instant) {
+    for (id, burst, chain) in std::mem::take(&mut rail.copying) {
+        match paths.get(id).filter(|_| chain.is_write()) {
+            Some(path) => copy_out(path, rail, now, burst, chain),
+            None => copy_in(id, rail, now, burst, chain),
+        }
+    }
+}
+
+fn post_chain(path: &mut Path, rail: &mut Shared, now: Instant, burst: Burst, chain: Chain) {
+    let endpoint = path.endpoint.as_mut().expect("the path can post");
+    endpoint
+        .post(&mut rail.cq, now, burst, chain)
+        .unwrap_or_else(|why| path.mark_broken(rail, Failure::Other(why)));
+}
+
+/// Before any data in a turn, so that a busy rail has a credit left for them.
+pub fn post_probes(paths: &mut PathTable, rail: &mut Shared, now: Instant) {
+    for id in rail.books.probing.clone() {
+        let wants_probe = |path: &Path| path.route.as_ref().is_some_and(|route| route.health.wants_probe);
+        let has_probe = |path: &Path| path.endpoint.as_ref().is_some_and(|endpoint| endpoint.probe.is_some());
+        let Some(path) = paths.get(id).filter(|path| wants_probe(path) || has_probe(path)) else {
+            rail.books.probing.remove(&id);
+            continue;
         };
-        let job = self.flow.job_of(&turn);
-        let (batch, was_settled, had_bursts) = (job.job.batch, job.is_settled(), job.has_bursts_out());
-        let burst = self.flow.cut(now, turn, |job, slice| builder.offer(job, slice));
-        let ChainBuilder { mut chain, wait, .. } = builder;
-        drop(claims);
-        match wait {
-            Some(Wait::Descriptor(after)) => {
-                route.want_refresh(after);
-                self.tend(lane);
+        let is_copying = rail.copying.iter().any(|copying| copying.0 == id);
+        match &mut path.endpoint {
+            Some(endpoint) if endpoint.is_ready() && !endpoint.is_busy() && !is_copying => {
+                let Some(credit) = rail.flow.take_spare() else { return };
+                rail.flow.set_open(id, false);
+                let posted = endpoint.post_probe(&mut rail.cq, now, credit);
+                posted.unwrap_or_else(|why| path.mark_broken(rail, Failure::Other(why)));
             }
-            // The peer's session comes for the job, once none of it is in the NIC.
-            Some(Wait::Stream { .. }) if burst.is_none() && was_settled => {
-                route.sound_alarms(&error!(Stale, "it has registered device memory"));
-            }
-            // A slice that was once posted meant an earlier region at that address.
-            Some(Wait::Stream { address }) if burst.is_none() && !had_bursts => {
-                route.remote.fail_region_at(
-                    address,
-                    &mut self.flow,
-                    lane,
-                    batch,
-                    &refusal(Verdict::Unregistered),
-                );
-                self.flow.release(lane);
-            }
-            Some(Wait::Block | Wait::Sibling | Wait::Stream { .. })
-                if !self.awaiting_room.contains(&lane) =>
-            {
-                self.awaiting_room.push(lane)
-            }
-            _ => {}
-        }
-        match burst.map(|burst| (burst, chain.copy_out())) {
-            Some((burst, Ok(()))) => self.post_chain(now, lane, burst, chain),
-            Some((burst, Err(why))) => self.retire(now, burst, chain, |_| Outcome::Failed(why.clone())),
-            None => self.release(chain),
+            _ => path.tend(rail),
         }
     }
+}
 
-    fn post_chain(&mut self, now: Instant, lane: PathId, burst: Burst, mut chain: Chain) {
-        let endpoint =
-            self.paths.get_mut(&lane).and_then(|path| path.endpoint.as_mut()).expect("the lane can post");
-        for request in &mut chain.requests {
-            endpoint.sequence += 1;
-            request.id = request_id(endpoint.attempt, endpoint.sequence);
-        }
-        // SAFETY: each local range is leased by the chain or is its block, and the chain is kept until
-        // its last request succeeds or the QP is destroyed.
-        let result = unsafe { self.cq.post(endpoint.qps[0], &chain.requests) };
-        if endpoint.chains.is_empty() {
-            endpoint.heard_at = now;
-        }
-        endpoint.chains.push_back((burst, chain));
-        endpoint.drained = false;
-        // What was accepted may have no signalled request behind it, so only closing can retire it.
-        if let Err(partial) = result {
-            self.mark_broken(lane, Failure::Other(partial.error));
+/// Takes some completions, and gives whether there were any.
+pub fn reap(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> bool {
+    if rail.cq.failure.is_some() {
+        return false;
+    }
+    let mut completions = std::mem::take(&mut rail.books.completions);
+    rail.cq.queue().poll(&mut completions).unwrap_or_else(|why| rail.cq.lose(why));
+    let any = !completions.is_empty();
+    for completion in completions.drain(..) {
+        if let Some(&id) = rail.books.attempts.get(&attempt_of(completion.id)) {
+            complete(paths.get(id).expect("a live endpoint has a path"), rail, now, completion);
         }
     }
+    rail.books.completions = completions;
+    any
+}
 
-    /// Lets go of a chain's memory.
-    fn release(&mut self, mut chain: Chain) {
-        if !chain.requests.is_empty() || chain.block.is_some() {
-            self.release_awaiting();
-        }
-        chain.clear().into_iter().for_each(|block| self.pool.give_back(block));
-        if self.spare_chains.len() < SPARE_CHAINS_MAX {
-            self.spare_chains.push(chain);
-        }
+fn complete(path: &mut Path, rail: &mut Shared, now: Instant, Completion { id, status }: Completion) {
+    if status == Status::Success {
+        rail.books.answered_at = Some(now);
+    } else {
+        path.mark_broken(rail, Failure::Completion { id, status });
     }
-
-    pub(super) fn release_awaiting(&mut self) {
-        self.awaiting_room.drain(..).for_each(|lane| self.flow.release(lane));
-    }
-
-    pub(super) fn retire(
-        &mut self,
-        now: Instant,
-        burst: Burst,
-        chain: Chain,
-        outcome: impl Fn(usize) -> Outcome,
-    ) {
-        let mut remote_binding = lock(self.flow.job(&burst).job.remote_binding());
-        for &(place, claim) in &chain.claims {
-            remote_binding.release(claim, matches!(outcome(place), Outcome::Done));
-        }
-        drop(remote_binding);
-        self.release(chain);
-        self.flow.retire(now, burst, outcome);
-    }
-
-    /// Takes some completions, and gives whether there were any.
-    pub(super) fn reap(&mut self, now: Instant) -> bool {
-        if self.queue_failure.is_some() {
-            return false;
-        }
-        let mut completions = std::mem::take(&mut self.completions);
-        if let Err(why) = self.cq.poll(&mut completions) {
-            self.lose_queue(why);
-        }
-        let any = !completions.is_empty();
-        completions.drain(..).for_each(|completion| self.complete(now, completion));
-        self.completions = completions;
-        any
-    }
-
-    fn complete(&mut self, now: Instant, Completion { id, status }: Completion) {
-        let Some(&lane) = self.attempts.get(&attempt_of(id)) else { return };
-        if status == Status::Success {
-            self.answered_at = Some(now);
+    let Some((endpoint, route)) = path.endpoint.as_mut().zip(path.route.as_mut()) else { return };
+    route.health.unheard_for = Duration::ZERO;
+    endpoint.note_completion(id);
+    let ends_here = |(_, chain): &mut (Burst, Chain)| chain.requests.last().is_some_and(|last| last.id == id);
+    if let Some(credit) = endpoint.probe.take_if(|_| status == Status::Success) {
+        rail.flow.give_back_spare(credit);
+        path.revive(rail);
+        path.tend(rail);
+    } else if status == Status::Success
+        && let Some((burst, chain)) = endpoint.chains.pop_front_if(ends_here)
+    {
+        route.health.note_success(&chain.requests);
+        let (since, job) = (std::mem::replace(&mut endpoint.heard_at, now), &rail.flow.job(&burst).job);
+        job.routing.ticket.iter().for_each(|ticket| ticket.note_drained(burst.bytes(), since, now));
+        rail.counters.add(LinkKind::Rdma.counter(job.op), burst.bytes());
+        rail.counters.add(Counter::RdmaBouncedBytes, chain.bounced_bytes.into());
+        if chain.is_write() {
+            rail.retire(now, burst, chain, |_| Outcome::Done);
         } else {
-            self.mark_broken(lane, Failure::Completion { id, status });
-        }
-        let path = self.paths.get_mut(&lane).expect("a live endpoint has a path");
-        let Some((endpoint, route)) = path.endpoint.as_mut().zip(path.route.as_mut()) else { return };
-        route.health.unheard_for = Duration::ZERO;
-        endpoint.drained = id == request_id(endpoint.attempt, endpoint.sequence);
-        let ends_here =
-            |(_, chain): &mut (Burst, Chain)| chain.requests.last().is_some_and(|last| last.id == id);
-        if let Some(credit) = endpoint.probe.take_if(|_| status == Status::Success) {
-            self.flow.give_back_spare(credit);
-            self.revive(lane);
-            self.tend(lane);
-        } else if status == Status::Success
-            && let Some((burst, mut chain)) = endpoint.chains.pop_front_if(ends_here)
-        {
-            (route.failures, route.last_failure) = (0, None);
-            route.health.note_answer();
-            route.note_success(&chain.requests);
-            let since = std::mem::replace(&mut endpoint.heard_at, now);
-            let ticket = self.flow.job(&burst).job.ticket.as_ref();
-            ticket.inspect(|ticket| ticket.note_drained(burst.bytes(), since, now));
-            let outcome = chain.copy_in().map_or_else(Outcome::Failed, |()| Outcome::Done);
-            self.counters.add(LinkKind::Rdma.counter(self.flow.job(&burst).job.op), burst.bytes());
-            self.counters.add(Counter::RdmaBouncedBytes, chain.bounced_bytes.into());
-            self.retire(now, burst, chain, |_| outcome.clone());
+            copy_in(path.id, rail, now, burst, chain);
         }
     }
 }

@@ -1,0 +1,152 @@
+//! Finding a peer, choosing its link, and opening one lane to it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde_json::{Value, json};
+
+use super::choice::explain;
+use super::context::Context;
+use super::describing::introduction;
+use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::metrics::{Choice, LinkKind};
+use crate::base::name::Name;
+use crate::directory::Found;
+use crate::link::failures::restarted;
+use crate::link::mooncake_tcp::Dialect;
+use crate::link::rdma::Rdma;
+use crate::link::stream::greeting::{dial_shm, dial_tcp};
+use crate::peer::{Connected, Staged, Way};
+use crate::wire::Identity;
+use crate::wire::metadata::SegmentMetadata;
+use crate::wire::rpc::Kind;
+use crate::wire::stream::{Hello, VERSION};
+
+/// As in `Action::Dial`.
+pub struct Dial<'a> {
+    pub peer: u64,
+    pub name: &'a str,
+    pub lane: usize,
+    pub only: Option<Identity>,
+    pub is_spare: bool,
+}
+
+pub async fn find(context: &Context, name: &str) -> Result<Found> {
+    context.directory.find(name, &introduction(context)).await
+}
+
+/// `ring_path` gives the rail and the peer's NIC for a stream over RDMA, if any path may work.
+pub async fn connect(
+    context: &Context,
+    Dial { peer, name, lane, only, is_spare }: Dial<'_>,
+    ring_path: impl FnOnce(&Rdma, &Found) -> Option<(usize, String)>,
+) -> Result<(Connected, Option<Choice>)> {
+    if is_spare && !context.has_room_for_lanes() {
+        return Err(error!(Limit, "this engine has too many streams for an extra lane"));
+    }
+    let _counted = (lane > 0).then(|| context.notes.lane_dials.clone());
+    // Work waits there, and needs its deadline kept, whichever link it gets.
+    context.links.stream(peer, lane).start()?;
+    let attempt = context.notes.last_attempt.fetch_add(1, Relaxed) + 1;
+    let found = Arc::new(find(context, name).await?);
+    context.check_version(&found.metadata)?;
+    if lane > 0 && (only.is_none() || found.metadata.identity() != only) {
+        return Err(restarted().with_kind(ErrorKind::Unreachable));
+    }
+    let rdma = context.rdma().filter(|_| lane == 0 && found.metadata.offers_rdma());
+    let way_over = |rdma: &Rdma| {
+        let names = rdma.nics().map(|nic| nic.name.clone()).collect();
+        rdma.start_threads().map(|()| Way::Rdma(names, rdma.regions.topology()))
+    };
+    let Some(weir) = found.metadata.weir.as_ref().filter(|weir| weir.identity != context.own.identity) else {
+        let way = match (&found.metadata.weir, rdma) {
+            (Some(_), _) => Way::Local,
+            (None, Some(rdma)) => way_over(rdma)?,
+            (None, None) => way_to_stock(context, &found).await?,
+        };
+        let link = match way {
+            Way::Local => Some(LinkKind::Local),
+            Way::Rdma(..) => Some(LinkKind::Rdma),
+            Way::MooncakeTcp(..) => {
+                context.links.stock_initiators.of(peer).start().map(|()| Some(LinkKind::MooncakeTcp))?
+            }
+            Way::Stream | Way::None(_) => None,
+        };
+        let choice = link.map(|link| explain(context, &found, link, None));
+        return Ok((Connected { found, stream: None, way }, choice));
+    };
+    let way = rdma.map_or(Ok(Way::Stream), way_over)?;
+    let for_ring = rdma.filter(|_| !Staged::of(&found.metadata).is_empty());
+    let no_ring = |why: &Error| log::warn!("cannot offer {name} a ring: {why}");
+    let (rings, ring) =
+        for_ring.and_then(|rdma| rdma.offer_ring(ring_path(rdma, &found)?).inspect_err(no_ring).ok()).unzip();
+    // By name, so that a peer that was forgotten and opened again still closes its old connection.
+    let mut channel = DefaultHasher::new();
+    name.hash(&mut channel);
+    let hello = Hello {
+        versions: vec![VERSION],
+        name: context.own.name.clone(),
+        identity: context.own.identity,
+        channel: channel.finish().wrapping_add(lane as u64),
+        attempt,
+        extra: is_spare,
+        auth: Vec::new(),
+        ring,
+    };
+
+    let (mut stream, mut shm_failure) = (None, None);
+    if rdma.is_none() && context.host.is_some() && context.host == weir.host {
+        let unusable = |why: &Error| log::info!("cannot share memory with {name}: {why}");
+        match dial_shm(&context.directory, weir.identity, &hello).await.inspect_err(unusable) {
+            Ok(shared) => stream = Some(shared),
+            Err(why) => shm_failure = Some(why),
+        }
+    }
+    let stream = match stream {
+        Some(stream) => stream,
+        None => dial_tcp(&context.directory, found.address, &hello, rings).await?,
+    };
+    if stream.identity != weir.identity {
+        return Err(error!(PeerLost, "it restarted while it was being opened"));
+    }
+    if for_ring.is_some() && stream.pipe.kind() != LinkKind::Rdma {
+        log::warn!("using TCP for the device memory of {name}: one side could not set up an RDMA ring");
+    }
+    let link = if rdma.is_some() { LinkKind::Rdma } else { stream.pipe.kind() };
+    let choice = (lane == 0).then(|| explain(context, &found, link, shm_failure));
+    Ok((Connected { found, stream: Some(stream), way }, choice))
+}
+
+async fn way_to_stock(context: &Context, found: &Found) -> Result<Way> {
+    let SegmentMetadata { protocol, tcp_data_host, tcp_data_port, tcp_proto_version, .. } = &found.metadata;
+    if protocol != "tcp" || *tcp_data_port == 0 {
+        let cure = match protocol.as_str() {
+            "rdma" => "install that transport here, or start the peer with MC_FORCE_TCP=1",
+            "shm" => "Weir cannot use Mooncake's shared memory, so start the peer without MC_FORCE_SHM",
+            _ => "Weir lacks that transport, so start the peer on \"rdma\", or with MC_FORCE_TCP=1",
+        };
+        return Ok(Way::None(error!(
+            Unsupported,
+            "it is a stock Mooncake engine that speaks only {protocol:?}; {cure}"
+        )));
+    }
+    let mut address = found.address;
+    if !tcp_data_host.is_empty() {
+        let hosts = context.directory.resolve(&Name::parse_host(tcp_data_host)?).await?;
+        address = if hosts.iter().any(|host| host.ip() == address.ip()) { address } else { hosts[0] };
+    }
+    address.set_port(*tcp_data_port);
+    context.directory.check_allowed(address)?;
+    let dialect = match *tcp_proto_version {
+        2.. if !context.settings.stock_v1 => Dialect::V2,
+        2.. => Dialect::V1,
+        // Their metadata looks alike, but a release that answers a probe also keeps connections.
+        _ => match context.directory.call::<Value>(found.address, Kind::Probe, &json!({})).await {
+            Ok(answer) if answer["status"] == "success" => Dialect::V1,
+            Err(why) if !matches!(why.kind(), ErrorKind::PeerLost | ErrorKind::Protocol) => return Err(why),
+            _ => Dialect::V1Once,
+        },
+    };
+    Ok(Way::MooncakeTcp(address, dialect))
+}

@@ -1,0 +1,286 @@
+//! One peer by name: its router, and the I/O that the router asks for.
+//!
+//! Nothing here waits for a link or a peer, so callers and the control thread share the router's lock.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use super::choice::log_choice;
+use super::context::Context;
+use super::description::Described;
+use super::dial::{Dial, connect, find};
+use super::presence::Presence;
+use crate::base::counters::{Counter, Held};
+use crate::base::error::{ErrorKind, Result};
+use crate::base::metrics::{Choice, Contact, LinkKind, PeerMeters, PeerState, Tie};
+use crate::base::panics::surviving_panic;
+use crate::base::promise::Promise;
+use crate::base::runtime::sleep;
+use crate::base::sync::lock;
+use crate::directory::Found;
+use crate::link::job::Job;
+use crate::link::machine::Command;
+use crate::link::path::Listener;
+use crate::link::rdma::Rdma;
+use crate::link::worker::Link;
+use crate::peer::{Action, Config, FarEnd, Input, LinkId, Place, Reach, Report, Router, pairs_by_name};
+use crate::wire::Identity;
+
+/// A piece for one NIC has at least this many work requests of full size.
+const NIC_PIECE_MIN_SLICES: u64 = 4;
+const NIC_PIECE_MIN_BYTES_MAX: u64 = 1 << 20;
+
+pub struct Peer {
+    /// Never reused, and 0 for the engine itself.
+    pub key: u64,
+    pub name: Arc<str>,
+    pub context: Arc<Context>,
+    pub described: Mutex<Described>,
+    state: Mutex<State>,
+    /// What the links have said, until the control thread tells the router.
+    events: Mutex<Vec<Input>>,
+    /// Held only by its work and while it is bound, so that a peer that has gone makes room in the table.
+    meters: Mutex<Weak<PeerMeters>>,
+}
+
+struct State {
+    router: Router,
+    waiters: Vec<Promise<Result<Reach>>>,
+    bound: Option<(Option<Arc<Presence>>, Arc<PeerMeters>)>,
+    contact: Option<Contact>,
+    /// Counts the peer while no RDMA path works.
+    fallback: Option<Held>,
+}
+
+/// If the control thread has stopped, the events are dropped with it, which ends the jobs in them.
+struct Delivery(Option<Arc<Peer>>);
+
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        drop(self.0.as_ref().map(|peer| std::mem::take(&mut *lock(&peer.events))));
+    }
+}
+
+impl Peer {
+    pub fn new(context: &Arc<Context>, key: u64, name: &str) -> Arc<Self> {
+        let settings = &context.settings;
+        let config = Config {
+            peer: key,
+            own: context.own.identity,
+            lanes: settings.lanes,
+            lane_piece_min_bytes: 2 << 20,
+            lane_job_min_bytes: 64 << 10,
+            nic_piece_min_bytes: (NIC_PIECE_MIN_SLICES * u64::from(settings.rdma.slice_bytes))
+                .min(NIC_PIECE_MIN_BYTES_MAX),
+            timeout: settings.timeout,
+        };
+        let router = if key == 0 { Router::own } else { Router::new }(Instant::now(), config);
+        let (described, events, meters, waiters, bound, contact, fallback) = Default::default();
+        let state = Mutex::new(State { router, waiters, bound, contact, fallback });
+        Arc::new(Self { key, name: name.into(), context: context.clone(), described, state, events, meters })
+    }
+
+    pub fn meters(&self) -> Arc<PeerMeters> {
+        let known = &mut *lock(&self.meters);
+        known.upgrade().unwrap_or_else(|| {
+            let meters = self.context.counters.metrics().peer(&self.name);
+            *known = Arc::downgrade(&meters);
+            meters
+        })
+    }
+
+    pub fn look<T>(&self, question: impl FnOnce(&Router) -> T) -> T {
+        question(&lock(&self.state).router)
+    }
+
+    /// Changes the router, and does what it then asks for.
+    pub fn drive<T>(self: &Arc<Self>, change: impl FnOnce(&mut Router, Instant) -> T) -> T {
+        let state = &mut *lock(&self.state);
+        let result = change(&mut state.router, Instant::now());
+        self.perform_all(state);
+        result
+    }
+
+    /// Gives the link for the submitter to drive, if there is one.
+    pub fn submit(self: &Arc<Self>, job: Job) -> Option<Arc<dyn Link>> {
+        let (now, job) = (job.submitted, job.into());
+        let state = &mut *lock(&self.state);
+        state.router.heed_topology(|| self.context.rdma().expect("the peer is on RDMA").regions.topology());
+        state.router.submit(now, job);
+        self.perform_all(state)
+    }
+
+    /// Connects if need be. The result is that of the next attempt.
+    pub fn reach(self: &Arc<Self>) -> Promise<Result<Reach>> {
+        let (state, answer) = (&mut *lock(&self.state), Promise::default());
+        match state.router.reach() {
+            Some(reach) => answer.set(Ok(reach)),
+            None => state.waiters.push(answer.clone()),
+        }
+        self.perform_all(state);
+        answer
+    }
+
+    /// It waits for the links, so it is not for the control thread.
+    pub fn progress_at(&self) -> Option<Instant> {
+        let places: Vec<_> = lock(&self.state).router.paths().collect();
+        places.into_iter().filter_map(|Place { link, path }| self.link(link).progress_at(path)).max()
+    }
+
+    /// Runs `work` on the control thread. A panic in it fails the peer's work, so that nobody waits for ever.
+    pub fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+        let (peer, work) = (self.clone(), surviving_panic(work));
+        self.context.runtime.spawn(async move {
+            work.await.unwrap_or_else(|why| peer.drive(|router, now| router.reset(now, &why)));
+        });
+    }
+
+    fn link(&self, link: LinkId) -> Arc<dyn Link> {
+        self.context.links.link(self.key, link)
+    }
+
+    fn handle(self: &Arc<Self>, input: Input) {
+        self.drive(|router, now| router.handle(now, input));
+    }
+
+    /// Gives the first link that took a job. A caller that drove an extra lane would keep its thread from working.
+    fn perform_all(self: &Arc<Self>, state: &mut State) -> Option<Arc<dyn Link>> {
+        let mut taker = None;
+        while let Some(action) = state.router.poll_action() {
+            match action {
+                Action::Command(place, command) => {
+                    let is_to_drive =
+                        matches!(command, Command::Submit(_)) && !matches!(place.link, LinkId::Stream(1..));
+                    let link = self.link(place.link);
+                    link.give(place.path, command);
+                    taker = taker.or(is_to_drive.then_some(link));
+                }
+                Action::TakeUnsent(place, pick) => {
+                    self.link(place.link)
+                        .give(place.path, Command::TakeUnsent(pick, self.listener(place, 0)));
+                }
+                Action::Attach { place, dial, far } => self.attach(place, far, self.listener(place, dial)),
+                Action::Dial { lane, dial, only, is_spare } => {
+                    self.spawn(self.clone().dial(lane, dial, only, is_spare))
+                }
+                Action::Fetch { dial } => {
+                    let peer = self.clone();
+                    self.spawn(async move {
+                        let result = peer.context.directory.in_time(find(&peer.context, &peer.name)).await;
+                        peer.handle(Input::Fetched { dial, result: result.map(Arc::new) });
+                    });
+                }
+                Action::WakeAt(time) => {
+                    let peer = self.clone();
+                    self.spawn(async move {
+                        sleep(time.saturating_duration_since(Instant::now())).await;
+                        peer.handle(Input::Timer);
+                    });
+                }
+                Action::Report(report) => self.note(state, report),
+            }
+        }
+        taker
+    }
+
+    fn listener(self: &Arc<Self>, place: Place, dial: u64) -> Listener {
+        let peer = self.clone();
+        Listener::new(self.context.links.withdrawals.clone(), move |event| {
+            let mut events = lock(&peer.events);
+            events.push(Input::Path { place, dial, event });
+            if events.len() == 1 {
+                drop(events);
+                let mut delivery = Delivery(Some(peer.clone()));
+                peer.spawn(async move {
+                    let peer = delivery.0.take().expect("it is delivered once");
+                    let events = std::mem::take(&mut *lock(&peer.events));
+                    events.into_iter().for_each(|event| peer.handle(event));
+                    drop(delivery);
+                });
+            }
+        })
+    }
+
+    fn attach(&self, Place { link, path }: Place, far: FarEnd, listener: Listener) {
+        let links = &self.context.links;
+        match (link, far) {
+            (LinkId::Stream(lane), FarEnd::Stream(welcomed)) => {
+                links.stream(self.key, lane).post(move |link| link.attach(path, welcomed, listener));
+            }
+            (LinkId::Rail(rail), FarEnd::Nic(far)) => {
+                links.rail(rail).post(move |link| link.attach(path, far, listener))
+            }
+            (LinkId::Stock, FarEnd::Stock(address, dialect, found)) => {
+                links
+                    .stock_initiators
+                    .of(self.key)
+                    .post(move |link| link.attach(path, address, dialect, &found, listener));
+            }
+            _ => unreachable!("a far end suits its link"),
+        }
+    }
+
+    async fn dial(self: Arc<Self>, lane: usize, dial: u64, only: Option<Identity>, is_spare: bool) {
+        let request = Dial { peer: self.key, name: &self.name, lane, only, is_spare };
+        let connecting = connect(&self.context, request, |rdma, found| self.ring_path(rdma, found));
+        let result = self.context.directory.in_time(connecting).await.map(|(connected, choice)| {
+            if let Some(choice) = choice.filter(|_| lock(&self.state).fallback.is_none()) {
+                log_choice(&self.context, &self.name, &choice);
+                self.meters().note_choice(choice);
+            }
+            Box::new(connected)
+        });
+        self.handle(Input::Dialled { lane, dial, result });
+    }
+
+    fn ring_path(self: &Arc<Self>, rdma: &Rdma, found: &Found) -> Option<(usize, String)> {
+        let (known, turn) = self.drive(|router, now| (router.ring_paths(now, found), router.turn()));
+        let names: Vec<_> = rdma.nics().map(|nic| nic.name.as_str()).collect();
+        let paths = known.unwrap_or_else(|| pairs_by_name(&names, &found.metadata, turn));
+        paths.into_iter().find(|&(rail, _)| rdma.is_active(rail))
+    }
+
+    fn note(&self, state: &mut State, report: Report) {
+        let (counters, name) = (&self.context.counters, &self.name);
+        let note_choice = |link, why| self.meters().note_choice(Choice { link, is_stock: false, why });
+        match report {
+            Report::Bound(identity) => {
+                // From the table, which may have dropped the ones that earlier work still holds.
+                let meters = counters.metrics().peer(name);
+                *lock(&self.meters) = Arc::downgrade(&meters);
+                state.bound = Some((identity.map(|identity| self.context.presences.of(identity)), meters));
+            }
+            Report::Unbound => (state.bound, state.fallback) = (None, None),
+            Report::Reached(_) if state.waiters.is_empty() => {}
+            Report::Reached(reached) => {
+                // Behind the stream's own orders, so that whoever hears of a connection finds it there.
+                let waiters = std::mem::take(&mut state.waiters);
+                let answer = move || waiters.iter().for_each(|waiter| waiter.set(reached.clone()));
+                self.context.links.stream(self.key, 0).soon(move |_| answer());
+            }
+            Report::Connected { has_stream } => {
+                state.contact =
+                    Some(self.meters().contact(if has_stream { Tie::Connection } else { Tie::Metadata }));
+            }
+            Report::Disconnected(why) => {
+                let lost = state.contact.take().filter(|_| why.kind() == ErrorKind::Timeout);
+                lost.inspect(|contact| contact.meters.life().end_as(PeerState::Lost));
+            }
+            Report::Unreachable { was_up } => {
+                self.meters().life().end_as(if was_up { PeerState::Lost } else { PeerState::Unreachable });
+            }
+            Report::Reconnecting(why) => log::info!("reconnecting to {name}: {why}"),
+            Report::FellBack(why) => {
+                log::warn!("using TCP to {name}, because no RDMA path works: {why}");
+                note_choice(LinkKind::Tcp, format!("no RDMA path works: {why}"));
+                counters.add(Counter::RdmaTcpFallbacks, 1);
+                state.fallback = Some(counters.hold(Counter::RdmaPeersOnTcp));
+            }
+            Report::BackOnRdma => {
+                log::warn!("using RDMA to {name} again");
+                note_choice(LinkKind::Rdma, "an RDMA path works again".into());
+                state.fallback = None;
+            }
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! Checking the requests of one submit, and sorting them into jobs.
+
+use std::cell::LazyCell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::batch::{Announcement, Batch};
+use super::context::Context;
+use super::driver::Peer;
+use super::notices::{self, check_notice_size};
+use crate::base::allocation::{self, out_of_memory};
+use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::link::failures::{locally_protected, refusal};
+use crate::link::job::{Descriptor, Job, Outcomes, Routing};
+use crate::memory::{Bindings, Lent, Miss, Protection, RUN_REGIONS_MAX, RegionSpec};
+use crate::wire::stream::{NO_HORIZON, Verdict};
+use crate::wire::{Notice, Op};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub local: u64,
+    pub remote: u64,
+    pub length: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub op: Op,
+    pub segment: i32,
+    pub span: Span,
+}
+
+/// What a transfer to a peer by name is, apart from its spans.
+pub struct Call<'a> {
+    pub peer: &'a str,
+    pub op: Op,
+    /// Follows the bytes, once they have all arrived.
+    pub notice: Option<Notice>,
+    /// Refuses local ranges that are not registered, so that the caller has nothing to keep mapped.
+    pub is_registered_only: bool,
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn plain(peer: &'a str, op: Op) -> Self {
+        Self { peer, op, notice: None, is_registered_only: false }
+    }
+}
+
+/// The requests of one submit, checked and sorted into jobs. Tasks are numbered from 0 until it is launched.
+#[derive(Default)]
+pub struct Plan {
+    jobs: Vec<(Arc<Peer>, Job)>,
+    /// Tasks that end at once: with nothing to move, with a remote range that cannot exist, or with a local
+    /// one whose mapping forbids the copy.
+    empty: Vec<u32>,
+    impossible: Vec<u32>,
+    protected: Vec<u32>,
+    is_registered_only: bool,
+    timeout: Option<Timeout>,
+}
+
+/// About what a descriptor costs from its binding until it is on a link, and to be stopped and freed there.
+/// Neither step can be cut short.
+const LAUNCH_PER_SPAN: Duration = Duration::from_nanos(20);
+pub const STOP_PER_SPAN: Duration = Duration::from_nanos(20);
+
+/// A blocking call's.
+#[derive(Clone, Copy)]
+pub struct Timeout {
+    pub began: Instant,
+    pub length: Duration,
+    /// Of the call's descriptors.
+    pub count: u32,
+}
+
+impl Timeout {
+    fn check_time_to_launch(&self) -> Result<()> {
+        let Self { began, length, count } = *self;
+        if began.elapsed() + LAUNCH_PER_SPAN * count < length {
+            return Ok(());
+        }
+        Err(error!(
+            Timeout,
+            "{length:?} is too short to queue {count} descriptors, so none was sent; raise the timeout, or split \
+             the transfer"
+        ))
+    }
+}
+
+impl Plan {
+    pub fn new(is_registered_only: bool, timeout: Option<Timeout>) -> Self {
+        Self { is_registered_only, timeout, ..Self::default() }
+    }
+
+    pub fn add_job(&mut self, batch: &Arc<Batch>, peer: Arc<Peer>, op: Op, room: usize) -> Result<usize> {
+        let job = Job {
+            op,
+            peer: peer.key,
+            peer_name: peer.name.clone(),
+            peer_meters: peer.meters(),
+            batch: batch.id,
+            submitted: Instant::now(),
+            deadline: self.timeout.and_then(|timeout| timeout.began.checked_add(timeout.length)),
+            descriptors: allocation::with_capacity(room)?,
+            bindings: Bindings::default(),
+            horizon: NO_HORIZON,
+            outcomes: batch.clone(),
+            routing: Routing::default(),
+        };
+        self.jobs.push((peer, job));
+        Ok(self.jobs.len() - 1)
+    }
+
+    /// Binds each span, given with the place of its job, to the regions that it lies in now.
+    ///
+    /// # Safety
+    /// As for `Batches::submit`.
+    pub unsafe fn bind(
+        &mut self,
+        context: &Context,
+        spans: impl Iterator<Item = (usize, Span)>,
+    ) -> Result<()> {
+        /// So that a huge submit does not keep unregistering waiting, nor overrun its timeout.
+        const SPANS_PER_VIEW: u32 = 4096;
+        let (mut binder, survey) = (context.regions.binder(), LazyCell::new(|| context.locator.survey()));
+        for (task, (job, Span { local, remote, length })) in (0..).zip(spans) {
+            if task % SPANS_PER_VIEW == SPANS_PER_VIEW - 1 {
+                drop(binder);
+                self.timeout.iter().try_for_each(Timeout::check_time_to_launch)?;
+                binder = context.regions.binder();
+            }
+            if length == 0 {
+                allocation::push(&mut self.empty, task)?;
+                continue;
+            }
+            let job = &mut self.jobs[job].1;
+            let bad =
+                |why: &str| error!(Invalid, "request {task}: the {length} local bytes at {local:#x} {why}");
+            let binding = match binder.bind(&mut job.bindings, local, length) {
+                Ok(binding) => binding,
+                Err(Miss::Outside) if self.is_registered_only => {
+                    return Err(
+                        bad("are not registered; register them again").with_kind(ErrorKind::NotRegistered)
+                    );
+                }
+                Err(Miss::Outside) => {
+                    // A runtime can be slow to answer.
+                    drop(binder);
+                    let device =
+                        survey(local).map_err(|why| bad(&format!("are not host memory, and {why}")))?;
+                    binder = context.regions.binder();
+                    let spec = RegionSpec { device, ..RegionSpec::host(local, length, "", false) };
+                    // SAFETY: the caller's contract, and a link lets go of the range before its task ends.
+                    job.bindings.bind_loose(unsafe { Lent::new(spec) })?
+                }
+                Err(Miss::Partial) => {
+                    return Err(bad("lie only partly in registered memory; register all of them or none"));
+                }
+                Err(Miss::Scattered) => {
+                    return Err(bad(&format!(
+                        "run through over {RUN_REGIONS_MAX} regions; split the request"
+                    )));
+                }
+                Err(Miss::OutOfMemory) => return Err(out_of_memory()),
+                Err(Miss::Malformed) => {
+                    return Err(bad("start at NULL or wrap around; check the address and length"));
+                }
+            };
+            let needed = if job.op == Op::Read { Protection::ReadWrite } else { Protection::Read };
+            if remote == 0 || remote.checked_add(length).is_none() {
+                allocation::push(&mut self.impossible, task)?;
+            } else if job.bindings.protection(binding, local, length) < needed {
+                allocation::push(&mut self.protected, task)?;
+            } else {
+                allocation::push(&mut job.descriptors, Descriptor { local, remote, length, binding, task })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Addresses a notice to the first request's peer.
+    pub fn announce(&self, notice: Notice, requests: usize) -> Result<Announcement> {
+        let first = self.jobs.first().filter(|_| requests > 0);
+        let (peer, _) =
+            first.ok_or_else(|| error!(Invalid, "a notice needs at least one request to follow"))?;
+        check_notice_size(notice.bytes())?;
+        let incarnation = peer.look(|router| router.incarnation().clone());
+        Ok(Announcement {
+            peer: peer.key,
+            send: Box::pin(notices::send(peer.clone(), notice, Some(incarnation))),
+        })
+    }
+
+    pub fn launch(self, batch: &Batch, first: u32) {
+        let end = |tasks: Vec<u32>, failure: fn() -> Option<Error>| {
+            if tasks.is_empty() {
+                return;
+            }
+            let failure = failure().inspect(|why| {
+                let unrouted = batch.context.counters.metrics().link_metrics(None, None);
+                unrouted.meter.count_failures(why.kind(), tasks.len() as u64);
+            });
+            batch.end(&mut tasks.into_iter().map(|task| first + task), failure);
+        };
+        end(self.impossible, || Some(refusal(Verdict::NotRegistered)));
+        end(self.protected, || Some(locally_protected()));
+        end(self.empty, || None);
+        for (peer, mut job) in self.jobs.into_iter().filter(|(_, job)| !job.descriptors.is_empty()) {
+            if first > 0 {
+                job.descriptors.iter_mut().for_each(|descriptor| descriptor.task += first);
+            }
+            job.descriptors.shrink_to_fit();
+            if let Some(link) = peer.submit(job) {
+                link.assist();
+                batch.note_link(link);
+            }
+        }
+    }
+}
+
+/// Spans that can be walked more than once, so that a caller's array need not be copied.
+pub trait Spans: ExactSizeIterator<Item = Span> + Clone {}
+
+impl<T: ExactSizeIterator<Item = Span> + Clone> Spans for T {}

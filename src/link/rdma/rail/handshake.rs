@@ -1,0 +1,68 @@
+//! How far Mooncake's handshake has come for one endpoint, in either role.
+
+use crate::wire::Identity;
+use crate::wire::handshake::Handshake;
+
+/// In one handshake. Stock's default is 2.
+pub const QPS_MAX: usize = 256;
+
+/// The refusal that a Weir peer answers with new queue pairs. Peers match this text.
+pub const QPS_SPENT: &str = "those queue pairs, or later ones, have been connected before";
+
+#[derive(Default)]
+pub struct HandshakeState {
+    /// Whom the queue pairs are connected to, once they are.
+    pub far: Option<Far>,
+    /// The peer's queue pairs that already send to these, if its request was answered without connecting.
+    pub promised_to: Option<Vec<u32>>,
+    /// A request from the peer has been answered with these queue pairs.
+    pub is_answered: bool,
+    /// The peer's are known to be connected too.
+    pub is_ready: bool,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Far {
+    pub qps: Vec<u32>,
+    pub attempt: u64,
+    /// The epoch that the peer holds this engine to.
+    pub epoch: u64,
+}
+
+/// What the reply to this side's request means for its queue pairs.
+pub enum Reply {
+    Join,
+    /// Both sides dialled, and the peer's own request has joined them.
+    Joined,
+    Changed,
+}
+
+impl Far {
+    pub fn of(message: &Handshake) -> Self {
+        let (attempt, epoch) = message.weir.map_or((0, 0), |weir| (weir.attempt, weir.epoch));
+        Self { qps: message.qp_num.clone(), attempt, epoch }
+    }
+}
+
+impl HandshakeState {
+    /// Old stock dials again only after it has reset its queue pairs, which may keep their numbers.
+    pub fn is_spent_by(&self, request: &Handshake) -> bool {
+        self.is_answered && self.far.is_some() && request.ready_ack.is_none()
+    }
+
+    pub fn judge(&self, reply: &Handshake) -> Reply {
+        match &self.far {
+            None if self.promised_to.as_ref().is_none_or(|qps| *qps == reply.qp_num) => Reply::Join,
+            Some(far) if *far == Far::of(reply) => Reply::Joined,
+            _ => Reply::Changed,
+        }
+    }
+}
+
+/// A closed queue pair's number can go to a new one while the old far end still sends, say after a fence. The NIC
+/// tells the two senders apart only by sequence number, so each start and each attempt begins far from the others.
+pub fn first_packet(own: Identity, attempt: u64) -> u32 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    let seed = (own.0 as u64).wrapping_mul(GOLDEN_RATIO).rotate_left(32).wrapping_add(attempt);
+    (seed.wrapping_mul(GOLDEN_RATIO) >> 40) as u32
+}

@@ -1,0 +1,403 @@
+//! One connection at its dialling end: turns bursts into requests, and replies into outcomes.
+
+use std::collections::VecDeque;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::expiry::{Expiries, Stamp};
+use super::frames::next_frame;
+use super::goodbye;
+use super::greeting::Welcomed;
+use crate::base::counters::Counters;
+use crate::base::error::{Error, Result, error};
+use crate::base::promise::Promise;
+use crate::flow::{Burst, Cut, Flow, Outcome, PathId, Slice, Turn};
+use crate::link::failures::{locally_unregistered, refusal, unmapped};
+use crate::link::job::{Clearance, Job, Selection, SharedHorizon};
+use crate::link::path::Listener;
+use crate::link::pipe::loading::Loading;
+use crate::link::pipe::poller::Connection;
+use crate::link::pipe::{self, STAGED_AHEAD};
+use crate::link::seal::Unsealed;
+use crate::memory::Chunk;
+use crate::wire::stream::{self as wire, Kind, Verdict};
+use crate::wire::{Identity, Notice, Op};
+
+/// About what one core sends. So much more may be out for each microsecond of a round trip, up to the limit.
+const WIRE_BYTES_PER_MICROSECOND: u64 = 4096;
+const WIRE_MAX_BYTES: u64 = 60 << 20;
+
+/// Of the first request of a piece that others wait for.
+const LEADING_BYTES: u32 = 4096;
+
+const LONG_REQUEST_BYTES: usize = 1024;
+
+/// Waiting to be sent to one peer.
+const NOTICES_MAX: usize = 65_536;
+
+pub type Delivery = Promise<Result<()>>;
+
+pub struct Stream {
+    target: Identity,
+    expiries: Expiries,
+    /// A write is held until the window has room.
+    is_window_full: bool,
+    loading: Loading,
+    /// Replies come in this order.
+    awaited: VecDeque<Awaited>,
+    /// The outcomes of the first awaited burst, while its payload comes in.
+    receiving: Option<Vec<Outcome>>,
+    /// Reads that have arrived, and are on their way to a device.
+    storing: VecDeque<(Burst, Vec<Outcome>, Chunk)>,
+    notices: VecDeque<(Notice, Delivery)>,
+    /// Submits of which a piece is held here until another lane has their horizon.
+    held: Vec<SharedHorizon>,
+    listener: Listener,
+    /// Why it is to close, once that loses no notice.
+    pub hang_up: Option<Error>,
+    wire_bytes: u64,
+    /// Reads and writes sent so far, and answered.
+    requests: u64,
+    answers: u64,
+    /// The newest generation that the target is known to have had.
+    horizon: u64,
+}
+
+enum Awaited {
+    Burst(Burst, Sent),
+    Notice(Delivery),
+}
+
+struct Sent {
+    at: Instant,
+    /// For a write.
+    stamp: Option<Stamp>,
+}
+
+fn wire_bytes(round_trip: Duration) -> u64 {
+    (round_trip.as_micros() as u64).saturating_mul(WIRE_BYTES_PER_MICROSECOND).min(WIRE_MAX_BYTES)
+}
+
+impl Stream {
+    pub fn new(now: Instant, welcomed: &Welcomed, listener: Listener) -> Self {
+        let (loading, awaited, receiving, storing, notices, held) = Default::default();
+        Self {
+            target: welcomed.identity,
+            expiries: Expiries::new(now),
+            is_window_full: false,
+            loading,
+            awaited,
+            receiving,
+            storing,
+            notices,
+            held,
+            listener,
+            hang_up: None,
+            wire_bytes: wire_bytes(welcomed.pipe.round_trip()),
+            requests: 0,
+            answers: 0,
+            horizon: welcomed.horizon,
+        }
+    }
+
+    /// A notice whose delivery is dropped before its turn is not sent.
+    pub fn queue_notice(&mut self, notice: Notice) -> Delivery {
+        let delivery = Delivery::default();
+        while self.notices.pop_front_if(|(_, delivery)| delivery.is_abandoned()).is_some() {}
+        if self.notices.len() < NOTICES_MAX {
+            self.notices.push_back((notice, delivery.clone()));
+        } else {
+            delivery.set(Err(error!(Limit, "{NOTICES_MAX} notices are already waiting for this peer")));
+        }
+        delivery
+    }
+
+    /// The target is done with the writes that it has answered.
+    pub fn seal_answered(&self, path: PathId, unsealed: &mut Unsealed<(PathId, Identity)>) {
+        unsealed.seal_below((path, self.target), self.answers);
+    }
+
+    pub fn wants_data(&self) -> bool {
+        self.storing.len() < STAGED_AHEAD
+    }
+
+    fn window_room(&self) -> u64 {
+        self.expiries.room().saturating_sub(self.loading.bytes())
+    }
+
+    /// Notes the selected writes that are unanswered, and have not expired.
+    pub fn leave_unsealed(
+        &self,
+        now: Instant,
+        path: PathId,
+        flow: &Flow<Job>,
+        selection: Selection,
+        unsealed: &mut Unsealed<(PathId, Identity)>,
+    ) {
+        // A region can close between this look and the next, and a hold harms no batch that does not fail.
+        let selection =
+            if matches!(selection, Selection::ClosedRegions) { Selection::All } else { selection };
+        let requests = self.awaited.iter().filter_map(|awaited| match awaited {
+            Awaited::Burst(burst, sent) => Some((burst, &sent.stamp)),
+            Awaited::Notice(_) => None,
+        });
+        for (number, (burst, stamp)) in (self.answers..).zip(requests) {
+            if let Some(stamp) = stamp.as_ref().filter(|stamp| now < stamp.void_at)
+                && selection.touches(&flow.job(burst).job)
+            {
+                unsealed.add((path, self.target), number, &flow.job(burst).job, stamp.void_at);
+            }
+        }
+    }
+}
+
+impl Connection<Stream> {
+    /// All of a turn but cutting new bursts.
+    pub fn serve(
+        &mut self,
+        now: Instant,
+        path: PathId,
+        flow: &mut Flow<Job>,
+        counters: &Counters,
+    ) -> Result<()> {
+        let waker = &self.channel.staging_handle.waker;
+        if self.state.held.extract_if(.., |shared| !shared.is_awaited(waker)).count() > 0 {
+            flow.release(path);
+        }
+        self.send_notices()?;
+        self.send_loaded(now, flow)?;
+        self.receive(now, flow, counters)?;
+        if self.state.is_window_full && self.state.window_room() > 0 {
+            self.state.is_window_full = false;
+            flow.release(path);
+        }
+        let awaits_notice = || self.state.awaited.iter().any(|awaited| matches!(awaited, Awaited::Notice(_)));
+        match &self.state.hang_up {
+            Some(why) if self.state.notices.is_empty() && !awaits_notice() => Err(why.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn takes_bursts(&self) -> bool {
+        self.state.loading.takes_bursts(&self.channel)
+    }
+
+    /// Closes the connection, and gives its bursts back to the flow to be sent again.
+    pub fn close(self, now: Instant, flow: &mut Flow<Job>, why: &Error) -> Listener {
+        let Connection { mut channel, state: mut stream, .. } = self;
+        let culprit = channel.faulty_burst(stream.awaited.len());
+        goodbye::say(&mut channel);
+        drop(channel);
+        stream.loading.take_back(now, flow, Selection::All);
+        // Every copy stops before any descriptor ends.
+        let unstored: Vec<Burst> = stream.storing.into_iter().rev().map(|(burst, ..)| burst).collect();
+        unstored.into_iter().for_each(|burst| flow.retire(now, burst, |_| Outcome::Again));
+        for (place, awaited) in stream.awaited.into_iter().enumerate() {
+            match awaited {
+                Awaited::Burst(burst, _) => {
+                    // A write that was never answered may have landed in a region that has been replaced since.
+                    let job = flow.job_mut(&burst);
+                    if job.horizon & wire::HORIZON_OF_REQUEST != 0 {
+                        job.horizon = if job.op == Op::Write { stream.horizon } else { wire::NO_HORIZON };
+                    }
+                    flow.retire(now, burst, |_| {
+                        if culprit == Some(place) { Outcome::Failed(unmapped()) } else { Outcome::Again }
+                    });
+                }
+                // It may have arrived, and a notice is delivered at most once.
+                Awaited::Notice(delivery) => delivery.set(Err(why.clone())),
+            }
+        }
+        stream.notices.iter().for_each(|(_, delivery)| delivery.set(Err(why.clone())));
+        stream.listener
+    }
+
+    fn send_notices(&mut self) -> Result<()> {
+        self.channel.flush()?;
+        while let Some((notice, delivery)) = self.state.notices.pop_front_if(|_| self.channel.takes_frames())
+        {
+            if !delivery.is_abandoned() {
+                wire::encode_notice(&mut self.channel.heads, &notice);
+                self.state.awaited.push_back(Awaited::Notice(delivery));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn post(&mut self, now: Instant, flow: &mut Flow<Job>, turn: Turn) -> Result<()> {
+        flow.allow_for_wire(&turn, self.state.wire_bytes);
+        let job = &flow.job_of(&turn).job;
+        let window = if job.op == Op::Write { self.state.window_room() } else { u64::MAX };
+        self.state.is_window_full |= window == 0;
+        let (is_too_late, share) = (job.is_past_cutoff(now), job.routing.horizon_share.as_ref());
+        let clearance =
+            share.map_or(Clearance::Go, |share| share.clearance(&self.channel.staging_handle.waker));
+        self.state
+            .held
+            .extend(share.filter(|_| clearance == Clearance::Wait).map(|share| share.shared.clone()));
+        let chunk = &mut self.state.loading.next;
+        let mut room = if clearance == Clearance::Lead { LEADING_BYTES } else { u32::MAX };
+        room = window.min(room.into()) as u32;
+        let burst = flow.cut(now, turn, |job, slice| {
+            let slice = Slice { bytes: slice.bytes.min(room), ..slice };
+            if is_too_late {
+                Cut::TooLate
+            } else if window == 0 || clearance == Clearance::Wait {
+                Cut::Hold
+            } else if room == 0 {
+                Cut::Full
+            } else if job.op == Op::Write && !job.add_local(chunk, 0, slice) {
+                Cut::Refuse(locally_unregistered())
+            } else {
+                room -= slice.bytes;
+                Cut::Take(slice.bytes)
+            }
+        });
+        burst.into_iter().for_each(|burst| self.state.loading.push(burst));
+        self.send_loaded(now, flow)
+    }
+
+    pub fn send_loaded(&mut self, now: Instant, flow: &mut Flow<Job>) -> Result<()> {
+        while let Some(burst) = self.state.loading.pop(now, flow, &mut self.channel) {
+            self.send(now, flow, burst)?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, now: Instant, flow: &mut Flow<Job>, burst: Burst) -> Result<()> {
+        let job = flow.job_mut(&burst);
+        let shared = job.routing.horizon_share.as_ref().and_then(|share| share.shared.horizon());
+        job.horizon = job.horizon.min(shared.unwrap_or(wire::HORIZON_OF_REQUEST | self.state.requests));
+        self.state.requests += 1;
+        let kind = if job.op == Op::Write { Kind::Write } else { Kind::Read };
+        let stamp = (job.op == Op::Write).then(|| self.state.expiries.stamp(now, job, burst.bytes()));
+        wire::encode_request(
+            &mut self.channel.heads,
+            kind,
+            job.horizon,
+            stamp.as_ref().map_or(0, |stamp| stamp.expiry_us),
+            burst.slices().iter().map(|&slice| job.entry(slice)),
+        );
+        self.state.awaited.push_back(Awaited::Burst(burst, Sent { at: now, stamp }));
+        // An idle target can begin on a long request while the next ones are made.
+        let keeps_target_waiting =
+            self.state.awaited.len() == 1 && self.channel.heads.len() >= LONG_REQUEST_BYTES;
+        if self.channel.takes_frames() && !keeps_target_waiting { Ok(()) } else { self.channel.flush() }
+    }
+
+    fn receive(&mut self, now: Instant, flow: &mut Flow<Job>, counters: &Counters) -> Result<()> {
+        loop {
+            self.retire_stored(now, flow, counters);
+            if !self.state.wants_data() || self.state.receiving.is_none() && !self.begin_reply(flow)? {
+                return Ok(());
+            } else if self.state.receiving.is_some() {
+                if !self.channel.receive_payload()? {
+                    return Ok(());
+                }
+                self.end_reply(now, flow, counters);
+            }
+        }
+    }
+
+    /// Gives whether there was a reply.
+    fn begin_reply(&mut self, flow: &mut Flow<Job>) -> Result<bool> {
+        let Some((header, body)) = next_frame(&mut self.channel)? else { return Ok(false) };
+        let verdicts: Vec<Verdict> = body.iter().map(|&code| Verdict::decode(code)).collect();
+        // The last request cannot have been served while a part of it is still here.
+        let premature = self.state.awaited.len() == 1 && self.channel.outgoing.remaining() > 0;
+        match self.state.awaited.front().filter(|_| header.kind == Kind::Reply && !premature) {
+            Some(Awaited::Notice(delivery)) if verdicts.len() == 1 => {
+                delivery.set(if verdicts[0] == Verdict::Done { Ok(()) } else { Err(refusal(verdicts[0])) });
+                self.state.awaited.pop_front();
+            }
+            Some(Awaited::Burst(burst, sent)) if verdicts.len() == burst.slices().len() => {
+                // The turn began before this reply was here, and its time would overstate the target's.
+                let (now, expiries) = (self.channel.pipe.now(), &mut self.state.expiries);
+                expiries.read_clock(now, sent.at, header.time_us);
+                if let Some(stamp) = &sent.stamp
+                    && expiries.note_answer(now, sent.at, stamp, verdicts.contains(&Verdict::Expired))
+                {
+                    flow.note_progress(now, burst);
+                }
+                let job = flow.job_mut(burst);
+                job.horizon = header.horizon.min(job.horizon);
+                job.routing.horizon_share.take().into_iter().for_each(|share| share.learn(job.horizon));
+                self.state.horizon = header.horizon.max(self.state.horizon);
+                let (job, chunk) = (flow.job(burst), &mut self.channel.incoming);
+                let outcomes =
+                    burst.slices().iter().zip(verdicts).enumerate().map(|(place, (&slice, verdict))| {
+                        if verdict == Verdict::Expired && job.job.op == Op::Write {
+                            Outcome::Expired
+                        } else if verdict != Verdict::Done {
+                            Outcome::Failed(refusal(verdict))
+                        } else if job.job.op == Op::Write
+                            || !job.descriptor_has_ended(slice.descriptor)
+                                && job.job.add_local(chunk, place, slice)
+                        {
+                            Outcome::Done
+                        } else {
+                            chunk.add_discarded(slice.bytes);
+                            Outcome::Failed(locally_unregistered())
+                        }
+                    });
+                self.state.receiving = Some(outcomes.collect());
+            }
+            _ => return Err(error!(Protocol, "it sent a frame that answers no request")),
+        }
+        Ok(true)
+    }
+
+    fn end_reply(&mut self, now: Instant, flow: &mut Flow<Job>, counters: &Counters) {
+        let (Some(outcomes), Some(Awaited::Burst(burst, _))) =
+            (self.state.receiving.take(), self.state.awaited.pop_front())
+        else {
+            unreachable!("a payload belongs to the first awaited burst");
+        };
+        self.state.answers += 1;
+        if self.channel.incoming.is_staged() {
+            return self.state.storing.push_back((
+                burst,
+                outcomes,
+                std::mem::take(&mut self.channel.incoming),
+            ));
+        }
+        self.channel.incoming.clear();
+        self.channel.pipe.kind().retire(now, flow, counters, burst, &outcomes);
+    }
+
+    fn retire_stored(&mut self, now: Instant, flow: &mut Flow<Job>, counters: &Counters) {
+        for _ in 0..self.state.storing.len() {
+            let (burst, mut outcomes, mut chunk) = self.state.storing.pop_front().expect("it was counted");
+            let Poll::Ready(stored) = chunk.store(&self.channel.staging_handle) else {
+                self.state.storing.push_back((burst, outcomes, chunk));
+                continue;
+            };
+            drop(chunk);
+            stored.unwrap_or_else(|why| outcomes.fill(Outcome::Failed(why)));
+            self.channel.pipe.kind().retire(now, flow, counters, burst, &outcomes);
+        }
+    }
+
+    /// Stops the device copies that `selection` may concern, before any descriptor ends.
+    pub fn recall(&mut self, now: Instant, flow: &mut Flow<Job>, selection: Selection) {
+        if !self.state.loading.is_empty() {
+            self.state.loading.take_back(now, flow, selection);
+            self.channel.staging_handle.waker.wake_by_ref();
+        }
+        let storing = self.state.storing.iter_mut().rev();
+        storing
+            .filter(|(burst, ..)| selection.touches(&flow.job(burst).job))
+            .for_each(|(.., chunk)| chunk.recall());
+    }
+
+    pub fn discard_unwanted(&mut self, flow: &Flow<Job>) {
+        if let (Some(Awaited::Burst(burst, _)), Some(outcomes)) =
+            (self.state.awaited.front(), &mut self.state.receiving)
+        {
+            pipe::discard_unwanted(&mut self.channel.incoming, flow, burst, outcomes);
+        }
+        for (burst, outcomes, chunk) in &mut self.state.storing {
+            pipe::discard_unwanted(chunk, flow, burst, outcomes);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! A peer's streams as paths. One core cannot fill a fast link, so a large job takes several.
+//!
+//! The first lane is the control channel, and takes work even while it has no connection. The others are dialled
+//! by the first job that is worth them, and are down to the dealer until they are connected.
+
+use std::time::{Duration, Instant};
+
+use super::dealer::{Dealer, Path};
+use super::lane::{Lane, State};
+use super::messages::{Action, LinkId, Place};
+use super::outbox::Outbox;
+use crate::base::error::{Error, error};
+use crate::flow::Tracked;
+use crate::link::job::{Descriptor, HorizonShare, Job, SharedHorizon, Sorting, split};
+use crate::link::machine::Command;
+use crate::link::path::Outage;
+use crate::wire::Identity;
+use crate::wire::stream::NO_HORIZON;
+
+/// The two classes.
+const FIRST_LANE: usize = 0;
+const ANY_LANE: usize = 1;
+
+/// Before an extra lane that no work depends on is dialled again.
+const REDIAL_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Lanes {
+    pub dealer: Dealer,
+    /// As the dealer's paths.
+    pub lanes: Vec<Lane>,
+}
+
+/// The target checks a descriptor as a whole, and any lane suits any memory.
+struct WholeDescriptors;
+
+impl Sorting for WholeDescriptors {
+    fn class_of(&mut self, _: &Job, _: &Descriptor, _: u64) -> usize {
+        ANY_LANE
+    }
+
+    fn may_cut(&self, _: &Descriptor) -> bool {
+        false
+    }
+}
+
+/// Only the stream can keep a job out of memory that was registered again since it, or its sibling, began there.
+pub fn is_tied_to_stream(job: &Job) -> bool {
+    job.horizon != NO_HORIZON || job.routing.horizon_share.is_some()
+}
+
+fn path_of(now: Instant, lane: usize, out: &Outbox) -> Path {
+    let mut path = Path::new(now, Place { link: LinkId::Stream(lane), path: out.path_id(lane as u64) });
+    path.is_attached = true;
+    path
+}
+
+impl Lanes {
+    pub fn new(now: Instant, out: &Outbox) -> Self {
+        Self {
+            dealer: Dealer::new(path_of(now, 0, out), out.config.lane_piece_min_bytes),
+            lanes: vec![Lane::default()],
+        }
+    }
+
+    pub fn first(&mut self) -> &mut Path {
+        &mut self.dealer.paths[0]
+    }
+
+    pub fn dial(&mut self, lane: usize, bound: Option<Identity>, out: &mut Outbox) {
+        let (dial, is_extra) = (out.next_serial(), lane > 0);
+        (self.lanes[lane].state, self.lanes[lane].dial) = (State::Dialling, dial);
+        let is_spare = is_extra && !self.dealer.paths[lane].has_work();
+        out.push(Action::Dial { lane, dial, only: bound.filter(|_| is_extra), is_spare });
+    }
+
+    /// For an extra lane that has lost its connection, or got none.
+    pub fn take_down(&mut self, now: Instant, lane: usize, why: Error) {
+        let retry_at = matches!(self.lanes[lane].state, State::Idle).then_some(now + REDIAL_PAUSE);
+        self.dealer.paths[lane].set_outage(Some(Outage { why, refused_at: None, retry_at }));
+    }
+
+    pub fn give_to_first(&mut self, now: Instant, mut job: Tracked<Job>, out: &mut Outbox) {
+        job.job.routing.class = FIRST_LANE;
+        self.give(now, job, out);
+    }
+
+    fn give(&mut self, now: Instant, mut job: Tracked<Job>, out: &mut Outbox) {
+        let lane = self.dealer.charge(now, &mut job.job).expect("the first lane is never down");
+        out.command(self.dealer.paths[lane].place, Command::Submit(job));
+    }
+
+    /// For a peer whose work all takes the stream. `bound` is that peer, while the first lane is connected to it.
+    pub fn spread(
+        &mut self,
+        now: Instant,
+        mut job: Tracked<Job>,
+        bound: impl FnOnce() -> Option<Identity>,
+        out: &mut Outbox,
+    ) {
+        let config = out.config;
+        if config.lanes == 1 || !self.lanes[0].is_up() {
+            return self.give_to_first(now, job, out);
+        }
+        let bytes = job.job.total_bytes();
+        let worth_bytes =
+            if self.dealer.has_work() { config.lane_job_min_bytes } else { 2 * config.lane_piece_min_bytes };
+        if bytes < worth_bytes {
+            return self.give_to_first(now, job, out);
+        }
+        self.add_extra_lanes(now, out);
+        let bound = bound();
+        self.dealer.take_due(now, ANY_LANE).into_iter().for_each(|lane| self.dial(lane, bound, out));
+        job.job.routing.class = ANY_LANE;
+        let count =
+            (bytes / config.lane_piece_min_bytes).clamp(1, self.dealer.usable(ANY_LANE).count() as u64);
+        if count == 1 || job.job.descriptors.len() == 1 || !job.is_untouched() || is_tied_to_stream(&job.job)
+        {
+            return self.give(now, job, out);
+        }
+        let shared = SharedHorizon::default();
+        for (number, mut piece) in
+            split(job, bytes.div_ceil(count), &mut WholeDescriptors).into_iter().enumerate()
+        {
+            piece.job.routing.horizon_share = Some(HorizonShare { shared: shared.clone(), number });
+            self.give(now, piece, out);
+        }
+    }
+
+    fn add_extra_lanes(&mut self, now: Instant, out: &Outbox) {
+        if self.lanes.len() == 1 {
+            self.lanes.resize_with(out.config.lanes, Lane::default);
+            let why = error!(PeerLost, "it has not been dialled");
+            self.dealer.paths.extend((1..out.config.lanes).map(|lane| {
+                let mut path = path_of(now, lane, out);
+                path.set_outage(Some(Outage { why: why.clone(), refused_at: None, retry_at: Some(now) }));
+                path
+            }));
+            self.dealer.ranks.push([(0..out.config.lanes).collect(), Vec::new(), Vec::new()]);
+        }
+    }
+}

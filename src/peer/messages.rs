@@ -1,0 +1,135 @@
+//! What a router is told, and what it asks for.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::base::error::{Error, Result};
+use crate::directory::Found;
+use crate::flow::PathId;
+use crate::link::machine::Command;
+use crate::link::mooncake_tcp::Dialect;
+use crate::link::path::{PathEvent, Picker};
+use crate::link::rdma::rail::FarNic;
+use crate::link::stream::greeting::Welcomed;
+use crate::wire::Identity;
+use crate::wire::topology::Topology;
+
+/// What stays the same for a router's life.
+#[derive(Clone, Copy)]
+pub struct Config {
+    /// As in its jobs. Never reused.
+    pub peer: u64,
+    pub own: Identity,
+    /// The most streams to use.
+    pub lanes: usize,
+    /// Less is not worth waking another lane's thread for.
+    pub lane_piece_min_bytes: u64,
+    /// The same for a whole job, when it would have to queue behind others.
+    pub lane_job_min_bytes: u64,
+    pub nic_piece_min_bytes: u64,
+    /// How long notices may keep a connection from being replaced.
+    pub timeout: Duration,
+}
+
+/// Which of the engine's links carries a path. No two lanes of one peer share a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LinkId {
+    Local,
+    /// With the lane's number.
+    Stream(usize),
+    Stock,
+    Rail(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub link: LinkId,
+    pub path: PathId,
+}
+
+/// Each `dial` is that of the action which is answered, or which attached the path.
+pub enum Input {
+    Dialled { lane: usize, dial: u64, result: Result<Box<Connected>> },
+    Fetched { dial: u64, result: Result<Arc<Found>> },
+    Path { place: Place, dial: u64, event: PathEvent },
+    Timer,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a box would cost each submit an allocation")]
+pub enum Action {
+    Command(Place, Command),
+    /// As `Command::TakeUnsent`, which needs a listener too.
+    TakeUnsent(Place, Picker),
+    Attach {
+        place: Place,
+        dial: u64,
+        far: FarEnd,
+    },
+    /// Finds the peer, and connects a lane. An extra lane is only for the engine that the first has reached, and
+    /// is spare if no work depends on it.
+    Dial {
+        lane: usize,
+        dial: u64,
+        only: Option<Identity>,
+        is_spare: bool,
+    },
+    Fetch {
+        dial: u64,
+    },
+    WakeAt(Instant),
+    Report(Report),
+}
+
+pub struct Connected {
+    pub found: Arc<Found>,
+    /// `None` for a stock peer, and for this engine under another name.
+    pub stream: Option<Welcomed>,
+    pub way: Way,
+}
+
+/// What carries the peer's transfers.
+pub enum Way {
+    Local,
+    /// With this engine's NICs, in the order of its rails.
+    Rdma(Vec<String>, Arc<Topology>),
+    Stream,
+    MooncakeTcp(SocketAddr, Dialect),
+    /// Nothing can, though notices still reach it.
+    None(Error),
+}
+
+pub enum FarEnd {
+    Stream(Welcomed),
+    Nic(FarNic),
+    Stock(SocketAddr, Dialect, Arc<Found>),
+}
+
+/// How a peer that has answered takes notices.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    Own,
+    /// On the first lane, which has this id.
+    Stream(PathId),
+    Stock(SocketAddr),
+}
+
+/// For callers that wait, the metrics and the log.
+pub enum Report {
+    /// Work is bound to this engine, or to a stock one, until `Unbound`.
+    Bound(Option<Identity>),
+    Unbound,
+    /// The answer to `Router::reach`.
+    Reached(Result<Reach>),
+    Connected {
+        has_stream: bool,
+    },
+    Disconnected(Error),
+    Unreachable {
+        was_up: bool,
+    },
+    Reconnecting(Error),
+    /// No RDMA path works, for this reason, so work takes the stream.
+    FellBack(Error),
+    BackOnRdma,
+}

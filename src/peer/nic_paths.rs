@@ -1,0 +1,280 @@
+//! All the paths from this engine's NICs to one peer's: which job suits which, and which are worth a probe.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::classes::Classes;
+use super::dealer::{Dealer, Evacuation, Path};
+use super::messages::{Action, FarEnd, LinkId, Place, Report};
+use super::outbox::Outbox;
+use super::staged::Staged;
+use crate::base::error::Error;
+use crate::directory::Found;
+use crate::flow::Tracked;
+use crate::link::job::{Job, Sorting, split};
+use crate::link::machine::Command;
+use crate::link::path::{Outage, Pick};
+use crate::link::rdma::rail::FarNic;
+use crate::wire::topology::Topology;
+
+/// So that a path that runs dry finds pieces on the others that have not begun.
+const PIECES_PER_PATH: u64 = 8;
+/// Bounds the wait for the last piece of a long job, until there would be more than `PIECES_MAX`.
+const PIECE_MINIMA_MAX: u64 = 64;
+const PIECES_MAX: u64 = 1024;
+/// After dealing a job of many pieces, until the first look at how the paths fare.
+const FIRST_LOOK: Duration = Duration::from_millis(1);
+
+pub struct NicPaths {
+    /// Its paths are those of `classes`. Each is attached at its first use.
+    pub dealer: Dealer,
+    classes: Classes,
+    /// Work that touches these takes the stream.
+    pub staged: Arc<Staged>,
+    epoch: u64,
+    /// Of the connection that showed the epoch.
+    dial: u64,
+    /// Whether the Weir stream can take work that no path can.
+    has_stream: bool,
+    /// With one NIC on each side there is nothing to choose.
+    is_single: bool,
+    pub has_fallen_back: bool,
+    /// At the last look.
+    paths_down: usize,
+}
+
+/// What has become of a job.
+#[expect(clippy::large_enum_variant, reason = "a box would cost each such submit an allocation")]
+pub enum Routed {
+    Dealt,
+    ForStream(Tracked<Job>),
+    /// It has failed, or a piece of it has, because every path that suits it was refused.
+    Refused(Error),
+}
+
+impl NicPaths {
+    /// `renew` comes next.
+    pub fn new(
+        nics: Vec<String>,
+        topology: Arc<Topology>,
+        found: &Arc<Found>,
+        has_stream: bool,
+        out: &Outbox,
+    ) -> Self {
+        let is_single = nics.len() == 1 && found.metadata.devices.len() == 1;
+        let kept = if is_single { Arc::new(found.without_buffers()) } else { found.clone() };
+        Self {
+            dealer: Dealer {
+                paths: Vec::new(),
+                ranks: Vec::new(),
+                piece_min_bytes: out.config.nic_piece_min_bytes,
+            },
+            classes: Classes::new(nics, topology, kept, out.turn()),
+            staged: Arc::default(),
+            epoch: 0,
+            dial: 0,
+            has_stream,
+            is_single,
+            has_fallen_back: false,
+            paths_down: 0,
+        }
+    }
+
+    /// Takes a connection to the same start of the peer.
+    pub fn renew(&mut self, now: Instant, found: &Arc<Found>, epoch: u64, dial: u64, out: &mut Outbox) {
+        (self.epoch, self.dial, self.staged) = (epoch, dial, Arc::new(Staged::of(&found.metadata)));
+        self.take_metadata(found);
+        let class = self.class_of_any(now, out);
+        // One is attached at once, so that the rail knows the peer if that dials first.
+        let first = self.dealer.ranks[class][0][0];
+        for index in 0..self.dealer.paths.len() {
+            let path = &mut self.dealer.paths[index];
+            if !path.is_attached {
+                path.outage = None;
+            }
+            if path.is_attached || index == first {
+                self.attach(index, found.clone(), out);
+            }
+        }
+    }
+
+    pub fn take_metadata(&mut self, found: &Arc<Found>) {
+        if !self.is_single {
+            self.classes.set_peer(found);
+        }
+    }
+
+    pub fn heed_topology(&mut self, topology: impl FnOnce() -> Arc<Topology>) {
+        if !self.is_single {
+            self.classes.set_topology(topology());
+        }
+    }
+
+    fn attach(&mut self, index: usize, found: Arc<Found>, out: &mut Outbox) {
+        let (path, device) = (&mut self.dealer.paths[index], self.classes.paths[index].1.clone());
+        path.is_attached = true;
+        let far =
+            FarNic { found, device, epoch: self.epoch, has_other_way: self.has_stream || !self.is_single };
+        out.push(Action::Attach { place: path.place, dial: self.dial, far: FarEnd::Nic(far) });
+    }
+
+    fn ensure_attached(&mut self, index: usize, out: &mut Outbox) {
+        if !self.dealer.paths[index].is_attached {
+            self.attach(index, self.classes.found.clone(), out);
+        }
+    }
+
+    /// The path is down until the next connection.
+    pub fn take_refusal(&mut self, now: Instant, place: Place, why: Error, out: &mut Outbox) {
+        if let Some(path) = self.dealer.find(place).filter(|path| path.is_attached) {
+            out.command(place, Command::Detach(why.clone()));
+            path.is_attached = false;
+            path.set_outage(Some(Outage { why, refused_at: Some(now), retry_at: None }));
+        }
+    }
+
+    /// Tells the dealer of the paths and classes that sorting has found.
+    fn grow(&mut self, now: Instant, out: &mut Outbox) {
+        for &(rail, _) in &self.classes.paths[self.dealer.paths.len()..] {
+            let number = out.next_serial();
+            self.dealer
+                .paths
+                .push(Path::new(now, Place { link: LinkId::Rail(rail), path: out.path_id(number) }));
+        }
+        self.dealer.ranks.extend_from_slice(&self.classes.ranks[self.dealer.ranks.len()..]);
+    }
+
+    fn class_of_any(&mut self, now: Instant, out: &mut Outbox) -> usize {
+        let class = self.classes.class_of_any();
+        self.grow(now, out);
+        class
+    }
+
+    /// The class of the job's first descriptor, and whether all have it.
+    fn classify(&mut self, job: &Job) -> (usize, bool) {
+        if self.is_single {
+            return (0, true);
+        }
+        self.classes.forget_neighbours();
+        let mut classes = job.descriptors.iter().map(|descriptor| self.classes.class_of(job, descriptor, 0));
+        let first = classes.next().expect("a job has a descriptor");
+        (first, classes.all(|class| class == first))
+    }
+
+    pub fn submit(&mut self, now: Instant, mut job: Tracked<Job>, out: &mut Outbox) -> Routed {
+        // One that has been cut, or had a turn, gets to the stream only from a rail, which gives it its horizon.
+        if job.job.routing.remote_binding.get().is_some() {
+            return self.give(now, job, out);
+        } else if self.staged.is_touched_by(&job.job) {
+            (0..self.dealer.ranks.len()).for_each(|class| self.probe_due(now, class, out));
+            return Routed::ForStream(job);
+        }
+        let (class, is_uniform) = self.classify(&job.job);
+        job.job.routing.class = class;
+        self.grow(now, out);
+        self.probe_due(now, class, out);
+        if self.has_stream && is_uniform && self.dealer.is_cut_off(class) {
+            self.note_fallback(class, out);
+            out.rebalance_by(now + FIRST_LOOK);
+            return Routed::ForStream(job);
+        }
+        let (bytes, min_bytes) =
+            (if self.is_single { 0 } else { job.job.total_bytes() }, self.dealer.piece_min_bytes);
+        if is_uniform && (bytes / 2 < min_bytes || self.dealer.paths.len() == 1) {
+            return self.give(now, job, out);
+        }
+        let paths = self.dealer.usable(class).count().max(1);
+        let share = (bytes / (paths as u64 * PIECES_PER_PATH)).clamp(min_bytes, min_bytes * PIECE_MINIMA_MAX);
+        let pieces = split(job, share.max(bytes / PIECES_MAX), &mut self.classes);
+        self.grow(now, out);
+        if pieces.len() > paths {
+            out.rebalance_by(now + FIRST_LOOK);
+        }
+        let routed = pieces.into_iter().map(|piece| self.give(now, piece, out));
+        routed.fold(Routed::Dealt, |all, one| if matches!(one, Routed::Dealt) { all } else { one })
+    }
+
+    fn give(&mut self, now: Instant, mut job: Tracked<Job>, out: &mut Outbox) -> Routed {
+        let class = job.job.routing.class;
+        // Work from before the refusals has had its chance.
+        let refusal =
+            (!self.has_stream && self.dealer.is_cut_off(class)).then(|| self.dealer.refusal(class)).flatten();
+        let is_refused = refusal.is_some_and(|(since, _)| job.job.submitted <= since);
+        let Some(index) = (!is_refused).then(|| self.dealer.charge(now, &mut job.job)).flatten() else {
+            let why = self.dealer.refusal(class).expect("each of its paths has met a refusal").1.clone();
+            job.fail(&why, |_, _| true);
+            return Routed::Refused(why);
+        };
+        self.ensure_attached(index, out);
+        let path = &self.dealer.paths[index];
+        out.command(path.place, Command::Submit(job));
+        if path.outage.is_some() {
+            out.rebalance_by(now + FIRST_LOOK);
+        }
+        Routed::Dealt
+    }
+
+    /// Says so once, if the class has no path.
+    pub fn note_fallback(&mut self, class: usize, out: &mut Outbox) {
+        if self.dealer.is_cut_off(class) && !std::mem::replace(&mut self.has_fallen_back, true) {
+            let outage = self.dealer.paths[self.dealer.ranks[class][0][0]].outage.as_ref();
+            out.report(Report::FellBack(outage.expect("the class is cut off").why.clone()));
+        }
+    }
+
+    fn probe_due(&mut self, now: Instant, class: usize, out: &mut Outbox) {
+        for path in self.dealer.take_due(now, class) {
+            out.command(self.dealer.paths[path].place, Command::Probe);
+        }
+    }
+
+    /// Probes every idle path that is not known to be down.
+    pub fn doubt(&mut self, out: &mut Outbox) {
+        for index in 0..self.dealer.paths.len() {
+            if self.dealer.paths[index].outage.is_none() {
+                self.ensure_attached(index, out);
+                out.command(self.dealer.paths[index].place, Command::Probe);
+            }
+        }
+    }
+
+    /// Gives whether there is a backlog, and whether a path has gone down or come back since the last call.
+    pub fn rebalance(&mut self, now: Instant, out: &mut Outbox) -> (bool, bool) {
+        let has_stream = self.has_stream;
+        let has_backlog = self.dealer.rebalance(now, out, |dealer, class| match dealer.refusal(class) {
+            _ if has_stream => Evacuation::TakeForStream,
+            Some((since, _)) => Evacuation::TakeUntil(since),
+            None => Evacuation::Stay,
+        });
+        let paths_down = self.dealer.paths.iter().filter(|path| path.outage.is_some()).count();
+        let before = std::mem::replace(&mut self.paths_down, paths_down);
+        // Finding out one path after another, half a second each, could outlast the deadline.
+        if paths_down > before.max(1) {
+            self.doubt(out);
+        }
+        let mut classes = 0..self.dealer.ranks.len();
+        classes.clone().for_each(|class| self.probe_due(now, class, out));
+        let is_back = self.has_fallen_back && classes.all(|class| !self.dealer.is_cut_off(class));
+        if is_back {
+            self.has_fallen_back = false;
+            out.report(Report::BackOnRdma);
+        }
+        (has_backlog, is_back || paths_down != before)
+    }
+
+    /// Calls back the jobs that were dealt before their memory was known to be staged.
+    pub fn recall_staged(&mut self, out: &mut Outbox) {
+        for path in self.dealer.paths.iter_mut().filter(|path| path.has_work() && !self.staged.is_empty()) {
+            let staged = self.staged.clone();
+            let is_misplaced = move |job: &Tracked<Job>| job.is_settled() && staged.is_touched_by(&job.job);
+            path.recall(out, move |job| if is_misplaced(job) { Pick::TakeForStream } else { Pick::Leave });
+        }
+    }
+
+    /// The rails and the peer's NICs that a stream over RDMA may use.
+    pub fn ring_paths(&mut self, now: Instant, out: &mut Outbox) -> Vec<(usize, String)> {
+        let class = self.class_of_any(now, out);
+        self.note_fallback(class, out);
+        self.dealer.usable(class).map(|path| self.classes.paths[path].clone()).collect()
+    }
+}

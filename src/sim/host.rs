@@ -1,0 +1,247 @@
+//! One start of an engine: real routers, links and regions, with nothing between them but queues.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::ledger::{Fate, Order, REGIONS, State, ZONE_BYTES};
+use super::nic::SimulatedNic;
+use super::thread::{Running, Thread};
+use super::world::World;
+use crate::base::counters::{Counter, Counters};
+use crate::directory::{Found, shares};
+use crate::flow::PathId;
+use crate::link::job::Withdrawals;
+use crate::link::own::Own;
+use crate::link::rdma::mrs::keys_of;
+use crate::link::rdma::nic::{MemoryRegion, Nic};
+use crate::link::rdma::rail::{Context, Errand, Rail};
+use crate::link::stream::initiator::Initiator;
+use crate::link::stream::target::{Inbox, Served, Target};
+use crate::memory::{Lent, RegionSpec, RegionTable, Staging};
+use crate::peer::{Config, Input, Router};
+use crate::wire::metadata::{Buffer, Device, Extension, SegmentMetadata, encode_gid};
+use crate::wire::topology::Topology;
+use crate::wire::{Identity, Notice};
+
+pub struct Engine {
+    pub host: usize,
+    pub own: Arc<Own>,
+    pub counters: Counters,
+    pub regions: Arc<RegionTable>,
+    /// By zone, from registering until unregistering has returned.
+    pub mrs: RefCell<BTreeMap<usize, Vec<Box<dyn MemoryRegion>>>>,
+    /// By host.
+    pub peers: RefCell<BTreeMap<usize, Peer>>,
+    pub withdrawals: Arc<Withdrawals>,
+    /// What the links have left for the control thread. `None` once the engine has stopped.
+    pub calls: (Sender<Call>, RefCell<Option<Receiver<Call>>>),
+    presences: RefCell<BTreeMap<Identity, Weak<Presence>>>,
+    topology: Arc<Topology>,
+    nics: Vec<Arc<dyn Nic>>,
+    pub rails: Vec<Rc<Thread<Rail>>>,
+    /// By lane.
+    pub initiators: Vec<Rc<Thread<Initiator>>>,
+    pub target: Rc<Thread<Target>>,
+    /// All of those.
+    pub threads: Vec<Rc<dyn Running>>,
+}
+
+pub struct Peer {
+    pub router: Router,
+    pub presence: Option<Arc<Presence>>,
+    pub has_fallen_back: bool,
+}
+
+pub enum Call {
+    Errand { rail: usize, path: PathId, errand: Errand },
+    Input { peer: usize, input: Input },
+    Gone(Identity),
+}
+
+/// Held by each stream from or to an engine.
+pub struct Presence(Sender<Call>, Identity);
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        let _ = self.0.send(Call::Gone(self.1));
+    }
+}
+
+struct NoNotices;
+
+impl Inbox for NoNotices {
+    fn deliver(&self, _: shares::Sender, _: Notice, _: &mut dyn FnMut(bool)) {
+        unreachable!("nobody sends a notice");
+    }
+}
+
+pub fn name_of(host: usize) -> String {
+    format!("host{host}")
+}
+
+impl Engine {
+    pub fn start(world: &World, host: usize) -> Rc<Self> {
+        let (settings, counters, (call, calls)) = (&world.settings, Counters::default(), channel());
+        let own = Arc::new(Own::new(name_of(host), Identity(world.serial().into())));
+        let (staging, regions) =
+            (Staging::new(settings.staging_bytes, &counters), Arc::<RegionTable>::default());
+        let context = Context {
+            own: own.clone(),
+            settings: settings.clone(),
+            counters: counters.clone(),
+            staging: staging.clone(),
+        };
+        world.fabric().counters[host] = counters.clone();
+        let (odds, first_device) = (std::mem::take(&mut world.fabric().odds), host * world.rails_per_host);
+        let open = |index| SimulatedNic::open(&world.fabric, first_device + index, format!("nic{index}"));
+        let nics: Vec<_> = (0..world.rails_per_host).map(open).collect();
+        let start_rail = |(rail, nic): (usize, &Arc<dyn Nic>)| {
+            let call: Sender<Call> = call.clone();
+            let run = Box::new(move |path, errand| _ = call.send(Call::Errand { rail, path, errand }));
+            Thread::new(
+                world,
+                host,
+                first_device + rail,
+                Rail::new(rail, nic.clone(), context.clone(), run).unwrap(),
+            )
+        };
+        let rails: Vec<_> = nics.iter().enumerate().map(start_rail).collect();
+        world.fabric().odds = odds;
+        let initiator = || Initiator::new(settings.timeout, staging.clone(), counters.clone()).unwrap();
+        let initiators: Vec<_> =
+            (0..settings.lanes).map(|_| Thread::new(world, host, 0, initiator())).collect();
+        let inbox = Arc::new(NoNotices);
+        let served =
+            Served { own: own.clone(), regions: regions.clone(), staging, inbox, counters: counters.clone() };
+        let target = Thread::new(world, host, 0, Target::new(served).unwrap());
+        let peer = |peer: usize| {
+            let config = Config {
+                peer: peer as u64,
+                own: own.identity,
+                lanes: settings.lanes,
+                lane_piece_min_bytes: world.dice.pick(&[8, 100]),
+                lane_job_min_bytes: world.dice.pick(&[1, 200]),
+                nic_piece_min_bytes: world.dice.pick(&[8, 40, 1000]),
+                timeout: Duration::from_secs(1),
+            };
+            (peer, Peer { router: Router::new(world.now(), config), presence: None, has_fallen_back: false })
+        };
+        let mut threads: Vec<Rc<dyn Running>> = vec![target.clone()];
+        threads.extend(
+            rails.iter().map(|rail| rail.clone() as _).chain(initiators.iter().map(|lane| lane.clone() as _)),
+        );
+        let engine = Rc::new(Self {
+            peers: RefCell::new((0..world.hosts).filter(|&peer| peer != host).map(peer).collect()),
+            host,
+            own,
+            counters,
+            regions,
+            mrs: RefCell::default(),
+            withdrawals: Arc::default(),
+            calls: (call, Some(calls).into()),
+            presences: RefCell::default(),
+            topology: world.topology.clone(),
+            nics,
+            rails,
+            initiators,
+            target,
+            threads,
+        });
+        (0..REGIONS).for_each(|zone| engine.register(world, zone));
+        engine
+    }
+
+    /// As if it were killed, so nobody waits for a seal.
+    pub fn stop(&self, world: &World) {
+        let is_own = |order: &Order| order.from == self.host;
+        let orphan = |fate: &mut Fate| {
+            fate.is_orphan |= fate.state == State::Waiting;
+            fate.excused = true;
+        };
+        world.fabric().ledger.mark(is_own, orphan);
+        self.threads.iter().for_each(|thread| thread.stop());
+        self.calls.1.take();
+        self.peers.take();
+        self.mrs.take();
+        let fabric = world.fabric();
+        fabric.ledger.assert_ended("its engine stopped", is_own);
+        assert_eq!(self.counters.get(Counter::RdmaEndpoints), 0, "an endpoint outlived its rail");
+        for device in fabric.devices.iter().filter(|device| device.host == self.host) {
+            assert!(device.numbers.is_empty() && device.pins.is_empty(), "a QP or an MR outlived its rail");
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.calls.1.borrow().is_some()
+    }
+
+    /// The start and the epoch that work for the peer is bound to now.
+    pub fn binding(&self, peer: usize) -> Option<(Identity, u64)> {
+        self.peers.borrow().get(&peer)?.router.incarnation().weir()
+    }
+
+    pub fn presence_of(&self, identity: Identity) -> Arc<Presence> {
+        let mut presences = self.presences.borrow_mut();
+        let presence = presences.get(&identity).and_then(Weak::upgrade);
+        let presence = presence.unwrap_or_else(|| Arc::new(Presence(self.calls.0.clone(), identity)));
+        presences.insert(identity, Arc::downgrade(&presence));
+        presence
+    }
+
+    pub fn is_present(&self, identity: Identity) -> bool {
+        self.presences.borrow().get(&identity).is_some_and(|presence| presence.strong_count() > 0)
+    }
+
+    pub fn register(&self, world: &World, zone: usize) {
+        let range = world.fabric().ledger.zone(self.host, zone);
+        world.fabric().ledger.assert_blank(range.clone());
+        // SAFETY: the ledger owns the range for the whole run.
+        let lent =
+            unsafe { Lent::new(RegionSpec::host(range.start, ZONE_BYTES, &format!("cpu:{zone}"), true)) };
+        let new = self.regions.prepare(vec![lent]).unwrap();
+        if !(zone == 0 && world.fabric().strikes(world.staging_odds, "a region is staged")) {
+            // SAFETY: each MR holds the fabric, whose ledger owns the range.
+            let register = |nic: &Arc<dyn Nic>| unsafe { nic.pin(range.start, ZONE_BYTES, true) }.unwrap();
+            let mrs: Vec<_> = self.nics.iter().map(register).collect();
+            new[0].keys.set(keys_of(&mrs, mrs.len(), ZONE_BYTES)).unwrap();
+            self.mrs.borrow_mut().insert(zone, mrs);
+        }
+        self.regions.insert(&new).unwrap();
+    }
+
+    /// The port is the host's number.
+    pub fn describe(&self, asked_at: Instant) -> Found {
+        let device = |nic: &Arc<dyn Nic>| {
+            let info = nic.info();
+            Device { name: info.name.clone(), lid: info.lid.into(), gid: encode_gid(&info.gid) }
+        };
+        let buffers = self.regions.snapshot().into_iter().map(|region| Buffer {
+            name: region.spec.location.clone(),
+            addr: region.start(),
+            length: region.spec.length,
+            rkey: match region.keys.get() {
+                Some(table) => table.keys.iter().map(|keys| keys.remote).collect(),
+                None => vec![0; self.nics.len()],
+            },
+            weir_staged: region.keys.get().is_none(),
+            weir_generation: Some(region.generation),
+            ..Buffer::default()
+        });
+        let metadata = SegmentMetadata {
+            name: self.own.name.clone(),
+            protocol: "rdma".into(),
+            buffers: buffers.collect(),
+            priority_matrix: (*self.topology).clone(),
+            devices: self.nics.iter().map(device).collect(),
+            weir: Some(Extension { identity: self.own.identity, host: None }),
+            ..SegmentMetadata::default()
+        };
+        let address = SocketAddr::from(([127, 0, 0, 1], self.host as u16));
+        Found { name: metadata.name.clone(), address, metadata, asked_at, remembered: false }
+    }
+}

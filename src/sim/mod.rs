@@ -1,0 +1,132 @@
+//! A deterministic simulation of real routers, rails and streams, on simulated NICs and connections.
+//!
+//! A seed draws a cluster, its queue sizes, its work and its faults, and decides every interleaving.
+//! `script` says what happens. `nic`, `fabric`, `thread` and `ledger` check it as it does, and fail the run by
+//! panicking. docs/development.md says how to run it.
+
+mod cluster;
+mod dice;
+mod driver;
+mod fabric;
+mod failover;
+mod faults;
+mod host;
+mod ledger;
+mod names;
+mod network;
+mod nic;
+mod pipe;
+mod rpc;
+mod script;
+mod thread;
+mod users;
+mod world;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use cluster::Cluster;
+use world::World;
+
+type Tally = BTreeMap<&'static str, u64>;
+
+const QUICK_SEEDS: Range<u64> = 0..200;
+/// A hung NIC whose QPs the peer keeps replacing, and a fenced QP's number that is used again.
+const RARE_SEEDS: [u64; 2] = [5610, 28284];
+/// A run stops after this many, because a failed seed leaks its world.
+const FAILURES_MAX: usize = 5;
+
+/// Gives what happened, and a number that any difference between two runs would change.
+fn run(seed: u64, traced: bool) -> (Tally, u64) {
+    let world = Cluster::start(World::new(seed, traced), driver::control);
+    script::play(&world);
+    let fabric = world.fabric();
+    (fabric.tally.clone(), fabric.dice.roll() ^ world.dice.roll())
+}
+
+fn run_all(seeds: impl IntoIterator<Item = u64>, traced: bool) -> Tally {
+    let mut total = Tally::new();
+    let fails = |&seed: &u64| {
+        let outcome = catch_unwind(|| run(seed, traced)).inspect_err(|_| eprintln!("that was seed {seed}"));
+        let add = |(what, count)| *total.entry(what).or_default() += count;
+        outcome.map(|(tally, _)| tally.into_iter().for_each(add)).is_err()
+    };
+    let failed: Vec<u64> = seeds.into_iter().filter(fails).take(FAILURES_MAX).collect();
+    assert!(
+        failed.is_empty(),
+        "seeds {failed:?} failed; to watch one: make soak-simulation SEEDS={}",
+        failed[0]
+    );
+    total
+}
+
+fn run_on_every_core(seeds: Range<u64>) -> Tally {
+    let (cores, mut total) = (std::thread::available_parallelism().map_or(1, usize::from), Tally::new());
+    let start = |core| {
+        let own = seeds.clone().skip(core).step_by(cores);
+        std::thread::spawn(move || run_all(own, false))
+    };
+    for thread in Vec::from_iter((0..cores).map(start)) {
+        let tally = thread.join().expect("every seed passes");
+        tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+    }
+    total
+}
+
+#[test]
+fn the_promises_hold_under_every_fault() {
+    let tally = run_all(QUICK_SEEDS.chain(RARE_SEEDS), false);
+    let consequences = [
+        "a post is cut short",
+        "a verbs call is refused",
+        "a good request is rejected",
+        "an answer is lost",
+        "a request is lost",
+        "a reply is lost",
+        "a request comes after its caller has left",
+        "a request arrives after its pair has stopped",
+        "a request drains away",
+        "a failure waits for its seal",
+        "a pair is destroyed before it has flushed",
+        "a completion queue is rebuilt",
+        "descriptors timed out",
+        "a port reports that it is down",
+        "a path is closed at its target",
+        "a probe is answered",
+        "a NIC is taken back into use",
+        "a peer falls back to the stream",
+        "work leaves the first lane",
+        "work leaves an extra lane",
+        "work leaves a rail",
+        "a path needs metadata",
+        "a handshake waits for a flush",
+        "a withdrawal waits for a move",
+    ];
+    let faults = faults::FAULTS.map(|fault| fault.0).into_iter().chain(failover::LOSSES.map(|loss| loss.0));
+    for what in faults.chain(consequences) {
+        assert!(tally.contains_key(what), "no seed had this happen: {what}");
+    }
+    assert!(tally["descriptors completed"] > tally["descriptors failed"], "{tally:#?}");
+}
+
+#[test]
+fn a_seed_replays_its_run() {
+    let runs = || (0..10).map(|seed| run(seed, false)).collect::<Vec<_>>();
+    let first = runs();
+    assert_eq!(first, runs());
+    assert_ne!(first[0], first[1]);
+}
+
+#[test]
+#[ignore = "long: run it with `make soak`"]
+fn soak() {
+    let seeds = std::env::var("SEEDS").expect("set SEEDS to one seed, or to a range such as 0..1000");
+    let number = |text: &str| text.parse::<u64>().expect("SEEDS is one seed, or a range such as 0..1000");
+    let tally = match seeds.split_once("..") {
+        Some((first, end)) => run_on_every_core(number(first)..number(end)),
+        None => run_all([number(&seeds)], true),
+    };
+    assert!(!tally.is_empty(), "SEEDS={seeds} holds no seed");
+    println!("seeds {seeds} passed: {tally:#?}");
+}

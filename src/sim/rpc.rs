@@ -1,0 +1,98 @@
+//! What engines ask of each other, over RPCs that get lost or come late.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use super::cluster::Cluster;
+use super::host::Engine;
+use super::network::opposite;
+use super::pipe::SimulatedPipe;
+use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::directory::Found;
+use crate::directory::shares::Origin;
+use crate::link::stream::greeting::{Caller, Welcomed};
+use crate::wire::handshake::Handshake;
+use crate::wire::rpc::decode_json;
+use crate::wire::stream::{Hello, MAGIC};
+
+const LATENCY: Duration = Duration::from_micros(300);
+
+/// Has `serve` run on the host's engine, unless the request is lost, and perhaps after the caller has left.
+async fn call<T>(
+    world: &Rc<Cluster>,
+    host: usize,
+    serve: impl AsyncFnOnce(&Rc<Cluster>, &Rc<Engine>) -> T + 'static,
+) -> Result<T> {
+    let odds = world.fabric().odds.mishap;
+    let strikes = |what| world.fabric().strikes(odds, what);
+    let travel = || world.sleep_up_to(if strikes("an RPC is slow") { 2 * world.tempo } else { LATENCY });
+    if strikes("a request comes after its caller has left") {
+        let later = world.clone();
+        world.spawn(async move {
+            later.sleep_up_to(3 * later.tempo).await;
+            serve(&later, &later.engine(host)).await;
+        });
+    } else if !strikes("a request is lost") {
+        travel().await;
+        let reply = serve(world, &world.engine(host)).await;
+        if !strikes("a reply is lost") {
+            travel().await;
+            return Ok(reply);
+        }
+    }
+    world.sleep_up_to(world.tempo).await;
+    Err(Error::new(world.dice.pick(&[ErrorKind::Timeout, ErrorKind::PeerLost]), "the RPC got no answer"))
+}
+
+pub async fn find(world: &Rc<Cluster>, peer: usize) -> Result<Found> {
+    let asked_at = world.now();
+    call(world, peer, async move |_, engine| engine.describe(asked_at)).await
+}
+
+pub async fn shake(world: &Rc<Cluster>, peer: usize, request: Handshake) -> Result<Handshake> {
+    let rail: usize =
+        request.peer_nic_path.rsplit_once("@nic").and_then(|(_, rail)| rail.parse().ok()).unwrap();
+    let serve = async move |world: &Rc<Cluster>, engine: &Rc<Engine>| {
+        let _presence =
+            request.identity().filter(|_| world.has_stream).map(|identity| engine.presence_of(identity));
+        let reply = loop {
+            match engine.rails[rail].with(world, |rail| rail.handle_request(Origin::ThisHost, &request)) {
+                Some(Poll::Ready(reply)) => break reply.unwrap_or_else(Handshake::refusal),
+                Some(Poll::Pending) => world.fabric().note("a handshake waits for a flush"),
+                None => return Err(error!(PeerLost, "the engine has stopped")),
+            }
+            world.sleep(Duration::from_millis(1)).await;
+        };
+        if request.closes() {
+            world.fabric().note("a path is closed at its target");
+        }
+        let Handshake { local_nic_path, ready_ack, weir, .. } = &request;
+        let answer = (reply.weir.map(|weir| weir.attempt), &reply.reply_msg);
+        world
+            .fabric()
+            .trace(format_args!("host {peer} answers {local_nic_path} {ready_ack:?} {weir:?}: {answer:?}"));
+        Ok(reply)
+    };
+    call(world, peer, serve).await?
+}
+
+/// Opens a stream.
+pub async fn greet(world: &Rc<Cluster>, host: usize, peer: usize, hello: Hello) -> Result<Welcomed> {
+    let (now, room) = (world.now(), world.dice.pick(&[100, 1000, 1 << 20, 1 << 20]));
+    let end = world.fabric().network.connect(now, host, peer, room);
+    let pipe = |end| {
+        Box::new(SimulatedPipe { fabric: Arc::clone(&world.fabric), end, is_in_memory: world.dice.one_in(2) })
+    };
+    let (near, far) = (pipe(end), pipe(opposite(end)));
+    let accept = async move |world: &Rc<Cluster>, engine: &Rc<Engine>| {
+        world.fabric().trace(format_args!("host {peer} is greeted on wire {end}, by host {host}"));
+        let kept = vec![Box::new(engine.presence_of(hello.identity)) as _];
+        let caller = Caller { pipe: far, hello, ring: None, sender: Origin::ThisHost.into(), kept };
+        engine.target.with(world, |target| target.accept(caller));
+    };
+    call(world, peer, accept).await?;
+    let greeting = std::mem::take(&mut world.fabric().network.wires[opposite(end)].greeting);
+    Welcomed::by(decode_json(&greeting[MAGIC.len() + 4..])?, |_| Ok(near))
+}

@@ -1,0 +1,156 @@
+//! What a seed draws before its run begins, and simulated time with the tasks that wait in it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::future::{Future, poll_fn};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::dice::Dice;
+use super::fabric::{Device, Fabric, Odds, Provider};
+use super::ledger::Ledger;
+use super::network::Network;
+use crate::base::counters::Counters;
+use crate::base::settings::Settings;
+use crate::base::sync::lock;
+use crate::wire::topology::Topology;
+
+type Task = Pin<Box<dyn Future<Output = ()>>>;
+
+pub struct World {
+    pub dice: Dice,
+    pub fabric: Arc<Mutex<Fabric>>,
+    pub settings: Settings,
+    pub hosts: usize,
+    pub rails_per_host: usize,
+    /// Every host's priority matrix. Zone N is at `cpu:N`.
+    pub topology: Arc<Topology>,
+    /// Without one, work waits for a path, as it does for a stock peer.
+    pub has_stream: bool,
+    /// Without it, all work takes the streams.
+    pub has_rdma: bool,
+    /// That a host's first zone is registered with no NIC.
+    pub staging_odds: usize,
+    /// The longest pause between two things that users or faults do.
+    pub tempo: Duration,
+    /// By when each is to go on.
+    tasks: RefCell<BTreeMap<(Instant, u64), Task>>,
+    /// What the task that has just stopped asked for.
+    sleep: Cell<Duration>,
+    serial: Cell<u64>,
+}
+
+impl World {
+    /// Draws the cluster, its queue sizes and its limits. No fault strikes yet.
+    pub fn new(seed: u64, traced: bool) -> Self {
+        let (dice, now, millis) = (Dice::new(Dice::new(seed).roll()), Instant::now(), Duration::from_millis);
+        let (hosts, rails_per_host) = (dice.pick(&[2, 2, 3, 4, 5]), dice.pick(&[1, 2, 2, 3]));
+        let mut settings = Settings::from_source(&|_| None).expect("the defaults are valid");
+        settings.timeout = dice.pick(&[millis(150), millis(30_000)]);
+        settings.rdma.cq_depth = dice.pick(&[1, 2, 5, 7, 15, 16, 31, 100]);
+        settings.rdma.send_queue_depth = dice.pick(&[1, 3, 4, 8, 20, 256]);
+        settings.rdma.slice_bytes = dice.pick(&[16, 50, 65_536]);
+        let device = |index| Device {
+            host: index / rails_per_host,
+            provider: dice.pick(&[Provider::Mlx5, Provider::Rxe]),
+            queue_depth_max: dice.pick(&[3, 15, 4095, 4095]),
+            qp_depth_max: dice.pick(&[2, 7, 4096, 4096]),
+            queue: None,
+            events: Vec::new(),
+            numbers: BTreeMap::new(),
+            first_number: 0,
+            pins: BTreeMap::new(),
+            down_until: now,
+            hung_until: now,
+            inactive_until: now,
+            has_failed: false,
+            carried: 0,
+        };
+        let fabric = Fabric {
+            now,
+            network: Network::default(),
+            dice: Dice::new(dice.roll()),
+            odds: Odds::default(),
+            retry_limit: dice.pick(&[millis(1), millis(20), millis(400)]),
+            ledger: Ledger::new(hosts),
+            devices: (0..hosts * rails_per_host).map(device).collect(),
+            qps: Vec::new(),
+            busy: Vec::new(),
+            counters: vec![Counters::default(); hosts],
+            last_key: 0,
+            tally: BTreeMap::new(),
+            traced_from: traced.then_some(now),
+        };
+        let (tempo, fabric) =
+            (dice.pick(&[millis(1), millis(10), millis(300)]), Arc::new(Mutex::new(fabric)));
+        let (tasks, sleep, serial) = Default::default();
+        let matrices = ["", r#"{"cpu:0": [["nic0"], ["nic1"]], "cpu:1": [["nic1", "nic2"], ["nic0"]]}"#];
+        let topology = Arc::new(Topology::parse(dice.pick(&matrices)).unwrap());
+        let (has_rdma, has_stream) = dice.pick(&[(true, true), (true, true), (true, false), (false, true)]);
+        let staging_odds = if has_rdma && has_stream { dice.pick(&[0, 0, 0, 2]) } else { 0 };
+        settings.lanes = if has_rdma { 1 } else { dice.pick(&[1, 2, 3]) };
+        Self {
+            dice,
+            fabric,
+            settings,
+            hosts,
+            rails_per_host,
+            topology,
+            has_stream,
+            has_rdma,
+            staging_odds,
+            tempo,
+            tasks,
+            sleep,
+            serial,
+        }
+    }
+
+    /// Never held over a call into a link.
+    pub fn fabric(&self) -> MutexGuard<'_, Fabric> {
+        lock(&self.fabric)
+    }
+
+    pub fn now(&self) -> Instant {
+        self.fabric().now
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.serial.replace(self.serial.get() + 1) + 1
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.tasks.borrow_mut().insert((self.now(), self.serial()), Box::pin(task));
+    }
+
+    /// The only thing that a task waits for.
+    pub async fn sleep(&self, time: Duration) {
+        let mut time = Some(time);
+        poll_fn(|_| time.take().map(|time| self.sleep.set(time)).map_or(Poll::Ready(()), |()| Poll::Pending))
+            .await;
+    }
+
+    pub async fn sleep_up_to(&self, most: Duration) {
+        self.sleep(self.dice.delay(most)).await;
+    }
+
+    pub fn resume_a_task(&self, now: Instant) -> bool {
+        let due = self
+            .tasks
+            .borrow_mut()
+            .first_entry()
+            .filter(|first| first.key().0 <= now)
+            .map(|first| first.remove());
+        let Some(mut task) = due else { return false };
+        if task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+            self.tasks.borrow_mut().insert((self.now() + self.sleep.get(), self.serial()), task);
+        }
+        true
+    }
+
+    pub fn next_task(&self) -> Option<Instant> {
+        self.tasks.borrow().first_key_value().map(|(key, _)| key.0)
+    }
+}
