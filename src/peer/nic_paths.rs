@@ -266,8 +266,7 @@ impl NicPaths {
     pub fn recall_staged(&mut self, out: &mut Outbox) {
         for path in self.dealer.paths.iter_mut().filter(|path| path.has_work() && !self.staged.is_empty()) {
             let staged = self.staged.clone();
-            let is_misplaced = move |job: &Tracked<Job>| job.is_settled() && staged.is_touched_by(&job.job);
-            path.recall(out, move |job| if is_misplaced(job) { Pick::TakeForStream } else { Pick::Leave });
+            path.recall(out, move |job| if staged.is_touched_by(&job.job) { Pick::TakeForStream } else { Pick::Leave });
         }
     }
 

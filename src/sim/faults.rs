@@ -23,7 +23,7 @@ use crate::link::rdma::rail::Rail;
 use crate::wire::Op;
 
 /// Longer than a write's lifetime on a stream.
-const LONG_FAULT: Duration = Duration::from_millis(2000);
+pub const LONG_FAULT: Duration = Duration::from_millis(2000);
 /// What the flushes of one withdrawal may take, however many NICs hang.
 const FLUSH_LIMIT: Duration = Duration::from_millis(200);
 const MOMENT: Duration = Duration::from_micros(100);

@@ -185,6 +185,11 @@ impl CompletionQueue for SimulatedCompletionQueue {
             qp.work.push_back(Work { request, signalled, sequence: qp.posted, descriptor });
             qp.posted += 1;
         }
+        // The rail cannot tell these from the others once the completion queue has failed.
+        for request in &chain[accepted..] {
+            let descriptor = fabric.ledger.posted(request);
+            fabric.ledger.left_nic(descriptor);
+        }
         if !fabric.busy.contains(&id) {
             fabric.busy.push(id);
         }

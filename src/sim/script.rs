@@ -6,7 +6,7 @@ use super::cluster::Cluster;
 use super::driver::drive;
 use super::fabric::Odds;
 use super::failover;
-use super::faults::{FAULTS, refresh};
+use super::faults::{FAULTS, LONG_FAULT, refresh};
 use super::host::Engine;
 use super::users::{settle, submit};
 
@@ -65,6 +65,7 @@ pub fn play(world: &Rc<Cluster>) {
     world.fabric().odds = Odds::default();
     // This finds a completion queue that broke unseen under an idle rail.
     world.engines.borrow().iter().flat_map(|engine| &engine.rails).for_each(|rail| rail.post(|_| ()));
+    world.pass(LONG_FAULT);
     settle(world, "the faults stopped");
     // With no stream, nothing shows a restart.
     each_pair(world, |engine, peer| refresh(world, engine, peer));

@@ -85,9 +85,7 @@ pub enum Wait {
     /// For another rail to find out which registration the job means.
     Sibling,
     /// To be taken to the Weir stream, because no NIC reaches the remote memory.
-    Stream {
-        address: u64,
-    },
+    Stream,
 }
 
 impl Chain {
@@ -202,7 +200,7 @@ impl ChainBuilder<'_> {
     #[inline(always)]
     fn add_request(&mut self, job: &Job, slice: Slice, remote: &RemoteRegion) -> Cut {
         if remote.is_staged {
-            return self.hold(Wait::Stream { address: remote.start });
+            return self.hold(Wait::Stream);
         }
         let descriptor = job.descriptor(slice.descriptor);
         let address = descriptor.local + slice.offset;

@@ -12,19 +12,17 @@ use crate::base::error::{Result, error};
 use crate::base::metrics::LinkKind;
 use crate::base::sync::lock;
 use crate::flow::{Burst, Cut, Outcome, PathId, Turn};
-use crate::link::failures::refusal;
 use crate::link::path::PathEvent;
 use crate::link::rdma::bounce::BLOCKS_PER_PATH;
 use crate::link::rdma::chain::{Chain, ChainBuilder, Last, Wait, attempt_of};
 use crate::link::rdma::nic::{Completion, Status};
-use crate::wire::stream::Verdict;
 
 pub fn post(path: &mut Path, rail: &mut Shared, now: Instant, turn: Turn) {
     let job = rail.flow.job_of(&turn);
     if job.job.is_past_cutoff(now) {
         return drop(rail.flow.cut(now, turn, |_, _| Cut::TooLate));
     }
-    let (batch, was_settled, had_bursts) = (job.job.batch, job.is_settled(), job.has_bursts_out());
+    let had_bursts = job.has_bursts_out();
     let (endpoint, route) = path.endpoint.as_mut().zip(path.route.as_mut()).expect("an open path can post");
     let blocks = endpoint.chains.iter().filter(|(_, chain)| chain.block.is_some()).count()
         + rail.copying.iter().filter(|copying| copying.0 == path.id).count();
@@ -50,15 +48,10 @@ pub fn post(path: &mut Path, rail: &mut Shared, now: Instant, turn: Turn) {
             path.tend(rail);
         }
         // The peer's router comes for the job, once none of it is in the NIC.
-        Some(Wait::Stream { .. }) if burst.is_none() && was_settled => {
+        Some(Wait::Stream) if burst.is_none() && !had_bursts => {
             route.tell(|| PathEvent::NeedsMetadata(error!(Stale, "it has registered device memory")));
         }
-        // A slice that was once posted meant an earlier region at that address.
-        Some(Wait::Stream { address }) if burst.is_none() && !had_bursts => {
-            rail.flow.fail_region_at(&route.remote, address, path.id, batch, &refusal(Verdict::Unregistered));
-            rail.flow.release(path.id);
-        }
-        Some(Wait::Block | Wait::Sibling | Wait::Stream { .. }) => {
+        Some(Wait::Block | Wait::Sibling | Wait::Stream) => {
             _ = rail.books.awaiting_room.insert(path.id)
         }
         None => {}
