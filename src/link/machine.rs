@@ -93,7 +93,7 @@ pub trait Carrier: StateMachine {
     /// Ends what attaching began.
     fn detach(&mut self, _now: Instant, _path: PathId, _why: &Error) {}
 
-    /// Closes the path's connection as soon as that loses no notice.
+    /// Sends no more work on the path's connection, and closes that once all is answered, so that nothing is lost.
     fn hang_up(&mut self, _now: Instant, _path: PathId, _why: Error) {}
 
     /// When work on the path last got somewhere.

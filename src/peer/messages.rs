@@ -28,7 +28,7 @@ pub struct Config {
     /// The same for a whole job, when it would have to queue behind others.
     pub lane_job_min_bytes: u64,
     pub nic_piece_min_bytes: u64,
-    /// How long notices may keep a connection from being replaced.
+    /// How long unanswered requests may keep a connection from being replaced.
     pub timeout: Duration,
 }
 

@@ -266,7 +266,10 @@ impl NicPaths {
     pub fn recall_staged(&mut self, out: &mut Outbox) {
         for path in self.dealer.paths.iter_mut().filter(|path| path.has_work() && !self.staged.is_empty()) {
             let staged = self.staged.clone();
-            path.recall(out, move |job| if staged.is_touched_by(&job.job) { Pick::TakeForStream } else { Pick::Leave });
+            path.recall(
+                out,
+                move |job| if staged.is_touched_by(&job.job) { Pick::TakeForStream } else { Pick::Leave },
+            );
         }
     }
 

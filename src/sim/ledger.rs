@@ -118,7 +118,8 @@ impl Ledger {
             claims: BTreeMap::new(),
             entries: Vec::new(),
             waiting: 0,
-            cancelling: Vec::new(), renewed: Vec::new(),
+            cancelling: Vec::new(),
+            renewed: Vec::new(),
         }
     }
 
@@ -184,7 +185,10 @@ impl Ledger {
     pub fn excuse_writes_to_new_regions(&mut self, from: usize, to: usize) {
         let renewed = self.renewed.clone();
         let is_new = |order: &Order| renewed.iter().any(|zone| overlap(zone, &order.remote));
-        self.mark(|order| (order.from, order.to, order.op) == (from, to, Op::Write) && is_new(order), |fate| fate.excused = true);
+        self.mark(
+            |order| (order.from, order.to, order.op) == (from, to, Op::Write) && is_new(order),
+            |fate| fate.excused = true,
+        );
     }
 
     /// The owner of an unregistered zone uses it for something else.

@@ -53,7 +53,7 @@ pub struct Stream {
     /// Submits of which a piece is held here until another lane has their horizon.
     held: Vec<SharedHorizon>,
     listener: Listener,
-    /// Why it is to close, once that loses no notice.
+    /// Why it is to close, once all that was sent has been answered.
     pub hang_up: Option<Error>,
     wire_bytes: u64,
     /// Reads and writes sent so far, and answered.
@@ -171,15 +171,15 @@ impl Connection<Stream> {
             self.state.is_window_full = false;
             flow.release(path);
         }
-        let awaits_notice = || self.state.awaited.iter().any(|awaited| matches!(awaited, Awaited::Notice(_)));
+        let is_quiet = || self.state.notices.is_empty() && self.state.awaited.is_empty();
         match &self.state.hang_up {
-            Some(why) if self.state.notices.is_empty() && !awaits_notice() => Err(why.clone()),
+            Some(why) if is_quiet() => Err(why.clone()),
             _ => Ok(()),
         }
     }
 
     pub fn takes_bursts(&self) -> bool {
-        self.state.loading.takes_bursts(&self.channel)
+        self.state.hang_up.is_none() && self.state.loading.takes_bursts(&self.channel)
     }
 
     /// Closes the connection, and gives its bursts back to the flow to be sent again.

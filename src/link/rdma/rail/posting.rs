@@ -51,9 +51,7 @@ pub fn post(path: &mut Path, rail: &mut Shared, now: Instant, turn: Turn) {
         Some(Wait::Stream) if burst.is_none() && !had_bursts => {
             route.tell(|| PathEvent::NeedsMetadata(error!(Stale, "it has registered device memory")));
         }
-        Some(Wait::Block | Wait::Sibling | Wait::Stream) => {
-            _ = rail.books.awaiting_room.insert(path.id)
-        }
+        Some(Wait::Block | Wait::Sibling | Wait::Stream) => _ = rail.books.awaiting_room.insert(path.id),
         None => {}
     }
     match burst {

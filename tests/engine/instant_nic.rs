@@ -1,8 +1,8 @@
 //! A NIC that moves no byte, and has completed each chain by the time that posting it returns.
 
 use std::os::fd::RawFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use weir::internal::base::error::{Error, ErrorKind, Result};
 use weir::internal::link::rdma::nic::*;
@@ -10,7 +10,18 @@ use weir::internal::memory::DmaBuf;
 
 pub struct InstantNic {
     info: NicInfo,
-    posted_bytes: Arc<AtomicU64>,
+    pub panel: Arc<Panel>,
+}
+
+/// What a test sees of the NIC, and does to it.
+#[derive(Default)]
+pub struct Panel {
+    posted_bytes: AtomicU64,
+    /// It completes nothing, and does not even flush.
+    pub is_hung: AtomicBool,
+    /// A post does not return while this is set, as if the driver were stuck.
+    pub is_stuck: AtomicBool,
+    pub far_ends: Mutex<Vec<FarEnd>>,
 }
 
 struct InstantMemoryRegion;
@@ -19,7 +30,7 @@ struct InstantCompletionQueue {
     depth: u32,
     last_qp: u32,
     completions: Vec<Completion>,
-    posted_bytes: Arc<AtomicU64>,
+    panel: Arc<Panel>,
 }
 
 impl InstantNic {
@@ -33,11 +44,11 @@ impl InstantNic {
             message_max_bytes: 1 << 30,
             ..NicInfo::default()
         };
-        Self { info, posted_bytes: Arc::default() }
+        Self { info, panel: Arc::default() }
     }
 
     pub fn posted_bytes(&self) -> u64 {
-        self.posted_bytes.load(Relaxed)
+        self.panel.posted_bytes.load(Relaxed)
     }
 }
 
@@ -51,12 +62,12 @@ impl Nic for InstantNic {
     }
 
     unsafe fn pin_dmabuf(&self, _: &DmaBuf, _: u64, _: u64, _: bool) -> Result<Box<dyn MemoryRegion>> {
-        Err(Error::new(ErrorKind::Unsupported, "the benchmark has no device memory"))
+        Err(Error::new(ErrorKind::Unsupported, "it takes no device memory"))
     }
 
     fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
-        let posted_bytes = self.posted_bytes.clone();
-        Ok(Box::new(InstantCompletionQueue { depth, last_qp: 0, completions: Vec::new(), posted_bytes }))
+        let panel = self.panel.clone();
+        Ok(Box::new(InstantCompletionQueue { depth, last_qp: 0, completions: Vec::new(), panel }))
     }
 }
 
@@ -85,15 +96,25 @@ impl CompletionQueue for InstantCompletionQueue {
         Ok(QueuePair { number: self.last_qp, depth })
     }
 
-    fn connect(&mut self, _: u32, _: &FarEnd) -> Result<()> {
+    fn connect(&mut self, _: u32, far: &FarEnd) -> Result<()> {
+        self.panel.far_ends.lock().unwrap().push(*far);
         Ok(())
     }
 
     unsafe fn post(&mut self, _: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
         // One rail posts, under its lock. A locked addition would be counted as Weir's cost.
         let bytes: u64 = chain.iter().map(|request| u64::from(request.length)).sum();
-        self.posted_bytes.store(self.posted_bytes.load(Relaxed) + bytes, Relaxed);
-        self.completions.extend(chain.last().map(|last| Completion { id: last.id, status: Status::Success }));
+        let Panel { posted_bytes, is_hung, is_stuck, .. } = &*self.panel;
+        posted_bytes.store(posted_bytes.load(Relaxed) + bytes, Relaxed);
+        while is_stuck.load(Relaxed) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        self.completions.extend(
+            chain
+                .last()
+                .filter(|_| !is_hung.load(Relaxed))
+                .map(|last| Completion { id: last.id, status: Status::Success }),
+        );
         Ok(())
     }
 

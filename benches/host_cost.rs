@@ -3,6 +3,8 @@
 //! `cargo bench --bench host_cost [-- WORD]` prints a table of the shapes whose names hold WORD. The NIC
 //! completes at once and moves nothing, so the figures leave out libibverbs and say nothing of line rate.
 
+#[allow(dead_code)]
+#[path = "../tests/engine/instant_nic.rs"]
 mod instant_nic;
 
 use std::sync::Arc;

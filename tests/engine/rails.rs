@@ -1,0 +1,110 @@
+//! What a NIC or a device that is slow or hung must not hold up. Soft-RoCE cannot be made to do either.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use weir::internal::base::error::{Error, ErrorKind};
+use weir::internal::engine::{Span, TaskState};
+use weir::internal::link::rdma::discover::Discovered;
+use weir::internal::link::rdma::nic::FirstPackets;
+use weir::internal::link::rdma::pipe::Rings;
+use weir::internal::wire::Op;
+use weir::internal::wire::topology::Topology;
+
+use super::accelerator::{Accelerator, DEVICE_START};
+use super::instant_nic::InstantNic;
+use super::node::{Node, eventually};
+use super::tcp;
+
+fn with_nics(count: usize, bytes: usize) -> (Node, Vec<Arc<InstantNic>>) {
+    let nics: Vec<_> = (0..count).map(|nic| Arc::new(InstantNic::new(&format!("nic{nic}")))).collect();
+    let (node, topology) = (tcp(vec![0; bytes]), Topology::default());
+    let discovered = Discovered { nics: nics.iter().map(|nic| nic.clone() as _).collect(), topology };
+    node.engine.transports.install_nics(discovered).unwrap();
+    (node, nics)
+}
+
+#[test]
+fn sixteen_hung_nics_leave_unregistering_under_a_second() {
+    let ((reader, nics), (target, _)) = (with_nics(16, 16 << 20), with_nics(16, 16 << 20));
+    nics.iter().for_each(|nic| nic.panel.is_hung.store(true, SeqCst));
+    let read = reader.start(target.engine.name(), Op::Read, &reader.blocks(&target, 1 << 20));
+    eventually("work in every NIC", || nics.iter().all(|nic| nic.posted_bytes() > 0));
+    let began = Instant::now();
+    reader.engine.registrar.unregister(&[reader.address]).unwrap();
+    assert!(began.elapsed() < Duration::from_secs(1), "it took {:?}", began.elapsed());
+    assert_eq!(reader.counter("rdma.credits_in_use"), 0);
+    assert_eq!(reader.finish(read).unwrap_err().kind(), ErrorKind::NotRegistered);
+}
+
+#[test]
+fn a_stuck_turn_and_a_cancel_that_waits_for_it_hold_up_nothing_else() {
+    let ((node, nics), (target, _), (caller, _)) =
+        (with_nics(1, 4096), with_nics(1, 4096), with_nics(1, 4096));
+    let (name, spans) = (target.engine.name(), node.blocks(&target, 4096));
+    nics[0].panel.is_stuck.store(true, SeqCst);
+    let stuck = node.start(name, Op::Read, &spans);
+    eventually("the post", || nics[0].posted_bytes() > 0);
+    std::thread::scope(|scope| {
+        let cancel = scope.spawn(|| node.engine.batches.cancel(stuck));
+        // These need the rail: a submit, a handshake, and new metadata.
+        let others = scope.spawn(|| {
+            let queued = node.start(name, Op::Read, &spans);
+            let called = caller.start(node.engine.name(), Op::Read, &caller.blocks(&node, 4096));
+            node.engine.peers.sync_segments().unwrap();
+            // Under another name, the engine's own work waits for a connection, and then moves to its link.
+            let alias = node.engine.name().replace("127.0.0.1", "localhost");
+            for _ in 0..20 {
+                assert_eq!(node.transfer(&alias, Op::Read, &node.blocks(&node, 4096)), Ok(()));
+                node.engine.peers.reconnect(&alias, &Error::new(ErrorKind::PeerLost, "the test closed it"));
+                caller.engine.peers.probe(node.engine.name()).unwrap();
+            }
+            (queued, called)
+        });
+        let began = Instant::now();
+        while !others.is_finished() && began.elapsed() < Duration::from_secs(20) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let were_finished = [others.is_finished(), cancel.is_finished()];
+        nics[0].panel.is_stuck.store(false, SeqCst);
+        assert_eq!(were_finished, [true, false]);
+        let (queued, called) = others.join().unwrap();
+        assert_eq!(
+            [node.finish(queued), caller.finish(called), cancel.join().unwrap()],
+            [Ok(()), Ok(()), Ok(())]
+        );
+    });
+}
+
+#[test]
+fn a_device_copy_holds_up_neither_a_poll_nor_the_nic() {
+    let ((node, _), (target, _)) = (with_nics(1, 4096), with_nics(1, 4096));
+    let (name, device) = (target.engine.name(), Arc::new(Accelerator::holding(vec![0; 4096])));
+    device.register_with(&node);
+    for (op, earlier_calls) in [(Op::Write, 0), (Op::Read, 1)] {
+        let held = device.memory.lock().unwrap();
+        let staged =
+            node.start(name, op, &[Span { local: DEVICE_START, remote: target.address, length: 4096 }]);
+        eventually("the copy", || device.calls.load(SeqCst) > earlier_calls);
+        let plain = node.start(name, op, &node.blocks(&target, 4096));
+        let outcomes = (
+            node.engine.batches.wait(plain, Some(Duration::from_secs(20))),
+            node.engine.batches.task_state(staged, 0),
+        );
+        drop(held);
+        assert_eq!(outcomes, (Ok(()), Ok(TaskState::Waiting)));
+        assert_eq!(node.finish(staged), Ok(()));
+    }
+    assert_eq!(node.counter("rdma.credits_in_use") + node.counter("staging.credits_in_use"), 0);
+}
+
+#[test]
+fn each_ring_starts_at_a_sequence_number_of_its_own() {
+    let nic = InstantNic::new("nic");
+    let mut rings: Vec<_> = (0..4).map(|_| Rings::open(&nic, "nic", Arc::default()).unwrap()).collect();
+    assert!(rings.iter().any(|ring| ring.1.psn != rings[0].1.psn));
+    let (sent, far) = (rings[0].1.psn, rings[1].1.clone());
+    rings[0].0.connect(&far).unwrap();
+    assert_eq!(nic.panel.far_ends.lock().unwrap()[0].first_packets, FirstPackets { sent, received: far.psn });
+}
