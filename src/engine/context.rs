@@ -53,7 +53,7 @@ pub struct Notes {
     pub metrics_port: OnceLock<u16>,
     /// Why auto-discovery did not install RDMA, unless the host simply has no device.
     pub rdma_obstacle: OnceLock<String>,
-    /// Of any dial. A target keeps the later of two connections.
+    /// Of any dial.
     pub last_attempt: AtomicU64,
     /// Has a clone for each extra lane that is being dialled.
     pub lane_dials: Arc<()>,

@@ -2,7 +2,6 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
@@ -24,10 +23,11 @@ use crate::wire::rpc::Kind;
 use crate::wire::stream::{Hello, VERSION};
 
 /// As in `Action::Dial`.
-pub struct Dial<'a> {
-    pub peer: u64,
-    pub name: &'a str,
+#[derive(Clone, Copy)]
+pub struct Dial {
     pub lane: usize,
+    /// For the target, which keeps the later of two connections.
+    pub attempt: u64,
     pub only: Option<Identity>,
     pub is_spare: bool,
 }
@@ -39,7 +39,9 @@ pub async fn find(context: &Context, name: &str) -> Result<Found> {
 /// `ring_path` gives the rail and the peer's NIC for a stream over RDMA, if any path may work.
 pub async fn connect(
     context: &Context,
-    Dial { peer, name, lane, only, is_spare }: Dial<'_>,
+    peer: u64,
+    name: &str,
+    Dial { lane, attempt, only, is_spare }: Dial,
     ring_path: impl FnOnce(&Rdma, &Found) -> Option<(usize, String)>,
 ) -> Result<(Connected, Option<Choice>)> {
     if is_spare && !context.has_room_for_lanes() {
@@ -48,7 +50,7 @@ pub async fn connect(
     let _counted = (lane > 0).then(|| context.notes.lane_dials.clone());
     // Work waits there, and needs its deadline kept, whichever link it gets.
     context.links.stream(peer, lane).start()?;
-    let attempt = context.notes.last_attempt.fetch_add(1, Relaxed) + 1;
+
     let found = Arc::new(find(context, name).await?);
     context.check_version(&found.metadata)?;
     if lane > 0 && (only.is_none() || found.metadata.identity() != only) {

@@ -2,6 +2,7 @@
 //!
 //! Nothing here waits for a link or a peer, so callers and the control thread share the router's lock.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -24,7 +25,6 @@ use crate::link::path::Listener;
 use crate::link::rdma::Rdma;
 use crate::link::worker::Link;
 use crate::peer::{Action, Config, FarEnd, Input, LinkId, Place, Reach, Report, Router, pairs_by_name};
-use crate::wire::Identity;
 
 /// A piece for one NIC has at least this many work requests of full size.
 const NIC_PIECE_MIN_SLICES: u64 = 4;
@@ -148,7 +148,11 @@ impl Peer {
         let mut taker = None;
         while let Some(action) = state.router.poll_action() {
             match action {
-                Action::Command(place, command) => {
+                Action::Command(place, mut command) => {
+                    // The link may take the job only after its region has been registered again.
+                    if let (LinkId::Local, Command::Submit(job)) = (place.link, &mut command) {
+                        job.job.horizon = self.context.regions.last_generation();
+                    }
                     let is_to_drive =
                         matches!(command, Command::Submit(_)) && !matches!(place.link, LinkId::Stream(1..));
                     let link = self.link(place.link);
@@ -161,7 +165,9 @@ impl Peer {
                 }
                 Action::Attach { place, dial, far } => self.attach(place, far, self.listener(place, dial)),
                 Action::Dial { lane, dial, only, is_spare } => {
-                    self.spawn(self.clone().dial(lane, dial, only, is_spare))
+                    // Here, so that a dial which has been replaced cannot close its successor's connection.
+                    let attempt = self.context.notes.last_attempt.fetch_add(1, Relaxed) + 1;
+                    self.spawn(self.clone().dial(dial, Dial { lane, attempt, only, is_spare }));
                 }
                 Action::Fetch { dial } => {
                     let peer = self.clone();
@@ -220,9 +226,9 @@ impl Peer {
         }
     }
 
-    async fn dial(self: Arc<Self>, lane: usize, dial: u64, only: Option<Identity>, is_spare: bool) {
-        let request = Dial { peer: self.key, name: &self.name, lane, only, is_spare };
-        let connecting = connect(&self.context, request, |rdma, found| self.ring_path(rdma, found));
+    async fn dial(self: Arc<Self>, dial: u64, request: Dial) {
+        let connecting =
+            connect(&self.context, self.key, &self.name, request, |rdma, found| self.ring_path(rdma, found));
         let result = self.context.directory.in_time(connecting).await.map(|(connected, choice)| {
             if let Some(choice) = choice.filter(|_| lock(&self.state).fallback.is_none()) {
                 log_choice(&self.context, &self.name, &choice);
@@ -230,7 +236,7 @@ impl Peer {
             }
             Box::new(connected)
         });
-        self.handle(Input::Dialled { lane, dial, result });
+        self.handle(Input::Dialled { lane: request.lane, dial, result });
     }
 
     fn ring_path(self: &Arc<Self>, rdma: &Rdma, found: &Found) -> Option<(usize, String)> {

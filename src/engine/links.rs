@@ -131,7 +131,7 @@ impl Links {
         }
     }
 
-    /// On return the selected work has ended, but for writes that await their seal.
+    /// For a batch or a peer. On return its work has ended, but for writes that await their seal.
     pub fn withdraw(&self, selection: Selection, why: &Error) {
         let withdrawal = self.withdrawals.announce(selection, why);
         withdraw_from(self.carriers(), selection, why);

@@ -192,8 +192,7 @@ impl Carrier for Local {
         &mut self.flow
     }
 
-    fn enqueue(&mut self, _: PathId, mut job: Tracked<Job>) {
-        job.job.horizon = self.regions.last_generation();
+    fn enqueue(&mut self, _: PathId, job: Tracked<Job>) {
         self.flow.enqueue(0, job);
         self.flow.set_open(0, true);
     }

@@ -49,7 +49,11 @@ impl<M> Orders<M> {
     }
 
     /// Only under the machine's lock, which keeps their order.
-    pub fn pop(&self, only_quick: bool) -> Option<Run<M>> {
+    pub fn run(&self, machine: &mut M, most: usize, only_quick: bool) {
+        std::iter::from_fn(|| self.pop(only_quick)).take(most).for_each(|run| run(Ok(machine)));
+    }
+
+    fn pop(&self, only_quick: bool) -> Option<Run<M>> {
         if self.is_empty() {
             return None;
         }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::job::{Job, Withdrawals};
+use super::job::{Job, Selection, Withdrawals};
 use crate::base::error::Error;
 use crate::directory::Found;
 use crate::flow::Tracked;
@@ -62,7 +62,9 @@ impl Listener {
         if let PathEvent::Unsent(jobs) = &mut event
             && !jobs.is_empty()
         {
-            let moving = Arc::new(self.withdrawals.begin_move());
+            let of_job =
+                |job: &Tracked<Job>| [Selection::Batch(job.job.batch), Selection::Peer(job.job.peer)];
+            let moving = Arc::new(self.withdrawals.begin_move(jobs.iter().flat_map(of_job).collect()));
             jobs.iter_mut().for_each(|job| job.job.routing.moving = Some(moving.clone()));
         }
         (self.hear)(event);

@@ -58,6 +58,8 @@ pub struct Worker<M> {
     /// Threads blocked on `slot`. The mutex is not fair, so whoever takes turns makes way for them.
     queued: AtomicUsize,
     orders: Orders<M>,
+    /// Orders for handshakes. Each can take a NIC milliseconds, and no withdrawal needs them to have run.
+    conversations: Orders<M>,
     event_fd: EventFd,
     attendance: Attendance,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -83,10 +85,21 @@ fn fault() -> Error {
 impl<M: StateMachine> Worker<M> {
     /// It has no thread yet, so `start` comes before it is given work.
     pub fn new(name: &'static str, machine: M) -> std::io::Result<Arc<Self>> {
-        let (queued, orders, attendance, thread, has_thread, cpus) = Default::default();
+        let (queued, orders, conversations, attendance, thread, has_thread, cpus) = Default::default();
         let slot = Mutex::new(Slot { machine: Ok(machine), thread_asleep: false, closed: None });
         let event_fd = EventFd::new()?;
-        Ok(Arc::new(Self { slot, queued, orders, event_fd, attendance, thread, has_thread, name, cpus }))
+        Ok(Arc::new(Self {
+            slot,
+            queued,
+            orders,
+            conversations,
+            event_fd,
+            attendance,
+            thread,
+            has_thread,
+            name,
+            cpus,
+        }))
     }
 
     /// Starts the thread, unless it runs. A thread inherits its starter's CPUs, so this is for the control thread,
@@ -111,23 +124,27 @@ impl<M: StateMachine> Worker<M> {
         let mut spin = Spin::default();
         loop {
             let began = Instant::now();
-            if self.orders.is_empty() && self.attendance.is_attended(began) {
+            let has_orders = self.has_orders();
+            if !has_orders && self.attendance.is_attended(began) {
                 self.event_fd.wait(&[], Some(NAP));
                 continue;
             }
             while self.queued.load(Relaxed) > 0 && began.elapsed() < NAP {
                 yield_now();
             }
-            let mut slot = lock(&self.slot);
+            // Callers that poll would otherwise take the lock again and again.
+            let mut slot = if has_orders { self.lock_between_turns() } else { lock(&self.slot) };
             let turn = |machine: &mut M| {
-                self.run_orders(machine, TURN_ORDERS, false);
+                self.orders.run(machine, TURN_ORDERS, false);
+                // After the others, which may be older.
+                self.conversations.run(machine, usize::from(self.orders.is_empty()), false);
                 machine.turn(Instant::now())
             };
             let Ok(pace) = self.apply(&mut slot, turn) else { return };
             slot.thread_asleep = matches!(pace, Pace::Asleep(_) | Pace::Off(_));
             drop(slot);
             match pace {
-                _ if !self.orders.is_empty() => {}
+                _ if self.has_orders() => {}
                 Pace::Moved => {}
                 Pace::Watching => spin.pause(),
                 Pace::Asleep(limit) => self.event_fd.wait(wake_fds, limit),
@@ -136,8 +153,13 @@ impl<M: StateMachine> Worker<M> {
         }
     }
 
-    fn run_orders(&self, machine: &mut M, most: usize, only_quick: bool) {
-        std::iter::from_fn(|| self.orders.pop(only_quick)).take(most).for_each(|run| run(Ok(machine)));
+    fn has_orders(&self) -> bool {
+        !self.orders.is_empty() || !self.conversations.is_empty()
+    }
+
+    fn close_orders(&self, why: &Error) {
+        self.orders.close(why);
+        self.conversations.close(why);
     }
 
     /// A panic leaves the machine's books in doubt, so it stops the machine and fails its work.
@@ -146,7 +168,7 @@ impl<M: StateMachine> Worker<M> {
         catch_unwind(AssertUnwindSafe(|| change(machine))).map_err(|_| {
             log::error!("{}", fault());
             slot.machine = Err(fault());
-            self.orders.close(&fault());
+            self.close_orders(&fault());
             fault()
         })
     }
@@ -159,13 +181,18 @@ impl<M: StateMachine> Worker<M> {
         result
     }
 
+    fn lock_between_turns(&self) -> MutexGuard<'_, Slot<M>> {
+        self.queued.fetch_add(1, Relaxed);
+        let slot = lock(&self.slot);
+        self.queued.fetch_sub(1, Relaxed);
+        slot
+    }
+
     /// Waits for the turn to end, and runs the orders that have been given by then.
     fn catch_up(&self) -> MutexGuard<'_, Slot<M>> {
-        self.queued.fetch_add(1, Relaxed);
-        let mut slot = lock(&self.slot);
-        self.queued.fetch_sub(1, Relaxed);
+        let mut slot = self.lock_between_turns();
         if let count @ 1.. = self.orders.len() {
-            let _ = self.change(&mut slot, |machine| self.run_orders(machine, count, false));
+            let _ = self.change(&mut slot, |machine| self.orders.run(machine, count, false));
         }
         slot
     }
@@ -187,12 +214,18 @@ impl<M: StateMachine> Worker<M> {
         let free = (is_quick && self.orders.is_empty()).then(|| self.try_lock()).flatten();
         if let Some(mut slot) = free.filter(is_open) {
             let _ = self.change(&mut slot, |machine| run(Ok(machine)));
-        } else if self.orders.push(Order { is_quick, run: Box::new(run) }) {
+        } else {
+            self.queue(&self.orders, Order { is_quick, run: Box::new(run) });
+        }
+    }
+
+    fn queue(&self, orders: &Orders<M>, order: Order<M>) {
+        if orders.push(order) {
             self.event_fd.ring();
         }
-        if !self.orders.is_empty() && !self.has_thread.load(Relaxed) {
+        if !self.has_thread.load(Relaxed) {
             // It has no path yet, so no turn is slow.
-            drop(self.catch_up());
+            let _ = self.change(&mut self.catch_up(), |machine| orders.run(machine, usize::MAX, false));
         }
     }
 
@@ -201,7 +234,7 @@ impl<M: StateMachine> Worker<M> {
         self.order(false, move |machine| _ = machine.map(change));
     }
 
-    /// As `post`, with an answer.
+    /// For a step of a handshake. Later orders, and withdrawals, may overtake it.
     pub fn ask<T: Clone + Send + 'static>(
         &self,
         question: impl FnOnce(&mut M) -> T + Send + 'static,
@@ -216,7 +249,8 @@ impl<M: StateMachine> Worker<M> {
         }
         let promise = Promise::default();
         let answer = Answer(promise.clone());
-        self.order(false, move |machine| answer.0.set(machine.map(question)));
+        let run = Box::new(move |machine: Result<&mut M>| answer.0.set(machine.map(question)));
+        self.queue(&self.conversations, Order { is_quick: false, run });
         promise
     }
 
@@ -245,7 +279,7 @@ impl<M: StateMachine> Driven for Worker<M> {
 
     fn close(&self, why: &Error) {
         let mut slot = self.catch_up();
-        self.orders.close(why);
+        self.close_orders(why);
         let _ = self.change(&mut slot, |machine| machine.withdraw(Instant::now(), Selection::All, why));
         slot.closed = Some(why.clone());
     }
@@ -291,7 +325,7 @@ impl<M: Carrier> Link for Worker<M> {
     fn assist(&self) -> bool {
         self.attendance.visit(|now| {
             let turn = |machine: &mut M| {
-                self.run_orders(machine, TURN_ORDERS, true);
+                self.orders.run(machine, TURN_ORDERS, true);
                 machine.turn(now)
             };
             self.try_lock().is_some_and(|mut slot| self.change(&mut slot, turn) == Ok(Pace::Moved))

@@ -125,8 +125,8 @@ impl NicPaths {
     }
 
     /// The path is down until the next connection.
-    pub fn take_refusal(&mut self, now: Instant, place: Place, why: Error, out: &mut Outbox) {
-        if let Some(path) = self.dealer.find(place).filter(|path| path.is_attached) {
+    pub fn take_refusal(&mut self, now: Instant, place: Place, dial: u64, why: Error, out: &mut Outbox) {
+        if let Some(path) = self.dealer.find(place).filter(|path| path.is_attached && dial == self.dial) {
             out.command(place, Command::Detach(why.clone()));
             path.is_attached = false;
             path.set_outage(Some(Outage { why, refused_at: Some(now), retry_at: None }));

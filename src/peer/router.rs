@@ -423,7 +423,7 @@ impl Router {
             (PathEvent::NeedsMetadata(why), _) if is_current => self.begin_renewal(now, why),
             (PathEvent::Metadata(found), Some(nics)) => nics.take_metadata(&found),
             (PathEvent::Refused(why), Some(nics)) => {
-                nics.take_refusal(now, place, why, &mut self.out);
+                nics.take_refusal(now, place, dial, why, &mut self.out);
                 self.out.rebalance_by(now);
             }
             (event @ (PathEvent::Up | PathEvent::Down(_)), Some(nics)) => {

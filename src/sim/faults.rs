@@ -86,8 +86,7 @@ fn stall(world: &Rc<Cluster>, engine: &Rc<Engine>, _: usize) {
 async fn withdraw(world: &Cluster, engine: &Engine, selection: Selection, why: &Error) {
     world.fabric().trace(format_args!("host {} withdraws {selection:?}: {why}", engine.host));
     let is_announced = !matches!(selection, Selection::ClosedRegions);
-    let withdrawal =
-        engine.withdrawals.announce(if is_announced { selection } else { Selection::Batch(u64::MAX) }, why);
+    let withdrawal = is_announced.then(|| engine.withdrawals.announce(selection, why));
     let mut flushes = Vec::new();
     // The target is the first, and only regions concern it.
     for thread in &engine.threads[usize::from(is_announced)..] {
@@ -101,8 +100,8 @@ async fn withdraw(world: &Cluster, engine: &Engine, selection: Selection, why: &
             world.sleep((world.now() - began).clamp(MOMENT, 100 * MOMENT)).await;
         }
     }
-    let have_arrived = withdrawal.watch_moves();
-    while !have_arrived() {
+    let have_arrived = withdrawal.as_ref().map(|withdrawal| withdrawal.watch_moves());
+    while have_arrived.as_ref().is_some_and(|have_arrived| !have_arrived()) {
         world.fabric().note("a withdrawal waits for a move");
         world.sleep((world.now() - began).clamp(MOMENT, 100 * MOMENT)).await;
     }

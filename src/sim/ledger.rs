@@ -63,6 +63,8 @@ pub struct Fate {
     pub barred: bool,
     /// Its remote memory has been unregistered, and so blanked.
     pub wiped: bool,
+    /// The same of its local memory, so it must not be sent any more.
+    has_lost_local: bool,
     /// It has failed, but that is not yet shown.
     is_withheld: bool,
     /// Its engine died before it ended, so it may land while the wire drains.
@@ -193,7 +195,11 @@ impl Ledger {
 
     /// The owner of an unregistered zone uses it for something else.
     pub fn wipe(&mut self, zone: Range<u64>) {
-        self.assert_ended("unregistering", |order| overlap(&order.local, &zone));
+        // A job that is between two links has no lease, and fails when it arrives.
+        self.mark(
+            |order| overlap(&order.local, &zone),
+            |fate| (fate.has_lost_local, fate.excused) = (true, true),
+        );
         self.mark(|order| overlap(&order.remote, &zone), |fate| (fate.excused, fate.wiped) = (true, true));
         self.bytes(zone).fill(BLANK);
     }
@@ -215,7 +221,7 @@ impl Ledger {
         let (order, fate) = &mut self.entries[id as usize];
         assert!(order.remote.start <= range.start && range.end <= order.remote.end, "a request is too wide");
         assert!(
-            fate.state == State::Waiting && !fate.is_withheld,
+            fate.state == State::Waiting && !fate.is_withheld && !fate.has_lost_local,
             "a request was posted after its descriptor {id} ended"
         );
         (fate.in_nic, fate.was_posted) = (fate.in_nic + 1, true);
@@ -283,6 +289,10 @@ impl Ledger {
                 || why.message().contains("overran") && fate.was_posted;
             assert!(fate.excused || has_cause, "descriptor {id} failed through no fault of its own: {why}");
         }
+        assert!(
+            failure.is_some() || !fate.has_lost_local,
+            "descriptor {id} completed after its region had gone"
+        );
         let (order, wiped, is_orphan) = (order.clone(), fate.wiped, fate.is_orphan);
         if failure.is_none() {
             self.assert_in_place(id, &order, wiped);

@@ -21,6 +21,8 @@ pub struct Panel {
     pub is_hung: AtomicBool,
     /// A post does not return while this is set, as if the driver were stuck.
     pub is_stuck: AtomicBool,
+    /// What it has held up succeeds just as the queue pair is failed.
+    pub succeeds_at_last: AtomicBool,
     pub far_ends: Mutex<Vec<FarEnd>>,
 }
 
@@ -30,6 +32,7 @@ struct InstantCompletionQueue {
     depth: u32,
     last_qp: u32,
     completions: Vec<Completion>,
+    held: Vec<Completion>,
     panel: Arc<Panel>,
 }
 
@@ -67,7 +70,13 @@ impl Nic for InstantNic {
 
     fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
         let panel = self.panel.clone();
-        Ok(Box::new(InstantCompletionQueue { depth, last_qp: 0, completions: Vec::new(), panel }))
+        Ok(Box::new(InstantCompletionQueue {
+            depth,
+            last_qp: 0,
+            completions: Vec::new(),
+            held: Vec::new(),
+            panel,
+        }))
     }
 }
 
@@ -109,16 +118,13 @@ impl CompletionQueue for InstantCompletionQueue {
         while is_stuck.load(Relaxed) {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
-        self.completions.extend(
-            chain
-                .last()
-                .filter(|_| !is_hung.load(Relaxed))
-                .map(|last| Completion { id: last.id, status: Status::Success }),
-        );
+        let list = if is_hung.load(Relaxed) { &mut self.held } else { &mut self.completions };
+        list.extend(chain.last().map(|last| Completion { id: last.id, status: Status::Success }));
         Ok(())
     }
 
     fn fail_qp(&mut self, _: u32) -> Result<()> {
+        self.completions.extend(self.held.drain(..).filter(|_| self.panel.succeeds_at_last.load(Relaxed)));
         Ok(())
     }
 

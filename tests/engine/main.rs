@@ -25,6 +25,7 @@ use node::{Node, eventually, pattern};
 use weir::internal::base::error::ErrorKind;
 use weir::internal::base::settings::Settings;
 use weir::internal::engine::{Engine, Request, Span, TaskState};
+use weir::internal::memory::RegionSpec;
 use weir::internal::wire::{Notice, Op};
 
 fn tcp(memory: Vec<u8>) -> Node {
@@ -91,4 +92,26 @@ fn more_busy_peers_than_one_turn_serves_all_finish() {
         assert_eq!(reader.finish(batch), Ok(()));
         assert!(reader.memory() == pattern(5, BYTES));
     }
+}
+
+#[test]
+fn a_local_write_that_waits_for_a_busy_link_misses_a_later_registration() {
+    const BYTES: usize = 1 << 20;
+    let (node, mut region) = (tcp(pattern(1, BYTES)), vec![0u8; 4096]);
+    let (name, remote) = (node.engine.name(), region.as_mut_ptr() as u64);
+    // SAFETY: the region is unregistered before it goes.
+    let register =
+        || unsafe { node.engine.registrar.register(vec![RegionSpec::host(remote, 4096, "*", true)]) };
+    let busy = node.start(name, Op::Read, &node.blocks(&node, BYTES).repeat(100_000));
+    for _ in 0..200 {
+        register().unwrap();
+        let write = node.start(name, Op::Write, &[Span { local: node.address, remote, length: 4096 }]);
+        node.engine.registrar.unregister(&[remote]).unwrap();
+        std::hint::black_box(&mut region).fill(0xee);
+        register().unwrap();
+        let _ = node.finish(write);
+        node.engine.registrar.unregister(&[remote]).unwrap();
+        assert!(std::hint::black_box(&region).iter().all(|&byte| byte == 0xee), "an old write landed");
+    }
+    node.engine.batches.cancel(busy).unwrap();
 }

@@ -100,6 +100,24 @@ fn a_device_copy_holds_up_neither_a_poll_nor_the_nic() {
 }
 
 #[test]
+fn a_read_that_arrives_during_its_cancel_is_not_copied_to_the_device() {
+    let ((node, nics), (target, _)) = (with_nics(1, 4096), with_nics(1, 4096));
+    let device = Arc::new(Accelerator::holding(vec![0; 4096]));
+    device.register_with(&node);
+    nics[0].panel.is_hung.store(true, SeqCst);
+    nics[0].panel.succeeds_at_last.store(true, SeqCst);
+    let spans = [Span { local: DEVICE_START, remote: target.address, length: 4096 }];
+    let read = node.start(target.engine.name(), Op::Read, &spans);
+    eventually("the post", || nics[0].posted_bytes() > 0);
+    let held = device.memory.lock().unwrap();
+    node.engine.batches.cancel(read).unwrap();
+    let state = node.engine.batches.task_state(read, 0);
+    drop(held);
+    assert!(matches!(state, Ok(TaskState::Failed(_))), "{state:?}");
+    assert_eq!(device.calls.load(SeqCst), 0);
+}
+
+#[test]
 fn each_ring_starts_at_a_sequence_number_of_its_own() {
     let nic = InstantNic::new("nic");
     let mut rings: Vec<_> = (0..4).map(|_| Rings::open(&nic, "nic", Arc::default()).unwrap()).collect();

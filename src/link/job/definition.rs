@@ -65,7 +65,7 @@ pub struct Routing {
 }
 
 /// Work to withdraw from a link.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Selection {
     All,
     Batch(u64),

@@ -21,7 +21,9 @@ fn a_withdrawal_ends_a_job_wherever_it_is_between_two_links() {
             let (mover_links, moves, ending) = (links.clone(), withdrawals.clone(), has_ended.clone());
             loom::thread::spawn(move || {
                 let mut source = lock(&mover_links[from]);
-                let Some(moving) = std::mem::take(&mut *source).then(|| moves.begin_move()) else { return };
+                let Some(moving) = std::mem::take(&mut *source).then(|| moves.begin_move(vec![()])) else {
+                    return;
+                };
                 drop(source);
                 let mut target = lock(&mover_links[to]);
                 if moving.withdrawals().is_empty() {

@@ -1,9 +1,9 @@
 //! Lets a withdrawal find the jobs that are on their way from one link to another, and hold up none of them.
 //!
-//! A withdrawal is announced, visits each link, and then waits for the moves that have begun by then. A job that
+//! A withdrawal is announced, visits each link, and then waits for the moves of its jobs that have begun. A job that
 //! arrives at a link meanwhile is checked against it there.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::sync::{Condvar, Mutex, lock, wait_while};
@@ -17,7 +17,8 @@ pub struct Withdrawals<S> {
 
 struct State<S> {
     under_way: BTreeMap<u64, (S, Error)>,
-    moves: BTreeSet<u64>,
+    /// Each with the selections that would take one of its jobs.
+    moves: BTreeMap<u64, Vec<S>>,
     last_number: u64,
 }
 
@@ -29,23 +30,23 @@ pub struct Move<S>(Arc<Withdrawals<S>>, u64);
 
 impl<S> Default for Withdrawals<S> {
     fn default() -> Self {
-        let state = State { under_way: BTreeMap::new(), moves: BTreeSet::new(), last_number: 0 };
+        let state = State { under_way: BTreeMap::new(), moves: BTreeMap::new(), last_number: 0 };
         Self { state: Mutex::new(state), arrived: Condvar::new() }
     }
 }
 
-impl<S> State<S> {
+impl<S: PartialEq> State<S> {
     fn next_number(&mut self) -> u64 {
         self.last_number += 1;
         self.last_number
     }
 
-    fn has_move_up_to(&self, number: u64) -> bool {
-        self.moves.first().is_some_and(|&oldest| oldest <= number)
+    fn has_move_for(&self, withdrawal: u64, newest: u64) -> bool {
+        self.moves.range(..=newest).any(|(_, selections)| selections.contains(&self.under_way[&withdrawal].0))
     }
 }
 
-impl<S> Withdrawals<S> {
+impl<S: PartialEq> Withdrawals<S> {
     pub fn announce(self: &Arc<Self>, selection: S, why: &Error) -> Withdrawal<S> {
         let state = &mut *lock(&self.state);
         let number = state.next_number();
@@ -53,27 +54,27 @@ impl<S> Withdrawals<S> {
         Withdrawal(self.clone(), number)
     }
 
-    pub fn begin_move(self: &Arc<Self>) -> Move<S> {
+    pub fn begin_move(self: &Arc<Self>, selections: Vec<S>) -> Move<S> {
         let state = &mut *lock(&self.state);
         let number = state.next_number();
-        state.moves.insert(number);
+        state.moves.insert(number, selections);
         Move(self.clone(), number)
     }
 }
 
-impl<S> Withdrawal<S> {
+impl<S: PartialEq> Withdrawal<S> {
     /// Comes after the visits. A move that begins later takes no selected job, because no link has one.
     pub fn await_moves(self) {
         let state = lock(&self.0.state);
         let newest = state.last_number;
-        drop(wait_while(&self.0.arrived, state, None, |state| state.has_move_up_to(newest)));
+        drop(wait_while(&self.0.arrived, state, None, |state| state.has_move_for(self.1, newest)));
     }
 
     /// For a caller that cannot block: gives a test of whether `await_moves`, if it were called now, has returned.
     #[cfg(test)]
     pub fn watch_moves(&self) -> impl Fn() -> bool {
         let newest = lock(&self.0.state).last_number;
-        move || !lock(&self.0.state).has_move_up_to(newest)
+        move || !lock(&self.0.state).has_move_for(self.1, newest)
     }
 }
 

@@ -29,7 +29,7 @@ impl Reconnector {
             runtime.spawn(async move {
                 let answer = surviving_panic(this.run(errand)).await.flatten().unwrap_or_else(Answer::Failed);
                 if let Some(rail) = this.rail.get().and_then(Weak::upgrade) {
-                    rail.post(move |rail| rail.handle_answer(path, answer));
+                    rail.ask(move |rail| rail.handle_answer(path, answer));
                 }
             });
         })

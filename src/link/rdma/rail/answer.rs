@@ -10,6 +10,7 @@ use super::table::PathTable;
 use crate::base::error::{Result, error};
 use crate::base::name::NAME_MAX_BYTES;
 use crate::directory::shares::Origin;
+use crate::flow::DEADLINE_TICK;
 use crate::wire::handshake::{Extension, Handshake};
 
 pub type Reply = Poll<Result<Handshake>>;
@@ -35,6 +36,8 @@ pub fn handle_request(
     let path = paths.find_or_add(rail, &key)?;
     path.caller = Some(origin);
     let reply = answer(path, rail, request);
+    path.asked_until =
+        path.flush_deadline().filter(|_| reply.is_pending()).map(|deadline| deadline + DEADLINE_TICK);
     path.tend(rail);
     if let (None, None, true, id) = (&path.endpoint, &path.route, key.is_stock(), path.id) {
         paths.forget(rail, id);

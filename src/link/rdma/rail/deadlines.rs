@@ -72,6 +72,15 @@ pub fn take_down_stalled(paths: &mut PathTable, rail: &mut Shared, now: Instant)
     });
 }
 
+/// Lets paths dial again that have waited in vain for the peer to repeat a request.
+pub fn end_waits_for_requests(paths: &mut PathTable, rail: &mut Shared, now: Instant) {
+    paths.each(rail.flow.busy_paths(), |path| {
+        if path.asked_until.take_if(|until| now >= *until).is_some() {
+            path.tend(rail);
+        }
+    });
+}
+
 /// Closes the silent queue pairs whose writes would otherwise not have drained by their deadline.
 pub fn drain_before_deadlines(paths: &mut PathTable, rail: &mut Shared, now: Instant) {
     paths.each(rail.flow.busy_paths(), |path| {

@@ -149,7 +149,9 @@ impl Rail {
     pub fn attach(&mut self, alias: PathId, far: FarNic, listener: Listener) {
         let id = handover::attach(&mut self.paths, &mut self.shared, alias, far, &listener, self.stock_qps);
         let id = id.map_err(|why| listener.tell(PathEvent::Refused(why))).ok();
-        self.aliases.insert(alias, (listener, id));
+        // A path that is refused anew is still there to be detached.
+        let earlier = self.aliases.get(&alias).and_then(|known| known.1);
+        self.aliases.insert(alias, (listener, id.or(earlier)));
     }
 
     fn aliased(&mut self, alias: PathId) -> Option<(&mut Path, &mut Shared)> {
@@ -213,6 +215,7 @@ impl Rail {
             rail.release_awaiting();
             deadlines::take_down_stalled(paths, rail, now);
             deadlines::drain_before_deadlines(paths, rail, now);
+            deadlines::end_waits_for_requests(paths, rail, now);
         }
         posting::post_probes(paths, rail, now);
         for _ in 0..TURN_CHAINS {

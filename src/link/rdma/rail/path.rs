@@ -41,6 +41,8 @@ pub struct Path {
     pub peer_attempt: u64,
     /// Whom the path counts against, once the peer has asked for it.
     pub caller: Option<Origin>,
+    /// The peer's request waits for a flush, and is put again by then. A request from this side would cross it.
+    pub asked_until: Option<Instant>,
     /// It stays in the table only until its endpoint has flushed.
     pub is_forgotten: bool,
 }
@@ -73,7 +75,16 @@ impl PathKey {
 
 impl Path {
     pub fn new(id: PathId, key: PathKey) -> Self {
-        Self { id, key, endpoint: None, route: None, peer_attempt: 0, caller: None, is_forgotten: false }
+        Self {
+            id,
+            key,
+            endpoint: None,
+            route: None,
+            peer_attempt: 0,
+            caller: None,
+            asked_until: None,
+            is_forgotten: false,
+        }
     }
 
     /// Its endpoint, unless that is being closed.
@@ -105,6 +116,9 @@ impl Path {
 
     pub fn need(&self, rail: &Shared) -> Option<Need> {
         let route = self.route.as_ref().filter(|_| self.flush_deadline().is_none() && !self.is_forgotten)?;
+        if self.asked_until.is_some_and(|until| rail.now() < until) {
+            return None;
+        }
         let (health, has_work) = (&route.health, || rail.flow.has_work(self.id));
         let is_connected =
             self.endpoint.as_ref().is_some_and(|endpoint| endpoint.handshake.is_ready) && !self.is_outdated();
@@ -234,6 +248,7 @@ impl Path {
     /// Fails all its work.
     pub fn give_up(&mut self, rail: &mut Shared, why: &Error) {
         rail.flow.visit(self.id, |job| job.fail(why, |_, _| true));
+        rail.take_back_copies(rail.now(), |path, _, _| path == self.id);
         self.close(rail);
         self.put_probe_off(rail);
     }

@@ -13,7 +13,7 @@ use crate::base::metrics::LinkKind;
 use crate::base::sync::lock;
 use crate::flow::{Burst, Cut, Outcome, PathId, Turn};
 use crate::link::path::PathEvent;
-use crate::link::rdma::bounce::BLOCKS_PER_PATH;
+use crate::link::rdma::bounce::{BLOCKS_PER_PATH, Block};
 use crate::link::rdma::chain::{Chain, ChainBuilder, Last, Wait, attempt_of};
 use crate::link::rdma::nic::{Completion, Status};
 
@@ -85,9 +85,10 @@ fn outcome_of(copied: &Result<()>, otherwise: Outcome) -> Outcome {
 /// Goes on with the chains whose device copy has finished.
 pub fn poll_copies(paths: &mut PathTable, rail: &mut Shared, now: Instant) {
     for (id, burst, chain) in std::mem::take(&mut rail.copying) {
-        match paths.get(id).filter(|_| chain.is_write()) {
-            Some(path) => copy_out(path, rail, now, burst, chain),
-            None => copy_in(id, rail, now, burst, chain),
+        if chain.is_write() {
+            copy_out(paths.get(id).expect("closing takes a path's writes back"), rail, now, burst, chain);
+        } else {
+            copy_in(id, rail, now, burst, chain);
         }
     }
 }
@@ -162,6 +163,9 @@ fn complete(path: &mut Path, rail: &mut Shared, now: Instant, Completion { id, s
         rail.counters.add(Counter::RdmaBouncedBytes, chain.bounced_bytes.into());
         if chain.is_write() {
             rail.retire(now, burst, chain, |_| Outcome::Done);
+        } else if endpoint.flush_deadline.is_some() && chain.block.as_ref().is_some_and(Block::is_staging) {
+            // A withdrawal waits only for the flush, and the copy would outlast that.
+            rail.retire(now, burst, chain, |_| Outcome::Again);
         } else {
             copy_in(path.id, rail, now, burst, chain);
         }

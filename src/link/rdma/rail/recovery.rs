@@ -145,9 +145,10 @@ fn heed_port(paths: &mut PathTable, rail: &mut Shared) {
 /// Replaces a completion queue that has failed, and with it every queue pair. Completions may have been lost, so
 /// posted work fails from our own records. Queued work goes on.
 pub fn rebuild(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> Result<()> {
-    paths.each(rail.books.attempts.clone().into_values(), |path| path.reopen(rail));
+    let ids = Vec::from_iter(rail.books.attempts.values().copied());
+    paths.each(ids.iter().copied(), |path| path.close(rail));
     end_flushes(paths, rail, now);
-    rail.cq.rebuild()
+    rail.cq.rebuild().map(|()| paths.each(ids, |path| path.reopen(rail)))
 }
 
 /// A NIC that has failed may have lost completions, so its work moves or ends by our own records.
