@@ -290,9 +290,6 @@ impl Router {
                 self.withdraw(Selection::WritesTo(peer), &fenced());
                 self.session.end_epoch();
             }
-            Standing::Outdated => {
-                return Err(error!(PeerLost, "it fenced this engine off while it was being opened"));
-            }
             _ if lane > 0 => return Err(restarted().with_kind(ErrorKind::Unreachable)),
             Standing::Restarted => {
                 let first = std::mem::take(&mut self.streams.lanes[0]);

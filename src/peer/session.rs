@@ -1,6 +1,5 @@
 //! Whom a peer's work is bound to: one start of the peer, and for writes one epoch.
 
-use std::cmp::Ordering;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
@@ -50,8 +49,6 @@ pub enum Standing {
     Same,
     Restarted,
     Fenced,
-    /// Another lane has already heard of a fence that closed this connection.
-    Outdated,
 }
 
 impl Start {
@@ -101,11 +98,9 @@ impl Session {
         match self.incarnation.0.get() {
             None => Standing::Unbound,
             Some((start, _)) if *start != Start::of(found) => Standing::Restarted,
-            Some((_, bound)) => match epoch.cmp(bound) {
-                Ordering::Less => Standing::Outdated,
-                Ordering::Equal => Standing::Same,
-                Ordering::Greater => Standing::Fenced,
-            },
+            Some(&(_, bound)) if epoch > bound => Standing::Fenced,
+            // With an earlier epoch, the fence that another lane has heard of has closed this connection.
+            Some(_) => Standing::Same,
         }
     }
 

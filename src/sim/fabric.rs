@@ -304,7 +304,7 @@ impl Fabric {
             return (Status::Rejected(if has_key { INJECTED } else { "remote access error" }), Vec::new());
         }
         self.qps[id].expected += u64::from(!is_duplicate);
-        self.ledger.landing(work.descriptor);
+        self.ledger.landing(work.descriptor, remote_address);
         [device, self.qps[id].far.0].into_iter().for_each(|end| self.devices[end].carried += 1);
         // SAFETY: the range is pinned, and the run has one thread.
         let memory = unsafe { bytes_at(range) };

@@ -11,7 +11,7 @@ use super::ledger::{Order, REGIONS, overlap};
 use super::network::opposite;
 use super::rpc::find;
 use super::thread::Running;
-use super::users::BATCHES;
+use super::users::{BATCHES, submit};
 use super::world::World;
 use crate::base::error::{Error, error};
 use crate::base::sync::lock;
@@ -31,7 +31,7 @@ const MOMENT: Duration = Duration::from_micros(100);
 /// Something that is done by, or to, a host and one of its peers.
 type Action = fn(&Rc<Cluster>, &Rc<Engine>, usize);
 
-pub const FAULTS: [(&str, Action); 15] = [
+pub const FAULTS: [(&str, Action); 18] = [
     ("a batch is cancelled", |world, engine, _| world.spawn(cancel(world.clone(), engine.clone()))),
     ("a region is unregistered", |world, engine, _| world.spawn(unregister(world.clone(), engine.clone()))),
     ("metadata is fetched again", refresh),
@@ -45,20 +45,23 @@ pub const FAULTS: [(&str, Action); 15] = [
         engine.threads.iter().for_each(|thread| thread.stall(until));
     }),
     ("a peer is fenced", fence),
+    ("a segment is removed", |world, engine, peer| {
+        world
+            .fabric()
+            .ledger
+            .mark(|order| (order.from, order.to) == (engine.host, peer), |fate| fate.excused = true);
+        drive(world, engine, peer, |router, now| {
+            router.reset(now, &error!(Cancelled, "its segment was removed"))
+        });
+    }),
+    ("a way breaks under new work", break_under_work),
+    ("a region is replaced under work whose way has broken", |world, engine, peer| {
+        break_under_work(world, engine, peer);
+        world.spawn(unregister(world.clone(), world.engine(peer)));
+    }),
     ("an engine restarts", restart),
     ("a queue pair fails", fail_a_qp),
-    ("a link goes down", |world, engine, _| {
-        let until = world.now() + world.dice.delay(3 * world.tempo);
-        let mut fabric = world.fabric();
-        let is_reported = world.has_stream && fabric.strikes(2, "a port reports that it is down");
-        let device = &mut fabric.devices[a_device(world, engine)];
-        device.down_until = until;
-        if is_reported {
-            // The event for its coming back is missed.
-            device.inactive_until = until;
-            device.events.push(Event::PortDown);
-        }
-    }),
+    ("a link goes down", take_a_link_down),
     ("a NIC hangs", |world, engine, _| {
         let until = world.now() + world.dice.delay(3 * world.tempo);
         world.fabric().devices[a_device(world, engine)].hung_until = until;
@@ -75,6 +78,31 @@ pub const FAULTS: [(&str, Action); 15] = [
 
 pub fn a_device(world: &World, engine: &Engine) -> usize {
     engine.host * world.rails_per_host + world.dice.below(world.rails_per_host)
+}
+
+/// Most guards matter only for a job that is half done.
+fn break_under_work(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize) {
+    (0..2).for_each(|_| submit(world, engine, peer, world.dice.one_in(2)));
+    world.pass(world.dice.delay(10 * MOMENT));
+    match world.dice.below(3) {
+        0 => break_a_stream(world, engine, peer),
+        1 if !world.has_rdma => _ = hold_a_stream(world, engine, peer),
+        _ => take_a_link_down(world, engine, peer),
+    }
+    world.pass(world.dice.delay(10 * MOMENT));
+}
+
+fn take_a_link_down(world: &Rc<Cluster>, engine: &Rc<Engine>, _: usize) {
+    let until = world.now() + world.dice.delay(3 * world.tempo);
+    let mut fabric = world.fabric();
+    let is_reported = world.has_stream && fabric.strikes(2, "a port reports that it is down");
+    let device = &mut fabric.devices[a_device(world, engine)];
+    device.down_until = until;
+    if is_reported {
+        // The event for its coming back is missed.
+        device.inactive_until = until;
+        device.events.push(Event::PortDown);
+    }
 }
 
 fn stall(world: &Rc<Cluster>, engine: &Rc<Engine>, _: usize) {

@@ -44,6 +44,8 @@ pub enum State {
 pub struct Order {
     /// The ledger's `count` before it.
     pub id: u32,
+    /// The id of its job's first descriptor.
+    pub job: u32,
     pub from: usize,
     pub to: usize,
     pub op: Op,
@@ -70,6 +72,8 @@ pub struct Fate {
     /// Its engine died before it ended, so it may land while the wire drains.
     pub is_orphan: bool,
     was_posted: bool,
+    /// For a write, each zone and registration of it where its bytes have landed.
+    landings: Vec<(u64, usize)>,
     /// Its work requests that a NIC holds.
     in_nic: u32,
 }
@@ -86,6 +90,8 @@ pub struct Ledger {
     pub cancelling: Vec<(usize, u64)>,
     /// The zones that have been registered again.
     pub renewed: Vec<Range<u64>>,
+    /// By job and zone: the registration that a write is known to have meant.
+    meant: BTreeMap<(u32, u64), usize>,
 }
 
 /// # Safety
@@ -122,6 +128,7 @@ impl Ledger {
             waiting: 0,
             cancelling: Vec::new(),
             renewed: Vec::new(),
+            meant: BTreeMap::new(),
         }
     }
 
@@ -235,12 +242,30 @@ impl Ledger {
     }
 
     /// A request is about to reach its target's memory.
-    pub fn landing(&self, id: u32) {
-        let (order, fate) = &self.entries[id as usize];
+    pub fn landing(&mut self, id: u32, address: u64) {
+        let (order, fate) = &mut self.entries[id as usize];
+        let zone = (address - self.memory.start) / ZONE_BYTES;
+        let registration = self.renewed.iter().filter(|renewed| renewed.contains(&address)).count();
+        if order.op == Op::Write {
+            fate.landings.retain(|landing| landing.0 != zone);
+            fate.landings.push((zone, registration));
+            let meant = self.meant.get(&(order.job, zone));
+            assert!(
+                meant.is_none_or(|&meant| meant == registration),
+                "descriptor {id} landed in a later registration than its job meant"
+            );
+        }
         // A read that has failed over may still arrive by its first path, where nobody takes the answer.
         let is_late = fate.state != State::Waiting && order.op == Op::Write && !fate.is_orphan;
         assert!(!is_late, "a byte of descriptor {id} landed after it was reported as {:?}", fate.state);
         assert!(!fate.barred, "a byte of descriptor {id} landed after a fence or a restart");
+    }
+
+    fn note_meant(&mut self, id: u32) {
+        let (order, fate) = &self.entries[id as usize];
+        for &(zone, registration) in &fate.landings {
+            self.meant.entry((order.job, zone)).or_insert(registration);
+        }
     }
 
     pub fn snapshot(&mut self, range: Range<u64>) -> (u64, Vec<u8>) {
@@ -259,9 +284,10 @@ impl Ledger {
         let changed: Vec<_> =
             suspects.filter(|&at| after[at] != before[at]).map(|at| start + at as u64).collect();
         for address in changed {
-            self.landing(
-                self.claim_on(&(address..address + 1)).expect("a byte landed late, or out of place"),
-            );
+            let id = self.claim_on(&(address..address + 1)).expect("a byte landed late, or out of place");
+            self.landing(id, address);
+            // Unlike a NIC, the target of a stream knows what each job has reached.
+            self.note_meant(id);
         }
     }
 
@@ -296,6 +322,7 @@ impl Ledger {
         let (order, wiped, is_orphan) = (order.clone(), fate.wiped, fate.is_orphan);
         if failure.is_none() {
             self.assert_in_place(id, &order, wiped);
+            self.note_meant(id);
         }
         let undefined = is_orphan && order.op == Op::Write;
         for range in [Some(order.local), Some(order.remote).filter(|_| !undefined)].into_iter().flatten() {

@@ -91,6 +91,7 @@ pub fn submit(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize, expires: bo
     let closed: Vec<_> = (0..REGIONS).map(|index| zone(peer, index)).filter(|zone| !is_open(zone)).collect();
     let (loose, bounce_odds) = (zone(engine.host, REGIONS), dice.pick(&[0, 0, 1, 3]));
     let (mut descriptors, mut bindings) = (Vec::new(), Bindings::default());
+    let job = world.fabric().ledger.count();
     for _ in 0..dice.up_to(48) {
         let length = 1 + dice.below(LENGTH_MAX) as u64;
         let (mut local, remote) = (a_range(world, engine.host, length), a_range(world, peer, length));
@@ -110,8 +111,17 @@ pub fn submit(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize, expires: bo
         };
         let (from, deadline) = (engine.host, expires.then_some(now + world.settings.timeout));
         let id = world.fabric().ledger.count();
-        let order =
-            Order { id, from, to: peer, op, batch, local: local.clone(), remote: remote.clone(), deadline };
+        let order = Order {
+            id,
+            job,
+            from,
+            to: peer,
+            op,
+            batch,
+            local: local.clone(),
+            remote: remote.clone(),
+            deadline,
+        };
         let Some(task) = world.fabric().ledger.open(order, &closed, doomed, excused) else { continue };
         descriptors.push(Descriptor { local: local.start, remote: remote.start, length, binding, task });
     }
