@@ -20,6 +20,8 @@ pub struct Cluster {
     pub engines: RefCell<Vec<Rc<Engine>>>,
     /// By host: until when its control thread is busy with something else.
     pub busy_until: RefCell<Vec<Instant>>,
+    /// By host: until when the RPCs to it are held up.
+    pub silent_until: RefCell<Vec<Instant>>,
     control: Control,
 }
 
@@ -34,7 +36,8 @@ impl Deref for Cluster {
 impl Cluster {
     pub fn start(world: World, control: Control) -> Rc<Self> {
         let engines = RefCell::new((0..world.hosts).map(|host| Engine::start(&world, host)).collect());
-        Rc::new(Self { engines, busy_until: vec![world.now(); world.hosts].into(), world, control })
+        let [busy_until, silent_until] = [(); 2].map(|()| vec![world.now(); world.hosts].into());
+        Rc::new(Self { engines, busy_until, silent_until, world, control })
     }
 
     pub fn engine(&self, host: usize) -> Rc<Engine> {

@@ -31,7 +31,7 @@ const MOMENT: Duration = Duration::from_micros(100);
 /// Something that is done by, or to, a host and one of its peers.
 type Action = fn(&Rc<Cluster>, &Rc<Engine>, usize);
 
-pub const FAULTS: [(&str, Action); 18] = [
+pub const FAULTS: [(&str, Action); 20] = [
     ("a batch is cancelled", |world, engine, _| world.spawn(cancel(world.clone(), engine.clone()))),
     ("a region is unregistered", |world, engine, _| world.spawn(unregister(world.clone(), engine.clone()))),
     ("metadata is fetched again", refresh),
@@ -55,6 +55,15 @@ pub const FAULTS: [(&str, Action); 18] = [
         });
     }),
     ("a way breaks under new work", break_under_work),
+    ("work whose way has broken is cancelled", |world, engine, peer| {
+        break_under_work(world, engine, peer);
+        world.spawn(cancel(world.clone(), engine.clone()));
+    }),
+    ("work whose way has broken is fenced off", |world, engine, peer| {
+        break_under_work(world, engine, peer);
+        fence(world, &world.engine(peer), engine.host);
+        submit(world, &world.engine(peer), engine.host, true);
+    }),
     ("a region is replaced under work whose way has broken", |world, engine, peer| {
         break_under_work(world, engine, peer);
         world.spawn(unregister(world.clone(), world.engine(peer)));
@@ -84,6 +93,10 @@ pub fn a_device(world: &World, engine: &Engine) -> usize {
 fn break_under_work(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize) {
     (0..2).for_each(|_| submit(world, engine, peer, world.dice.one_in(2)));
     world.pass(world.dice.delay(10 * MOMENT));
+    if world.dice.one_in(2) {
+        let host = world.dice.pick(&[engine.host, peer, peer]);
+        world.silent_until.borrow_mut()[host] = world.now() + a_while(world);
+    }
     match world.dice.below(3) {
         0 => break_a_stream(world, engine, peer),
         1 if !world.has_rdma => _ = hold_a_stream(world, engine, peer),
@@ -93,7 +106,7 @@ fn break_under_work(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize) {
 }
 
 fn take_a_link_down(world: &Rc<Cluster>, engine: &Rc<Engine>, _: usize) {
-    let until = world.now() + world.dice.delay(3 * world.tempo);
+    let until = world.now() + a_while(world);
     let mut fabric = world.fabric();
     let is_reported = world.has_stream && fabric.strikes(2, "a port reports that it is down");
     let device = &mut fabric.devices[a_device(world, engine)];
@@ -103,6 +116,13 @@ fn take_a_link_down(world: &Rc<Cluster>, engine: &Rc<Engine>, _: usize) {
         device.inactive_until = until;
         device.events.push(Event::PortDown);
     }
+}
+
+/// Often near the drain time, or the lifetime of a write on a stream.
+fn a_while(world: &World) -> Duration {
+    let (dice, tenths) =
+        (&world.dice, |most| Duration::from_millis(100) * (1 + world.dice.below(most) as u32));
+    dice.pick(&[dice.delay(3 * world.tempo), dice.delay(3 * world.tempo), tenths(3), tenths(10)])
 }
 
 fn stall(world: &Rc<Cluster>, engine: &Rc<Engine>, _: usize) {
@@ -196,8 +216,7 @@ async fn unregister(world: Rc<Cluster>, engine: Rc<Engine>) {
 
 /// Gives the wire, which goes to the target of one of the engine's streams to the peer.
 fn hold_a_stream(world: &World, engine: &Engine, peer: usize) -> Option<usize> {
-    let until = world.now() + world.dice.delay(world.dice.pick(&[world.tempo, LONG_FAULT]));
-    let until = if world.dice.one_in(3) { world.now() + LONG_FAULT / 2 } else { until };
+    let until = world.now() + a_while(world);
     let wires = &mut world.fabric().network.wires;
     let is_live = |&wire: &usize| wires[wire].ends == (engine.host, peer) && !wires[wire].is_cut;
     let live: Vec<_> = (0..wires.len()).step_by(2).filter(is_live).collect();

@@ -112,7 +112,10 @@ impl Engine {
         };
         let rails: Vec<_> = nics.iter().enumerate().map(start_rail).collect();
         world.fabric().odds = odds;
-        let initiator = || Initiator::new(settings.timeout, staging.clone(), counters.clone()).unwrap();
+        let slices = world.dice.pick(&[2, 8, 256]);
+        let initiator = || {
+            Initiator::with_bursts_of(slices, settings.timeout, staging.clone(), counters.clone()).unwrap()
+        };
         let initiators: Vec<_> =
             (0..settings.lanes).map(|_| Thread::new(world, host, 0, initiator())).collect();
         let inbox = Arc::new(NoNotices);

@@ -36,6 +36,8 @@ async fn call<T>(
         });
     } else if !strikes("a request is lost") {
         travel().await;
+        let until = world.silent_until.borrow()[host];
+        world.sleep(until.saturating_duration_since(world.now())).await;
         let reply = serve(world, &world.engine(host)).await;
         if !strikes("a reply is lost") {
             travel().await;

@@ -41,9 +41,19 @@ pub struct Initiator {
 
 impl Initiator {
     pub fn new(timeout: Duration, staging: Arc<Staging>, counters: Counters) -> io::Result<Self> {
+        Self::with_bursts_of(LIMITS.burst_slices, timeout, staging, counters)
+    }
+
+    pub fn with_bursts_of(
+        slices: u32,
+        timeout: Duration,
+        staging: Arc<Staging>,
+        counters: Counters,
+    ) -> io::Result<Self> {
         let gauges = Gauges { in_use: Some(Counter::StreamCreditsInUse), high_water: None };
-        let flow =
-            Flow::new(Limits { path_bytes: QUEUED_BYTES, ..LIMITS }, timeout, counters.clone(), gauges);
+        let limits =
+            Limits { path_bytes: QUEUED_BYTES, burst_slices: slices.min(LIMITS.burst_slices), ..LIMITS };
+        let flow = Flow::new(limits, timeout, counters.clone(), gauges);
         Ok(Self {
             poller: Poller::new(staging, counters.clone())?,
             flow,

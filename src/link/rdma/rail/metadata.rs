@@ -39,7 +39,6 @@ fn revoke(path: &mut Path, rail: &mut Shared, missing: &RemoteMap) {
     // Posted work may have moved bytes there already, and only closing settles which.
     let must_close = posted.any(|request| missing.overlapping(request.remote_address, 1).next().is_some());
     let route = path.route.as_mut().expect("the caller has seen it");
-    route.awaits_revoking |= must_close;
     rail.flow.visit(id, |job| {
         // A revoked key can look like silence.
         if job.job.routing.remote_binding.get().is_some_and(|binding| lock(binding).touches(missing)) {
@@ -49,14 +48,6 @@ fn revoke(path: &mut Path, rail: &mut Shared, missing: &RemoteMap) {
     });
     if must_close {
         path.reopen(rail);
-    }
-}
-
-/// Comes after each flush.
-pub fn finish_revoking(path: &mut Path, rail: &mut Shared) {
-    if let Some(route) = path.route.as_mut().filter(|route| route.awaits_revoking) {
-        route.awaits_revoking = false;
-        rail.flow.visit(path.id, |job| fail_in_revoked_regions(job, &route.remote));
     }
 }
 

@@ -27,8 +27,6 @@ pub struct Route {
     pub refresh_after: Option<Instant>,
     /// A key may have been revoked, so nothing is posted until the refresh.
     pub is_stale: bool,
-    /// Posted work aims at a region that has gone. Its flush will show which jobs meant that region.
-    pub awaits_revoking: bool,
     /// While an errand is out: the failures that have been paused for.
     pub reconnecting: Option<u32>,
     /// An attempt whose writes went unanswered. They can land until the peer has closed its end.
@@ -57,7 +55,6 @@ impl Route {
             epoch,
             refresh_after: None,
             is_stale: false,
-            awaits_revoking: false,
             reconnecting: None,
             unconfirmed: None,
             health: Health::default(),
