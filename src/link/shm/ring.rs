@@ -148,6 +148,9 @@ impl Rings {
         let before = self.received;
         while !cursor.vectors.is_empty() {
             let data = Some(self.data()).filter(|&data| data <= RING_BYTES as u64).ok_or_else(corrupt)?;
+            if cursor.bytes < PIECE_BYTES && self.received == before {
+                self.fetch_ahead(data);
+            }
             // Its owner will not read so much before it has left the cache.
             let bulk = (cursor.bytes >= BULK_BYTES).then_some(Stores::Streamed);
             // SAFETY: the caller vouches for the vectors.
@@ -158,6 +161,14 @@ impl Rings {
             self.publish(Word::Received, self.received, WAKE_ON_ROOM, &wake);
         }
         Ok((self.received - before) as usize)
+    }
+
+    /// A small read is a frame's header. Its payload can cross from the other core while that is looked at.
+    fn fetch_ahead(&self, data: u64) {
+        let position = self.received as usize % RING_BYTES;
+        let start = self.memory.at(CONTROL_BYTES + self.peer * RING_BYTES + position);
+        let bytes = (data as usize).min(RING_BYTES - position).min(2 * PIECE_BYTES);
+        (0..bytes).step_by(64).for_each(|offset| prefetch::line(start.wrapping_add(offset)));
     }
 
     /// Copies up to one stride into this side's ring or out of the peer's, from `count` on.

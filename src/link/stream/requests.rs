@@ -199,6 +199,9 @@ impl Connection<Stream> {
                     let job = flow.job_mut(&burst);
                     if job.horizon & wire::HORIZON_OF_REQUEST != 0 {
                         job.horizon = if job.op == Op::Write { stream.horizon } else { wire::NO_HORIZON };
+                        // So may a piece that leads, and it may end before it is ever answered.
+                        let share = job.routing.horizon_share.take_if(|_| job.op == Op::Write);
+                        share.into_iter().for_each(|share| share.learn(job.horizon));
                     }
                     flow.retire(now, burst, |_| {
                         if culprit == Some(place) { Outcome::Failed(unmapped()) } else { Outcome::Again }
