@@ -12,7 +12,7 @@ use crate::link::rdma::nic::Event;
 /// The longer timeout: work has to move before it could expire.
 const FAILOVER_LIMIT: Duration = Duration::from_secs(30);
 /// Of work, a second apart. Chance decides whether a round has any that suits the NIC.
-const RETURN_ROUNDS_MAX: usize = 40;
+const RETURN_ROUNDS_MAX: usize = 1000;
 
 pub const LOSSES: [(&str, Loss); 4] = [
     ("a NIC is lost in silence", Loss::Silent),
