@@ -21,7 +21,8 @@ setup: ## Install the Debian packages and Rust components that the tests need
 lint: setup ## Check the Rust, shell and Python sources
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/src/lib.rs fuzz/targets/*.rs
-	cargo clippy --locked --workspace --all-targets --test soft_roce -- -D warnings
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --test soft_roce -- -D warnings
 	cargo check --locked --workspace
 	cargo check --locked --no-default-features
 	tools/lint-scripts

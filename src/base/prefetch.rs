@@ -18,6 +18,11 @@ pub fn line(address: *const u8) {
     let _ = address;
 }
 
+/// Fetches each line of a range, up to two pages' worth.
+pub fn lines(start: *const u8, bytes: usize) {
+    (0..bytes.min(2 * PAGE_BYTES)).step_by(64).for_each(|offset| line(start.wrapping_add(offset)));
+}
+
 /// Fetches one line for each page's worth of the first `limit` bytes of `ranges`.
 ///
 /// A copy of scattered blocks waits for each page's address translation in turn. These overlap.

@@ -102,7 +102,7 @@ impl Peer {
     }
 
     /// Gives the link for the submitter to drive, if there is one.
-    pub fn submit(self: &Arc<Self>, job: Job) -> Option<Arc<dyn Link>> {
+    pub fn submit(self: &Arc<Self>, job: Box<Job>) -> Option<Arc<dyn Link>> {
         let (now, job) = (job.submitted, job.into());
         let state = &mut *lock(&self.state);
         state.router.heed_topology(|| self.context.rdma().expect("the peer is on RDMA").regions.topology());

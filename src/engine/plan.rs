@@ -10,6 +10,7 @@ use super::driver::Peer;
 use super::notices::{self, check_notice_size};
 use crate::base::allocation::{self, out_of_memory};
 use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::prefetch;
 use crate::link::failures::{locally_protected, refusal};
 use crate::link::job::{Descriptor, Job, Outcomes, Routing};
 use crate::memory::{Bindings, Lent, Miss, Protection, RUN_REGIONS_MAX, RegionSpec};
@@ -49,7 +50,7 @@ impl<'a> Call<'a> {
 /// The requests of one submit, checked and sorted into jobs. Tasks are numbered from 0 until it is launched.
 #[derive(Default)]
 pub struct Plan {
-    jobs: Vec<(Arc<Peer>, Job)>,
+    jobs: Vec<(Arc<Peer>, Box<Job>)>,
     /// Tasks that end at once: with nothing to move, with a remote range that cannot exist, or with a local
     /// one whose mapping forbids the copy.
     empty: Vec<u32>,
@@ -107,7 +108,7 @@ impl Plan {
             outcomes: batch.clone(),
             routing: Routing::default(),
         };
-        self.jobs.push((peer, job));
+        self.jobs.push((peer, Box::new(job)));
         Ok(self.jobs.len() - 1)
     }
 
@@ -124,7 +125,10 @@ impl Plan {
         const SPANS_PER_VIEW: u32 = 4096;
         let (mut binder, survey) = (context.regions.binder(), LazyCell::new(|| context.locator.survey()));
         for (task, (job, Span { local, remote, length })) in (0..).zip(spans) {
-            if task % SPANS_PER_VIEW == SPANS_PER_VIEW - 1 {
+            if task == 0 {
+                // For a small transfer, translating its address takes as long as routing it.
+                prefetch::line(local as *const u8);
+            } else if task % SPANS_PER_VIEW == SPANS_PER_VIEW - 1 {
                 drop(binder);
                 self.timeout.iter().try_for_each(Timeout::check_time_to_launch)?;
                 binder = context.regions.binder();

@@ -18,7 +18,8 @@ const REPORT_MAX: usize = 4096;
 
 /// Dropping it fails whatever has not ended, so that no submitter waits for ever.
 pub struct Tracked<J: Job> {
-    pub job: J,
+    /// Boxed, because it is handed on several times before it reaches a link.
+    pub job: Box<J>,
     descriptors: Vec<Progress>,
     /// The first descriptor that is not wholly sliced, and how much of it is.
     cursor: (u32, u64),
@@ -63,8 +64,8 @@ enum State {
     Ended,
 }
 
-impl<J: Job> From<J> for Tracked<J> {
-    fn from(job: J) -> Self {
+impl<J: Job> From<Box<J>> for Tracked<J> {
+    fn from(job: Box<J>) -> Self {
         job.peer_meters().inspect(|meters| _ = meters.waiting.fetch_add(job.descriptors() as u64, Relaxed));
         Self::new(job, None)
     }
@@ -80,7 +81,7 @@ impl<J: Job> Drop for Tracked<J> {
 
 impl<J: Job> Tracked<J> {
     /// A job that there is no memory to track has failed on return.
-    fn new(job: J, whole: Option<Arc<Whole>>) -> Self {
+    fn new(job: Box<J>, whole: Option<Arc<Whole>>) -> Self {
         let unended = job.descriptors();
         let (replay, reasons) = Default::default();
         let mut tracked = Self {
@@ -137,7 +138,7 @@ impl<J: Job> Tracked<J> {
         let whole = self.whole.take().unwrap_or_else(|| Arc::new(Whole::new(self.bytes())));
         whole.replace_piece(pieces.len());
         let mut pieces: Vec<Self> =
-            pieces.into_iter().map(|job| Self::new(job, Some(whole.clone()))).collect();
+            pieces.into_iter().map(|job| Self::new(Box::new(job), Some(whole.clone()))).collect();
         pieces.iter_mut().for_each(|piece| piece.progress_at = self.progress_at);
         pieces
     }

@@ -69,8 +69,10 @@ impl Bench {
 
     fn submit(&mut self, path: PathId, group: u64, lengths: &[u64]) -> Ends {
         let ends = Rc::new(RefCell::new(vec![None; lengths.len()]));
-        self.flow
-            .enqueue(path, Fake { lengths: lengths.into(), group, submitted: self.now, ends: ends.clone() });
+        self.flow.enqueue(
+            path,
+            Box::new(Fake { lengths: lengths.into(), group, submitted: self.now, ends: ends.clone() }),
+        );
         self.flow.set_open(path, true);
         ends
     }

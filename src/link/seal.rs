@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::job::{HoldId, Job, Outcomes};
+use super::job::{HoldId, Job, Outcomes, UnsealedLead};
 
 /// A link's unsealed writes, by path and then in the order in which they were sent.
 pub struct Unsealed<P> {
-    writes: BTreeMap<(P, u64), (Instant, Hold)>,
+    writes: BTreeMap<(P, u64), (Instant, Hold, Option<UnsealedLead>)>,
     /// No write's time runs out before this.
     due: Option<Instant>,
 }
@@ -34,7 +34,8 @@ impl<P> Default for Unsealed<P> {
 impl<P: Ord + Copy> Unsealed<P> {
     /// Comes before any descriptor of `job` can be reported. Nothing of this write lands from `void_at` on.
     pub fn add(&mut self, path: P, number: u64, job: &Job, void_at: Instant) {
-        let hold = || (void_at, Hold(job.outcomes.clone(), job.outcomes.hold()));
+        let lead = || job.routing.horizon_share.as_ref()?.shared.await_seal();
+        let hold = || (void_at, Hold(job.outcomes.clone(), job.outcomes.hold()), lead());
         self.writes.entry((path, number)).or_insert_with(hold);
         self.due = Some(self.due.map_or(void_at, |due| due.min(void_at)));
     }
@@ -58,8 +59,8 @@ impl<P: Ord + Copy> Unsealed<P> {
 
     pub fn seal_void(&mut self, now: Instant) {
         if self.due.is_some_and(|due| now >= due) {
-            self.writes.retain(|_, (void_at, _)| now < *void_at);
-            self.due = self.writes.values().map(|&(void_at, _)| void_at).min();
+            self.writes.retain(|_, (void_at, ..)| now < *void_at);
+            self.due = self.writes.values().map(|&(void_at, ..)| void_at).min();
         }
     }
 

@@ -64,7 +64,7 @@ fn a_name_that_is_behind_is_told_so_and_its_writes_fail() {
             outcomes: outcomes.clone(),
             routing: Default::default(),
         };
-        engine.rails[0].with(&world, |rail| rail.enqueue(epoch, job.into()));
+        engine.rails[0].with(&world, |rail| rail.enqueue(epoch, Box::new(job).into()));
         lock(&outcomes.0).as_ref().is_some_and(|why| why.message().contains(fenced().message()))
     };
     assert_eq!([(Op::Write, 0), (Op::Read, 0), (Op::Write, 1)].map(is_fenced), [true, false, false]);

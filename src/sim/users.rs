@@ -147,7 +147,7 @@ pub fn submit(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize, expires: bo
         outcomes: Arc::new(Reports(world.fabric.clone(), Mutex::default())),
         routing: Default::default(),
     };
-    drive(world, engine, peer, |router, now| router.submit(now, job.into()));
+    drive(world, engine, peer, |router, now| router.submit(now, Box::new(job).into()));
 }
 
 /// All work ends, every credit comes back, and every thread falls asleep for good.

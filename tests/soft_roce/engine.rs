@@ -211,7 +211,7 @@ fn faulty(fault: Fault, cq_depth: &str, memory: Vec<u8>) -> Node {
 fn node_on(nic: Arc<dyn Nic>, cq_depth: &str, memory: Vec<u8>) -> Node {
     let (node, nics) = (Node::new(&[("WEIR_CQ_DEPTH", cq_depth)], memory), vec![nic]);
     let topology = Topology::parse(r#"{"cpu:0": [["rxe0"], []]}"#).unwrap();
-    node.engine.install_nics(Discovered { nics, topology }).unwrap();
+    node.engine.transports.install_nics(Discovered { nics, topology }).unwrap();
     node
 }
 
@@ -253,7 +253,8 @@ fn device_memory_that_a_nic_takes_is_never_staged() {
         let device = Arc::new(Accelerator { pages: Some(share()), ..Accelerator::default() });
         let spec = RegionSpec::host(WINDOW, BYTES as u64, "cuda:0", true);
         // SAFETY: the range is reached only through the NIC.
-        unsafe { owner.engine.register(vec![RegionSpec { device: Some(device.clone()), ..spec }]) }.unwrap();
+        unsafe { owner.engine.registrar.register(vec![RegionSpec { device: Some(device.clone()), ..spec }]) }
+            .unwrap();
         for by_owner in [true, false] {
             let mut held = vec![0; BYTES];
             pages.write_all_at(&held, 4096).unwrap();
@@ -265,7 +266,7 @@ fn device_memory_that_a_nic_takes_is_never_staged() {
             assert!(host.memory() == pattern(seed, BYTES));
         }
         assert_eq!((device.calls.load(SeqCst), owner.counter("staging.bytes")), (0, 0));
-        owner.engine.unregister(&[WINDOW]).unwrap();
+        owner.engine.registrar.unregister(&[WINDOW]).unwrap();
         assert!(exchange(&owner, WINDOW, &host, BYTES as u64, true, false).is_err());
     }
 }
@@ -415,7 +416,10 @@ fn a_peer_with_all_its_queue_pairs_and_rings_leaves_room_for_its_neighbours() {
 fn engines_with_a_key_reach_staged_memory_through_a_ring() {
     let keyed = |memory| {
         let node = Node::new(&[("WEIR_KEY_FILE", node::key_file())], memory);
-        node.engine.install_rdma(Topology::parse(r#"{"cpu:0": [["rxe0"], []]}"#).unwrap()).unwrap();
+        node.engine
+            .transports
+            .install_rdma(Topology::parse(r#"{"cpu:0": [["rxe0"], []]}"#).unwrap())
+            .unwrap();
         node
     };
     let (owner, writer) = (keyed(vec![0]), keyed(pattern(1, 1 << 16)));

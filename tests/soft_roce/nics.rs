@@ -28,7 +28,7 @@ fn node_with(faults: [Fault; 2], matrix: &str, variables: &[(&str, &str)], memor
         Arc::new(FaultyNic(open(name, &OPTIONS), faults[usize::from(name == "rxe1")])) as Arc<dyn Nic>
     };
     let nics = topology.devices().into_iter().map(nic).collect();
-    node.engine.install_nics(Discovered { nics, topology }).unwrap();
+    node.engine.transports.install_nics(Discovered { nics, topology }).unwrap();
     node
 }
 
@@ -75,6 +75,7 @@ impl Cables {
                 |nic: &String| verbs::open(nic, &OPTIONS).is_ok_and(|nic| nic.info().gid[..10] == [0; 10]);
             eventually("the ports", || nics.iter().all(has_address));
             node.engine
+                .transports
                 .install_rdma(Topology::parse(&format!(r#"{{"cpu:0": [{nics:?}, []]}}"#)).unwrap())
                 .unwrap();
             node
@@ -175,7 +176,7 @@ fn links_that_fall_silent_under_load_are_left_and_taken_back() {
     cables.set_silent('a', false);
     eventually("the return", || near.counter("rdma.peers_on_tcp") == 0);
     assert_eq!(near.counter("descriptors.failed"), 0);
-    near.engine.cancel(backlog).unwrap();
+    near.engine.batches.cancel(backlog).unwrap();
     check_comes_back(&cables, 'a', near, far, || ());
 }
 
@@ -216,10 +217,15 @@ fn each_side_is_reached_through_the_nics_that_its_matrix_prefers() {
         assert_eq!((near.counter("rdma.path_failures"), near.counter("rdma.endpoints")), (0, 1));
 
         let moved = if is_local { &near } else { &far };
-        moved.engine.unregister(&[moved.address]).unwrap();
+        moved.engine.registrar.unregister(&[moved.address]).unwrap();
         // SAFETY: the node destroys its engine before its memory goes.
         unsafe {
-            moved.engine.register(vec![RegionSpec::host(moved.address, BYTES as u64 / 4, "cpu:1", true)])
+            moved.engine.registrar.register(vec![RegionSpec::host(
+                moved.address,
+                BYTES as u64 / 4,
+                "cpu:1",
+                true,
+            )])
         }
         .unwrap();
         under_load(&mut near, &mut far, || (), |near| near.counter("rdma.path_failures") > 0);
@@ -234,7 +240,7 @@ fn a_region_above_the_limit_of_a_nic_is_pinned_in_parts() {
     round_trip(&mut near, &mut far, 1);
     round_trip(&mut far, &mut near, 2);
     assert_eq!((near.counter("rdma.queue_pair_errors"), over_tcp(&near), over_tcp(&far)), (0, 0, 0));
-    far.engine.unregister(&[far.address]).unwrap();
+    far.engine.registrar.unregister(&[far.address]).unwrap();
     let last = Span { local: near.address, remote: far.address + bytes as u64 - 1, length: 1 };
     assert_eq!(near.transfer(far.engine.name(), Op::Write, &[last]).unwrap_err().kind(), ErrorKind::Refused);
 }
@@ -248,8 +254,9 @@ fn a_locked_memory_limit_that_only_one_nic_fits_in_leaves_nothing_pinned() {
     let [mut near, mut far] = [(); 2].map(|()| node_with([Fault::None; 2], BOTH, &[], vec![0; 16384]));
     let start = memory.as_mut_ptr() as u64;
     // SAFETY: the memory outlives the engine.
-    let register =
-        |bytes| unsafe { near.engine.register(vec![RegionSpec::host(start, bytes, "cpu:0", true)]) };
+    let register = |bytes| unsafe {
+        near.engine.registrar.register(vec![RegionSpec::host(start, bytes, "cpu:0", true)])
+    };
     let why = register(BYTES as u64).unwrap_err();
     for part in ["rxe1 cannot pin 1048576 bytes", "(RLIMIT_MEMLOCK) is 1572864 bytes", "ulimit -l"] {
         assert!(why.message().contains(part), "{why}");

@@ -10,6 +10,7 @@ use super::withdrawals::Move;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::Error;
 use crate::base::metrics::{LinkKind, PeerMeters};
+use crate::base::prefetch;
 use crate::flow::{Burst, Count, Cut, Flow, Outcome, PathId, Slice, Tracked};
 use crate::link::failures::not_listed;
 use crate::link::load::Ticket;
@@ -142,6 +143,13 @@ impl Job {
     pub fn entry(&self, slice: Slice) -> Entry {
         let Descriptor { remote, length, .. } = *self.descriptor(slice.descriptor);
         Entry { address: remote, length, offset: slice.offset, bytes: slice.bytes }
+    }
+
+    /// A job of one block is about latency, so its memory is asked for before the copy needs it.
+    pub fn fetch_lone_block(&self) {
+        if let [only] = &self.descriptors[..] {
+            prefetch::lines(only.local as *const u8, only.length as usize);
+        }
     }
 
     /// Adds the slice's local memory to `chunk`, unless its region has been unregistered.

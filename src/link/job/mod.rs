@@ -13,7 +13,7 @@ pub use definition::{COPY_TIME, Descriptor, Job, Routing, Selection};
 pub use outcomes::{HoldId, Outcomes, Withheld};
 pub use pieces::{Sorting, split};
 pub use remote_binding::{ClaimId, Conflict, RemoteBinding};
-pub use shared_horizon::{Clearance, HorizonShare, SharedHorizon};
+pub use shared_horizon::{Clearance, HorizonShare, SharedHorizon, UnsealedLead};
 
 use crate::base::sync;
 

@@ -15,6 +15,8 @@ pub struct SharedHorizon(Arc<Mutex<State>>);
 struct State {
     horizon: Option<u64>,
     leader: Option<usize>,
+    unsealed_leads: usize,
+
     waiting: Vec<Waker>,
 }
 
@@ -23,6 +25,9 @@ pub struct HorizonShare {
     pub shared: SharedHorizon,
     pub number: usize,
 }
+
+/// A leading write that is not sealed. It takes the horizon of its arrival, however late, so the others wait for it.
+pub struct UnsealedLead(SharedHorizon);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Clearance {
@@ -34,7 +39,7 @@ pub enum Clearance {
 
 impl State {
     fn is_awaited(&mut self, waker: &Waker) -> bool {
-        let is_awaited = self.horizon.is_none() && self.leader.is_some();
+        let is_awaited = self.horizon.is_none() && self.leader.is_some() || self.unsealed_leads > 0;
         if is_awaited && !self.waiting.iter().any(|known| known.will_wake(waker)) {
             self.waiting.push(waker.clone());
         }
@@ -51,15 +56,24 @@ impl SharedHorizon {
     pub fn horizon(&self) -> Option<u64> {
         lock(&self.0).horizon
     }
+
+    /// For a write that was sent and not answered. `None` unless it leads.
+    pub fn await_seal(&self) -> Option<UnsealedLead> {
+        let shared = &mut *lock(&self.0);
+        shared.unsealed_leads += usize::from(shared.horizon.is_none());
+        shared.horizon.is_none().then(|| UnsealedLead(self.clone()))
+    }
 }
 
 impl HorizonShare {
     pub fn clearance(&self, waker: &Waker) -> Clearance {
         let shared = &mut *lock(&self.shared.0);
-        if shared.horizon.is_some() || shared.leader == Some(self.number) {
+        if shared.leader == Some(self.number) {
             Clearance::Go
         } else if shared.is_awaited(waker) {
             Clearance::Wait
+        } else if shared.horizon.is_some() {
+            Clearance::Go
         } else {
             shared.leader = Some(self.number);
             Clearance::Lead
@@ -77,6 +91,14 @@ impl Drop for HorizonShare {
         if shared.leader.take_if(|leader| *leader == self.number).is_some() {
             shared.waiting.drain(..).for_each(Waker::wake);
         }
+    }
+}
+
+impl Drop for UnsealedLead {
+    fn drop(&mut self) {
+        let shared = &mut *lock(&self.0.0);
+        shared.unsealed_leads -= 1;
+        shared.waiting.drain(..).for_each(Waker::wake);
     }
 }
 
@@ -107,5 +129,18 @@ mod tests {
         assert!(pieces.is_awaited(&waker));
         third.learn(7);
         assert_eq!((wakes.0.load(Relaxed), ask(&first), pieces.horizon()), (2, Clearance::Go, Some(7)));
+    }
+
+    #[test]
+    fn a_piece_waits_until_an_unanswered_lead_is_sealed() {
+        let (pieces, wakes) = (SharedHorizon::default(), Arc::new(Count(0.into())));
+        let [first, second] = [0, 1].map(|number| HorizonShare { shared: pieces.clone(), number });
+        let waker = Waker::from(wakes.clone());
+        assert_eq!(first.clearance(&waker), Clearance::Lead);
+        let unsealed = pieces.await_seal();
+        first.learn(7);
+        assert_eq!(second.clearance(&waker), Clearance::Wait);
+        drop(unsealed);
+        assert_eq!((wakes.0.load(Relaxed), second.clearance(&waker)), (1, Clearance::Go));
     }
 }

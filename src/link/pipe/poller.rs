@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use smallvec::SmallVec;
 
 use super::Pipe;
 use super::channel::Channel;
@@ -123,11 +124,11 @@ impl<S> Poller<S> {
     }
 
     /// Takes the waiting events, and gives the connections to serve in this turn.
-    pub fn begin_turn(&mut self, now: Instant) -> Vec<u64> {
+    pub fn begin_turn(&mut self, now: Instant) -> SmallVec<[u64; TURN_CONNECTIONS]> {
         self.take_events(now);
         self.wake_ups.take().into_iter().for_each(|id| _ = self.wake(now, id));
         self.evict_stalled(now);
-        let chosen: Vec<u64> = self.awake.iter().copied().take(TURN_CONNECTIONS).collect();
+        let chosen: SmallVec<_> = self.awake.iter().copied().take(TURN_CONNECTIONS).collect();
         self.awake.rotate_left(chosen.len());
         for &id in &chosen {
             self.connections.entry(id).and_modify(|connection| connection.served = true);

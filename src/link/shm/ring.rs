@@ -167,8 +167,7 @@ impl Rings {
     fn fetch_ahead(&self, data: u64) {
         let position = self.received as usize % RING_BYTES;
         let start = self.memory.at(CONTROL_BYTES + self.peer * RING_BYTES + position);
-        let bytes = (data as usize).min(RING_BYTES - position).min(2 * PIECE_BYTES);
-        (0..bytes).step_by(64).for_each(|offset| prefetch::line(start.wrapping_add(offset)));
+        prefetch::lines(start, (data as usize).min(RING_BYTES - position));
     }
 
     /// Copies up to one stride into this side's ring or out of the peer's, from `count` on.

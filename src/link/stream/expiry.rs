@@ -14,6 +14,8 @@ const ANSWER_TIME: Duration = Duration::from_millis(500);
 const WINDOW_MIN_BYTES: u64 = 4096;
 /// The clocks may differ by one part in so many.
 const DRIFT: u64 = 1000;
+/// A smaller gain is not worth a look at this side's clock.
+const PRECISION_US: u64 = 50;
 
 /// For one connection.
 pub struct Expiries {
@@ -68,10 +70,15 @@ impl Expiries {
         Stamp { expiry_us, void_at, bytes, queued_bytes: self.flying_bytes }
     }
 
+    /// Whether the reading in a reply is worth taking. A reply that waited behind others has a poor one, which
+    /// counts only if it proves the old one wrong.
+    pub fn is_news(&self, now: Instant, sent_at: Instant, clock_us: u64) -> bool {
+        clock_us >= self.clock_at(now).saturating_add(PRECISION_US) || clock_us < self.clock_at(sent_at)
+    }
+
     /// Takes the reading in a reply that was here by `now`, to a request that was not sent before `sent_at`.
     pub fn read_clock(&mut self, now: Instant, sent_at: Instant, clock_us: u64) {
-        // A reply that waited behind others has a poor reading. It counts only if it proves the old one wrong.
-        if clock_us >= self.clock_at(now) || clock_us < self.clock_at(sent_at) {
+        if self.is_news(now, sent_at, clock_us) {
             self.reading = (clock_us, now);
         }
     }

@@ -10,7 +10,7 @@ use super::greeting::Welcomed;
 use super::requests::{Delivery, Stream};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
-use crate::flow::{Flow, Gauges, Limits, PathId};
+use crate::flow::{Flow, Gauges, Limits, PathId, Tracked};
 use crate::link::failures::no_progress;
 use crate::link::job::{Job, Selection};
 use crate::link::machine::{Carrier, Pace, StateMachine};
@@ -20,7 +20,7 @@ use crate::link::pipe::{self, LIMITS, STAGED_AHEAD, TURN_BURSTS};
 use crate::link::seal::Unsealed;
 use crate::memory::Staging;
 use crate::wire::stream::{self as wire, ENTRIES_MAX};
-use crate::wire::{Identity, Notice};
+use crate::wire::{Identity, Notice, Op};
 
 const _: () = assert!(
     LIMITS.burst_bytes as u64 <= wire::PAYLOAD_MAX_BYTES && LIMITS.burst_slices as usize <= ENTRIES_MAX
@@ -147,7 +147,11 @@ impl StateMachine for Initiator {
         }
         for path in paths {
             self.on_connection(now, path, |connection, flow, _| {
-                connection.channel.flush().and_then(|()| connection.send_loaded(now, flow))
+                connection.channel.flush().and_then(|()| connection.send_loaded(now, flow))?;
+                if posted == 1 {
+                    connection.state.fetch_ahead(flow);
+                }
+                Ok(())
             });
         }
         for path in self.flow.overdue(now) {
@@ -199,6 +203,13 @@ impl StateMachine for Initiator {
 impl Carrier for Initiator {
     fn flow(&mut self) -> &mut Flow<Job> {
         &mut self.flow
+    }
+
+    fn enqueue(&mut self, path: PathId, job: Tracked<Job>) {
+        if job.job.op == Op::Write && self.flow.is_idle() {
+            job.job.fetch_lone_block();
+        }
+        self.flow.enqueue(path, job);
     }
 
     fn detach(&mut self, now: Instant, path: PathId, why: &Error) {

@@ -10,6 +10,7 @@ use super::goodbye;
 use super::greeting::Welcomed;
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result, error};
+
 use crate::base::promise::Promise;
 use crate::flow::{Burst, Cut, Flow, Outcome, PathId, Slice, Turn};
 use crate::link::failures::{locally_unregistered, refusal, unmapped};
@@ -119,6 +120,15 @@ impl Stream {
 
     pub fn wants_data(&self) -> bool {
         self.storing.len() < STAGED_AHEAD
+    }
+
+    /// A lone read's block can come from memory while the target works.
+    pub fn fetch_ahead(&self, flow: &Flow<Job>) {
+        if let (1, Some(Awaited::Burst(burst, Sent { stamp: None, .. }))) =
+            (self.awaited.len(), self.awaited.front())
+        {
+            flow.job(burst).job.fetch_lone_block();
+        }
     }
 
     fn window_room(&self) -> u64 {
@@ -291,7 +301,7 @@ impl Connection<Stream> {
     fn receive(&mut self, now: Instant, flow: &mut Flow<Job>, counters: &Counters) -> Result<()> {
         loop {
             self.retire_stored(now, flow, counters);
-            if !self.state.wants_data() || self.state.receiving.is_none() && !self.begin_reply(flow)? {
+            if !self.state.wants_data() || self.state.receiving.is_none() && !self.begin_reply(now, flow)? {
                 return Ok(());
             } else if self.state.receiving.is_some() {
                 if !self.channel.receive_payload()? {
@@ -303,7 +313,7 @@ impl Connection<Stream> {
     }
 
     /// Gives whether there was a reply.
-    fn begin_reply(&mut self, flow: &mut Flow<Job>) -> Result<bool> {
+    fn begin_reply(&mut self, now: Instant, flow: &mut Flow<Job>) -> Result<bool> {
         let Some((header, body)) = next_frame(&mut self.channel)? else { return Ok(false) };
         let verdicts: Vec<Verdict> = body.iter().map(|&code| Verdict::decode(code)).collect();
         // The last request cannot have been served while a part of it is still here.
@@ -314,9 +324,11 @@ impl Connection<Stream> {
                 self.state.awaited.pop_front();
             }
             Some(Awaited::Burst(burst, sent)) if verdicts.len() == burst.slices().len() => {
+                let expiries = &mut self.state.expiries;
                 // The turn began before this reply was here, and its time would overstate the target's.
-                let (now, expiries) = (self.channel.pipe.now(), &mut self.state.expiries);
-                expiries.read_clock(now, sent.at, header.time_us);
+                if expiries.is_news(now, sent.at, header.time_us) {
+                    expiries.read_clock(self.channel.pipe.now(), sent.at, header.time_us);
+                }
                 if let Some(stamp) = &sent.stamp
                     && expiries.note_answer(now, sent.at, stamp, verdicts.contains(&Verdict::Expired))
                 {

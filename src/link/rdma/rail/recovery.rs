@@ -83,7 +83,7 @@ fn diagnose(path: &mut Path, rail: &mut Shared, now: Instant) {
         endpoint.chains.iter().find_map(|(burst, chain)| Some((burst, chain.requests[chain.place_of(id)?])));
     if let Some((burst, request)) = suspect {
         let rejections = route.health.note_rejection(request);
-        let Job { batch, submitted, .. } = rail.flow.job(burst).job;
+        let Job { batch, submitted, .. } = *rail.flow.job(burst).job;
         // With keys from before its submit, this job has not had its chance yet.
         if rejections >= REJECTIONS_MAX && route.remote.asked_at >= submitted {
             rail.flow.fail_region_at(&route.remote, request.remote_address, path.id, batch, &why);
