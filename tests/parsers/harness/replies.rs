@@ -65,7 +65,7 @@ fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
             outcomes: ended.clone(),
             routing: Default::default(),
         };
-        initiator.enqueue(PATH, job.into());
+        initiator.enqueue(PATH, Box::new(job).into());
     }
     settle(initiator);
 }
