@@ -113,8 +113,7 @@ pub struct Qp {
     /// An answer was lost, and so are those behind it.
     deaf: bool,
     gives_up_at: Option<Instant>,
-    /// Whom `wire` was on its way to when this QP stopped. Packets do not live to see a number reused.
-    last_responder: Option<usize>,
+
     /// Once it has stopped: when what is left of `wire` is lost.
     drained_at: Option<Instant>,
     /// As a responder: the next sequence number.
@@ -247,9 +246,7 @@ impl Fabric {
 
     fn responder(&self, id: usize) -> Option<usize> {
         let qp = &self.qps[id];
-        let now_there = || self.devices[qp.far.0].numbers.get(&qp.far.1).copied();
-        let responder = if qp.stage == Stage::Ready { now_there() } else { qp.last_responder };
-        responder.filter(|&far| {
+        self.devices[qp.far.0].numbers.get(&qp.far.1).copied().filter(|&far| {
             let far = &self.qps[far];
             far.stage == Stage::Ready
                 && far.far.0 == qp.device
@@ -362,9 +359,9 @@ impl Fabric {
         if matches!(self.qps[id].stage, Stage::Failed | Stage::Destroyed) {
             return;
         }
-        let last_responder = self.responder(id);
+
         let qp = &mut self.qps[id];
-        (qp.stage, qp.last_responder, qp.gives_up_at) = (Stage::Failed, last_responder, None);
+        (qp.stage, qp.gives_up_at) = (Stage::Failed, None);
         qp.drained_at = Some(self.now + DRAIN_TIME);
         self.devices[qp.device].events.extend(with_event.then_some(Event::QpFailed(qp.number)));
     }
