@@ -108,7 +108,6 @@ pub fn may_still_land(job: &Tracked<Job>) -> bool {
 }
 
 /// What a router asks of a link. A link takes commands in the order in which they were given.
-#[expect(clippy::large_enum_variant, reason = "a box would cost each submit an allocation")]
 pub enum Command {
     Submit(Tracked<Job>),
     /// Always answered with `Unsent`.

@@ -48,6 +48,10 @@ impl<P: Ord + Copy> Unsealed<P> {
         self.writes.range((path, 0)..=(path, u64::MAX)).next().is_some()
     }
 
+    pub fn paths(&self) -> impl Iterator<Item = P> {
+        self.writes.keys().map(|key| key.0)
+    }
+
     /// The target is done with the path's writes that are numbered below `end`.
     pub fn seal_below(&mut self, path: P, end: u64) {
         self.writes.extract_if((path, 0)..(path, end), |_, _| true).for_each(drop);

@@ -56,7 +56,6 @@ pub enum Input {
     Timer,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost each submit an allocation")]
 pub enum Action {
     Command(Place, Command),
     /// As `Command::TakeUnsent`, which needs a listener too.

@@ -44,7 +44,6 @@ pub struct NicPaths {
 }
 
 /// What has become of a job.
-#[expect(clippy::large_enum_variant, reason = "a box would cost each such submit an allocation")]
 pub enum Routed {
     Dealt,
     ForStream(Tracked<Job>),

@@ -32,7 +32,7 @@ pub struct Extension {
     pub mtu: u32,
     /// The epoch that the sender holds the receiver to.
     pub epoch: u64,
-    /// The sequence number of the first packet that the sender's pairs send.
+    /// The sender's share of the first packet sequence number.
     pub psn: u32,
     /// The request offers no pairs. It asks that those of the sender's earlier attempts be closed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

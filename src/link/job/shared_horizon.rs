@@ -16,7 +16,6 @@ struct State {
     horizon: Option<u64>,
     leader: Option<usize>,
     unsealed_leads: usize,
-
     waiting: Vec<Waker>,
 }
 

@@ -13,8 +13,8 @@ use crate::base::error::{Error, Result, error};
 use crate::flow::{Flow, Gauges, Limits, PathId, Tracked};
 use crate::link::failures::no_progress;
 use crate::link::job::{Job, Selection};
-use crate::link::machine::{Carrier, Pace, StateMachine};
-use crate::link::path::{Listener, PathEvent};
+use crate::link::machine::{Carrier, Pace, StateMachine, may_still_land};
+use crate::link::path::{Listener, PathEvent, Pick, Picker};
 use crate::link::pipe::poller::{Connection, Poller};
 use crate::link::pipe::{self, LIMITS, STAGED_AHEAD, TURN_BURSTS};
 use crate::link::seal::Unsealed;
@@ -210,6 +210,16 @@ impl Carrier for Initiator {
             job.job.fetch_lone_block();
         }
         self.flow.enqueue(path, job);
+    }
+
+    /// An unsealed request takes the horizon of its arrival, so no write that has begun goes on ahead of it.
+    fn take_unsent(&mut self, _: Instant, path: PathId, pick: &Picker) -> Vec<Tracked<Job>> {
+        let is_sealed = self.unsealed.paths().all(|(other, _)| other != path);
+        let may_leave = |job: &Tracked<Job>| {
+            !may_still_land(job)
+                && (is_sealed || job.job.op == Op::Read || job.job.horizon == wire::NO_HORIZON)
+        };
+        self.flow.take_jobs(path, |job| may_leave(job) && pick(job) != Pick::Leave)
     }
 
     fn detach(&mut self, now: Instant, path: PathId, why: &Error) {

@@ -10,7 +10,6 @@ use super::goodbye;
 use super::greeting::Welcomed;
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result, error};
-
 use crate::base::promise::Promise;
 use crate::flow::{Burst, Cut, Flow, Outcome, PathId, Slice, Turn};
 use crate::link::failures::{locally_unregistered, refusal, unmapped};

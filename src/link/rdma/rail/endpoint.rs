@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::cq::Cq;
-use super::handshake::{Far, HandshakeState, first_packet};
+use super::handshake::{Far, HandshakeState, first_packet, psn_share};
 use crate::base::counters::{Counter, Counters, Held};
 use crate::base::error::{Error, Result, error};
 use crate::flow::{Burst, Spare};
@@ -75,10 +75,10 @@ impl Endpoint {
         message: &Handshake,
         (gid, lid): (Gid, u32),
     ) -> Result<&Far> {
-        let (lid, sent) = (narrow_lid(lid)?, first_packet(own, self.attempt));
+        let lid = narrow_lid(lid)?;
         let mtu_bytes = message.weir.map_or(cq.nic.info().mtu_bytes, |weir| weir.mtu);
-        let first_packets =
-            message.weir.map(|weir| FirstPackets { sent, received: weir.psn }).unwrap_or_default();
+        let first = message.weir.map_or(0, |weir| first_packet(psn_share(own, self.attempt), weir.psn));
+        let first_packets = FirstPackets { sent: first, received: first };
         for (&qp, &number) in self.qps.iter().zip(&message.qp_num) {
             cq.queue().connect(qp, &FarEnd { gid, lid, number, mtu_bytes, first_packets })?;
         }

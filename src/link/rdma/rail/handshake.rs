@@ -61,8 +61,14 @@ impl HandshakeState {
 
 /// A closed queue pair's number can go to a new one while the old far end still sends, say after a fence. The NIC
 /// tells the two senders apart only by sequence number, so each start and each attempt begins far from the others.
-pub fn first_packet(own: Identity, attempt: u64) -> u32 {
+pub fn psn_share(own: Identity, attempt: u64) -> u32 {
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
     let seed = (own.0 as u64).wrapping_mul(GOLDEN_RATIO).rotate_left(32).wrapping_add(attempt);
     (seed.wrapping_mul(GOLDEN_RATIO) >> 40) as u32
+}
+
+/// It comes from both sides, because a late copy of a request can make new queue pairs, under the old numbers, for a
+/// peer that has had its answer already.
+pub fn first_packet(own_share: u32, far_share: u32) -> u32 {
+    own_share.wrapping_add(far_share) % (1 << 24)
 }

@@ -1,7 +1,7 @@
 //! Making and joining a path's queue pairs, for either role in Mooncake's handshake.
 
 use super::endpoint::Endpoint;
-use super::handshake::first_packet;
+use super::handshake::psn_share;
 use super::path::Path;
 use super::shared::Shared;
 use crate::base::counters::Counter;
@@ -31,7 +31,7 @@ pub fn introduce(path: &Path, rail: &Shared, ready_ack: Option<bool>) -> Handsha
 
 pub fn message(path: &Path, rail: &Shared, attempt: u64, closes: bool) -> Handshake {
     let (nic, identity) = (rail.cq.nic.info(), rail.own.identity);
-    let (epoch, psn) = (rail.own.epoch_of(path.key.split().0), first_packet(identity, attempt));
+    let (epoch, psn) = (rail.own.epoch_of(path.key.split().0), psn_share(identity, attempt));
     Handshake {
         local_nic_path: nic_path(&rail.own.name, &nic.name),
         peer_nic_path: path.key.nic_path.clone(),

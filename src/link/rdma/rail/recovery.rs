@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use super::endpoint::Failure;
 use super::health::Symptom;
-
 use super::path::Path;
 use super::posting::reap;
 use super::shared::Shared;
@@ -32,7 +31,6 @@ pub fn end_flushes(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> bo
     for &id in &ended {
         let path = paths.get(id).expect("it is being closed");
         path.end_flush(rail, now);
-
         path.tend(rail);
         if path.is_forgotten {
             paths.forget(rail, id);
