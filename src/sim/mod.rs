@@ -33,7 +33,7 @@ type Tally = BTreeMap<&'static str, u64>;
 
 const QUICK_SEEDS: Range<u64> = 0..200;
 /// Each is the first to fail without some guard, or to have something happen, that no quick seed shows.
-const RARE_SEEDS: [u64; 11] = [309, 370, 378, 540, 769, 1883, 4826, 10867, 15692, 22521, 55068];
+const RARE_SEEDS: [u64; 11] = [309, 370, 378, 540, 769, 1883, 4826, 10867, 15692, 55068, 77581];
 /// A run stops after this many, because a failed seed leaks its world.
 const FAILURES_MAX: usize = 5;
 
