@@ -12,3 +12,5 @@ pub mod initiator;
 mod replies;
 mod requests;
 pub mod target;
+#[cfg(test)]
+mod tests;
