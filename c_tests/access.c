@@ -1,4 +1,5 @@
-// WEIR_ALLOW and WEIR_KEY_FILE keep out whom they should, and both sides say why.
+// WEIR_KEY_FILE and the limits on callers keep out whom they should, and both sides say why.
+// tests/stock has the cases that need other hosts and users.
 #include <arpa/inet.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -107,22 +108,12 @@ static void be_called_at(const char *host) {
   snprintf(self->name, sizeof self->name, "%s:%d", host, port);
 }
 
-TEST_ON_STREAMS(an_ipv6_range_lets_no_ipv4_in_or_out) {
-  start_on_both_families("::/0");
+TEST_ON_STREAMS(its_own_user_is_admitted_in_both_families_whatever_is_listed) {
+  start_on_both_families("192.0.2.1");
   node_t *peer = start_peer();
-  check_refuses(peer, "127.0.0.1 is not in the called engine's WEIR_ALLOW");
-  check_shut_out(self, peer, "127.0.0.1 is not in this engine's WEIR_ALLOW");
-  be_called_at("[::1]");
   CHECK_WORKS(peer, self);
-}
-
-TEST_ON_STREAMS(an_ipv4_range_covers_mapped_addresses) {
-  use_key(KEY);
-  start_on_both_families("127.0.0.0/8");
-  node_t *peer = start_peer();
+  CHECK_WORKS(self, peer);
   be_called_at("[::1]");
-  check_refuses(peer, "::1 is not in the called engine's WEIR_ALLOW");
-  be_called_at("127.0.0.1");
   CHECK_WORKS(peer, self);
 }
 
@@ -131,7 +122,8 @@ TEST_ON_STREAMS(a_bad_setting_starts_no_engine) {
                                {"WEIR_ALLOW", "", "empty"},
                                {"WEIR_KEY_FILE", "", "empty"},
                                {"WEIR_KEY_FILE", "/nonexistent", "cannot read WEIR_KEY_FILE"},
-                               {"WEIR_KEY_FILE", "/dev/null", "needs 16"}};
+                               {"WEIR_KEY_FILE", "/dev/null", "needs 16"},
+                               {"WEIR_ENCRYPT", "all", "needs a key"}};
   for (size_t i = 0; i < COUNT(settings); i++) {
     setenv(settings[i][0], settings[i][1], 1);
     CHECK_FAILS(createTransferEngine("P2PHANDSHAKE", "127.0.0.1", "", 0, 0), 0, settings[i][2]);

@@ -39,19 +39,18 @@ static bool has_come(int reader, const char *words) {
   return strstr(text, words);
 }
 
-static void call_from_outside_weir_allow(void) {
+// As a caller with a key did before TLS, which every engine refuses.
+static void call_to_be_refused(void) {
   int caller = socket(AF_INET, SOCK_STREAM, 0);
-  struct sockaddr_in from = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK + 8)}}, to = from;
-  to.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  to.sin_port = htons(atoi(strchr(self->name, ':') + 1));
-  CHECK(bind(caller, &from, sizeof from) == 0 && connect(caller, &to, sizeof to) == 0);
+  struct sockaddr_in to = {AF_INET, htons(atoi(strchr(self->name, ':') + 1)), {htonl(INADDR_LOOPBACK)}, {0}};
+  CHECK(connect(caller, &to, sizeof to) == 0 && write(caller, "WEIRAUTH", 8) == 8);
+  CHECK_EQ(read(caller, &(char){0}, 1), 1);
   close(caller);
 }
 
 static void check_full_log(int reader, int writer) {
   CHECK(reader >= 0 && writer >= 0 && fcntl(reader, F_SETFL, O_NONBLOCK) == 0);
   setenv("WEIR_LOG", "warning", 1);
-  setenv("WEIR_ALLOW", "127.0.0.1", 1);
   node_t *peer = start_pair();
   move_t refused = new_move(self, peer, WEIR_READ, 1, KIB);
   unregister_buffer(refused.remote);
@@ -62,7 +61,7 @@ static void check_full_log(int reader, int writer) {
   EVENTUALLY((fill_standard_error(), log_a_warning(), counter(self, "log.dropped_lines") > 0));
   batch_id_t batch = move_async(refused);
   CHECK_PROMPT(CHECK(finish_move(refused, batch) < 0));
-  call_from_outside_weir_allow();
+  call_to_be_refused();
   EVENTUALLY(counter(self, "access.refusals") == 1);
   CHECK_WORKS(peer, self);
   CHECK(isatty(STDERR_FILENO) || counter(self, "log.dropped_lines") > 1);

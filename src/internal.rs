@@ -18,6 +18,7 @@ pub mod base {
 
 pub mod directory {
     pub use crate::directory::{Directory, Found};
+    pub mod crypto { pub use crate::directory::crypto::provider; }
     pub mod gate { pub use crate::directory::gate::Gate; }
     pub mod shares { pub use crate::directory::shares::Sender; }
     pub mod store {
@@ -83,8 +84,8 @@ pub mod wire {
     }
     pub mod handshake { pub use crate::wire::handshake::{Handshake, split_nic_path}; }
     pub mod mooncake_tcp { pub use crate::wire::mooncake_tcp::{ACCEPTED, REFUSED, Request}; }
-    pub mod proof { pub use crate::wire::proof::{Bytes, Refusal, Step}; }
     pub mod record { pub use crate::wire::record::RpcMeta; }
+    pub mod refusal { pub use crate::wire::refusal::Refusal; }
     pub mod rpc {
         pub use crate::wire::rpc::{
             Kind, LENGTH_BYTES, Notify, decode_json, decode_kind, decode_length, decode_refusal, encode,

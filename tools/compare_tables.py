@@ -79,7 +79,8 @@ def python(way: str, **variables: str) -> Contestant:
 
 
 def delayed(contestant: Contestant) -> Contestant:
-    return contestant._replace(command=["unshare", "--map-root-user", "target/delay-line", "1000", *contestant.command])
+    line = ["unshare", "--map-root-user", "target/delay-line", "1000"]
+    return with_variables(contestant._replace(command=[*line, *contestant.command]), WEIR_ALLOW="192.0.2.1")
 
 
 def with_variables(contestant: Contestant, **variables: str) -> Contestant:

@@ -9,6 +9,7 @@
  * one batch in flight. KVBENCH_POOL_MIB sets the size of a pool (1024). GB means 10^9 bytes.
  * KVBENCH_TARGET_LIB is the library of the target process, if that is not LIB.
  * KVBENCH_BESIDE_MIB keeps one more batch of that size going to the same peer, which is not measured.
+ * KVBENCH_PROBE begins each batch with a weir_probe, which makes a new connection for one RPC.
  * Under tools/delay-line.c, the target runs at the line's far end.
  * The exit status is 0 only if every request completed and the pool holds the right bytes. */
 #define _GNU_SOURCE
@@ -54,6 +55,7 @@ typedef struct { int state; uint64_t bytes; } status;
   F(int, freeBatchID, void *, uint64_t)
 #define DECLARE(result, name, ...) static result (*name)(__VA_ARGS__);
 API(DECLARE)
+static int (*probe)(void *, const char *);
 
 static enum { LIBRARY, MEMCPY, PROCESS_VM, SOCKET } mode;
 static int opcode, sockets[MAX_THREADS][2];
@@ -145,6 +147,7 @@ static void start_engine(const char *path, const char *protocol, int side) {
   REQUIRE(library, dlerror());
 #define BIND(result, name, ...) REQUIRE(name = (result(*)(__VA_ARGS__))dlsym(library, #name), "no " #name);
   API(BIND)
+  if (getenv("KVBENCH_PROBE")) REQUIRE(probe = (int (*)(void *, const char *))dlsym(library, "weir_probe"), "no weir_probe");
   char transport[32] = "", device[64], topology[128], name[64];
   snprintf(name, sizeof name, "%s:0", host_of(side));
   if (sscanf(protocol, "%31[^:]:%63s", transport, device) == 2) {
@@ -175,6 +178,7 @@ static void move_batch(request *requests, size_t count) {
 }
 
 static void move_by_library(size_t first, request *requests) {
+  REQUIRE(!probe || !probe(engine, shared->name), "the probe failed");
   EACH(i, depth)
     requests[i] = (request){opcode, pools[0] + offsets[0][first + i], segment,
                             (uint64_t)pools[1] + offsets[1][first + i], block};

@@ -53,6 +53,7 @@ int main(int argc, char **argv) {
   clear_settings();
   setenv("WEIR_LOG", "error", 0);
   setenv("MC_TRANSFER_TIMEOUT", "2", 1);
+  setenv("WEIR_ALLOW", "198.18.0.0/15", 1);
   // It counts connections, whatever the number of cores.
   setenv("WEIR_LANES", "1", 1);
   // The hosts share a kernel, but no namespace.

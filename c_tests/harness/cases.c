@@ -26,6 +26,8 @@ const char *link_name, *setting_name;
 
 bool on_rdma(void) { return strcmp(link_name, "rdma") == 0; }
 
+bool on_tls(void) { return strncmp(setting_name, "tls", 3) == 0; }
+
 void add_case(const char *name, void (*body)(void), bool is_cut) {
   CHECK(case_count < COUNT(cases));
   cases[case_count++] = (struct test_case){name, body, is_cut, false, false};
@@ -41,8 +43,18 @@ void add_soak_case(const char *name, void (*body)(void)) {
   cases[case_count - 1].is_soak = true;
 }
 
+static char key_path[] = "/tmp/weir-key-XXXXXX";
+
+static void use_tls(void) {
+  static const char key[] = "a key for the C suite";
+  int file = mkstemp(key_path);
+  CHECK(write(file, key, sizeof key - 1) == sizeof key - 1 && close(file) == 0);
+  setenv("WEIR_KEY_FILE", key_path, 1);
+}
+
 static void set_environment(void) {
   clear_settings();
+  if (on_tls()) use_tls();
   if (!strcmp(link_name, "tcp")) setenv("WEIR_SAME_HOST", "off", 1);
   // Some cases count connections, whatever the number of cores.
   const char *lanes = getenv("LANES");
@@ -118,11 +130,12 @@ static bool matches(const char *text, const char *pattern) {
 int main(int argc, char **argv) {
   static char words[32];
   snprintf(words, sizeof words, "%s", setting_name = argc > 1 ? argv[1] : "");
-  if (argc > 3 || !matches(setting_name, "^(tcp|shm|rdma)([+](cuda|ascend))?$")) {
-    fprintf(stderr, "usage: %s tcp|shm|rdma[+cuda|+ascend] [FILTER]\n", argv[0]);
+  if (argc > 3 || !matches(setting_name, "^(tcp|tls|shm|rdma)([+](cuda|ascend))?$")) {
+    fprintf(stderr, "usage: %s tcp|tls|shm|rdma[+cuda|+ascend] [FILTER]\n", argv[0]);
     return 2;
   }
   link_name = strtok(words, "+");
+  if (on_tls()) link_name = "tcp";
   memory_name = strtok(NULL, "+");
   const char *filter = argc > 2 ? argv[2] : "";
   if (!strcmp(filter, "--peer")) {
@@ -140,5 +153,6 @@ int main(int argc, char **argv) {
     if (cases[i].is_soak && !strstr(filter, "soak")) continue;
     if (matches(title, filter)) passed &= run_case(&cases[i], title);
   }
+  if (on_tls()) unlink(key_path);
   return !passed;
 }

@@ -61,6 +61,8 @@ extern const char *link_name;
 // As on the command line: the link, and then "+cuda" or "+ascend" for device memory.
 extern const char *setting_name;
 bool on_rdma(void);
+// The link is "tcp", and every engine has a key.
+bool on_tls(void);
 
 // The emulated guest is about a hundred times slower than a stream, so it gets other sizes and limits.
 #define BY_LINK(stream, rdma) (on_rdma() ? (rdma) : (stream))

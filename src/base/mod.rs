@@ -1,6 +1,7 @@
 //! Errors, settings, counters and system calls.
 
 pub mod allocation;
+pub mod allow;
 pub mod card;
 pub mod error;
 pub mod interrupt;
@@ -16,7 +17,6 @@ pub mod nic_filter;
 pub mod panics;
 pub mod prefetch;
 pub mod promise;
-pub mod ranges;
 pub mod runtime;
 pub mod settings;
 pub mod spin;

@@ -135,15 +135,22 @@ pub async fn send_all(socket: &impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Reads exactly `count` bytes. The buffer grows as they come, so a false length reserves nothing.
 pub async fn receive(socket: &impl AsFd, count: usize) -> io::Result<Vec<u8>> {
+    receive_with(socket, count, |room| sys::receive(socket.as_fd().as_raw_fd(), room)).await
+}
+
+/// Has `read` give exactly `count` bytes. The buffer grows as they come, so a false length reserves nothing.
+pub async fn receive_with(
+    socket: &impl AsFd,
+    count: usize,
+    mut read: impl FnMut(&mut [u8]) -> io::Result<usize>,
+) -> io::Result<Vec<u8>> {
     const STEP_BYTES: usize = 64 << 10;
     let mut bytes = Vec::new();
     while bytes.len() < count {
         let filled = bytes.len();
         bytes.resize(count.min(filled + STEP_BYTES), 0);
-        let got =
-            when_ready(socket, || sys::receive(socket.as_fd().as_raw_fd(), &mut bytes[filled..])).await?;
+        let got = when_ready(socket, || read(&mut bytes[filled..])).await?;
         bytes.truncate(filled + got);
     }
     Ok(bytes)

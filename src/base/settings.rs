@@ -6,14 +6,15 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::error::Result;
-use super::key::Key;
+use super::allow::Allow;
+use super::error::{Result, error};
+use super::key::KeyFile;
 pub use super::log_level::log_level;
 use super::log_level::{level_of_log, logs_metrics};
 use super::logging;
 use super::name::Name;
 use super::nic_filter::NicFilter;
-use super::ranges::Ranges;
+
 pub use super::variables::PassedOver;
 use super::variables::{Otherwise, Source, environment, leading_digits, whole_number, within};
 
@@ -31,10 +32,14 @@ pub struct Settings {
     pub exact_port: bool,
     pub rpc_max_bytes: usize,
     pub bind: Option<IpAddr>,
-    /// The addresses that peers may have.
-    pub allow: Option<Ranges>,
+    /// Who may call, beside this user on this host and the hosts that are dialled.
+    pub allow: Option<Allow>,
     /// What peers must prove that they hold.
-    pub key: Option<Key>,
+    pub key: Option<KeyFile>,
+    /// How long a key holds after its file has been given another.
+    pub key_overlap: Duration,
+    /// Payload stays off RDMA, which cannot be encrypted.
+    pub encrypts_all: bool,
     pub same_host: bool,
     /// Workers for streams in each direction, and so the most streams to one peer.
     pub lanes: usize,
@@ -142,6 +147,19 @@ fn timeout(source: &Source<'_>) -> Duration {
     )
 }
 
+fn encrypts_all(source: &Source<'_>) -> Result<bool> {
+    let choice = source.parsed("WEIR_ENCRYPT", "tcp or all", |text| {
+        ["tcp", "all"].into_iter().find(|word| text.eq_ignore_ascii_case(word))
+    })?;
+    if choice.is_some() && !source.is_set("WEIR_KEY_FILE") {
+        return Err(error!(
+            Invalid,
+            "WEIR_ENCRYPT needs a key; set WEIR_KEY_FILE to a file from `weir keygen`"
+        ));
+    }
+    Ok(choice == Some("all"))
+}
+
 /// As in Mooncake, a fault in either end gives the whole default range.
 fn rpc_ports(source: &Source<'_>) -> RangeInclusive<u16> {
     let (first, last) = DEFAULT_RPC_PORTS.into_inner();
@@ -187,12 +205,16 @@ impl Settings {
             bind: source.parsed("WEIR_BIND", "an IP address, such as 0.0.0.0 or ::", |text| {
                 text.trim_start_matches('[').trim_end_matches(']').parse().ok()
             })?,
-            // Empty is an error for these two, so that a slip in a script cannot leave an engine open.
-            allow: lookup("WEIR_ALLOW").map(|text| Ranges::parse(&text)).transpose()?,
+            // Empty is an error for these two, so that a slip in a script shows at once.
+            allow: lookup("WEIR_ALLOW").map(|text| Allow::parse(&text)).transpose()?,
             key: source
                 .is_set("WEIR_KEY_FILE")
-                .then(|| Key::load(&source.text("WEIR_KEY_FILE").unwrap_or_default()))
+                .then(|| KeyFile::load(&source.text("WEIR_KEY_FILE").unwrap_or_default()))
                 .transpose()?,
+            key_overlap: Duration::from_secs(
+                source.number("WEIR_KEY_OVERLAP", 0..=30 * 86_400)?.unwrap_or(600),
+            ),
+            encrypts_all: encrypts_all(&source)?,
             same_host: source.switch("WEIR_SAME_HOST")?.unwrap_or(true),
             lanes: source
                 .number("WEIR_LANES", 1..=32)?
@@ -357,6 +379,9 @@ mod tests {
             ("WEIR_METRICS_PORT", "9407-9400"),
             ("WEIR_METRICS_PORT", "0"),
             ("WEIR_LOG", "0"),
+            ("WEIR_ENCRYPT", "yes"),
+            ("WEIR_ENCRYPT", "all"),
+            ("WEIR_KEY_OVERLAP", "10m"),
         ] {
             assert!(with(name, value).unwrap_err().message().contains(name), "{name}");
         }

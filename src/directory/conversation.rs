@@ -5,10 +5,9 @@ use std::io;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::peer_socket::PeerSocket;
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::base::runtime::{receive, send_all};
-use crate::base::sys::Socket;
-use crate::wire::proof::Refusal;
+use crate::wire::refusal::Refusal;
 use crate::wire::rpc::{self, Kind};
 use crate::wire::stream::GREETING_MAX_BYTES;
 
@@ -46,9 +45,9 @@ pub(super) fn check_not_http(start: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// What follows the magic of a greeting, or of a step in proving the key.
-pub async fn read_greeting<T: DeserializeOwned>(socket: &Socket) -> Result<T> {
-    let prefix = receive(socket, 4).await.map_err(socket_error)?;
+/// What follows the magic of a greeting, or of a refusal.
+pub async fn read_greeting<T: DeserializeOwned>(peer: &mut PeerSocket) -> Result<T> {
+    let prefix = peer.receive(4).await.map_err(socket_error)?;
     let length = u32::from_le_bytes(prefix.try_into().expect("four bytes were read")) as usize;
     if length > GREETING_MAX_BYTES {
         return Err(error!(
@@ -56,18 +55,18 @@ pub async fn read_greeting<T: DeserializeOwned>(socket: &Socket) -> Result<T> {
             "it sent a greeting of {length} bytes; the limit is {GREETING_MAX_BYTES}"
         ));
     }
-    rpc::decode_json(&receive(socket, length).await.map_err(socket_error)?)
+    rpc::decode_json(&peer.receive(length).await.map_err(socket_error)?)
 }
 
 pub(super) async fn converse<T: DeserializeOwned>(
-    socket: &Socket,
+    peer: &mut PeerSocket,
     kind: Kind,
     request: &(impl Serialize + Sync),
 ) -> Result<T> {
-    send_all(socket, &rpc::encode(kind, request)).await.map_err(socket_error)?;
-    let prefix = receive(socket, rpc::LENGTH_BYTES).await.map_err(socket_error)?;
+    peer.send(&rpc::encode(kind, request)).await.map_err(socket_error)?;
+    let prefix = peer.receive(rpc::LENGTH_BYTES).await.map_err(socket_error)?;
     check_not_http(&prefix)?;
-    let reply = receive(socket, rpc::decode_length(&prefix, REPLY_MAX_BYTES)?).await.map_err(socket_error)?;
+    let reply = peer.receive(rpc::decode_length(&prefix, REPLY_MAX_BYTES)?).await.map_err(socket_error)?;
     match rpc::decode_kind(&reply)? {
         (replied, json) if replied == kind => {
             rpc::decode_refusal(json).map_or_else(|| rpc::decode_json(json), |why| Err(refused_by_peer(&why)))

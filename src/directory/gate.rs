@@ -1,20 +1,23 @@
-//! Who may call this engine: `WEIR_ALLOW`, `WEIR_KEY_FILE` and each caller's share. Every connection that
-//! the engine accepts passes here.
+//! Who may call this engine: its admission, its key and each caller's share. Every connection that the engine
+//! accepts passes here.
 
 use std::collections::HashMap;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::admission::Standing;
 use super::shares::{Origin, Resource, Sender, Share, Shares};
-use super::{Directory, proof, socket_error};
+use super::tls::{self, Venue};
+use super::{Directory, PeerSocket, socket_error};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, ErrorKind, Result, error};
-use crate::base::name::Name;
-use crate::base::runtime::{receive, send_all, within};
+use crate::base::runtime::within;
 use crate::base::sync::lock;
 use crate::base::sys::{self, Socket};
-use crate::wire::proof::{Refusal, Step};
+use crate::wire::metadata::SegmentMetadata;
+use crate::wire::refusal::{self, Refusal, is_client_hello};
 use crate::wire::stream::{Answer, encode_greeting};
 use crate::wire::{self, rpc};
 
@@ -26,20 +29,18 @@ const REPORTS_MAX: usize = 256;
 
 pub struct Gate {
     directory: Arc<Directory>,
-    /// The RPC port, as it is advertised.
-    address: Name,
-    /// The name of the socket for shared memory.
-    same_host: String,
     counters: Counters,
     pub shares: Shares,
     reported: Mutex<HashMap<(Origin, Box<str>), Instant>>,
+    /// This engine's user runs a stock peer on this host that hangs up as soon as it has sent a write.
+    expects_hasty_writers: AtomicBool,
 }
 
 /// The other end of a connection that has been accepted.
 pub struct Visitor {
     pub origin: Origin,
-    /// It stays only to be told this.
-    refusal: Option<Error>,
+    /// With a refusal, it stays only to be told that.
+    standing: Result<Standing>,
     _seat: Share,
 }
 
@@ -51,15 +52,9 @@ pub const NEEDS_KEY: &str = "the called engine has WEIR_KEY_FILE set, and the ca
                              run the caller on Weir with the same WEIR_KEY_FILE, as stock Mooncake cannot use one";
 
 impl Gate {
-    pub fn new(directory: Arc<Directory>, address: Name, same_host: String, counters: Counters) -> Self {
-        Self {
-            directory,
-            address,
-            same_host,
-            counters,
-            shares: Shares::default(),
-            reported: Mutex::default(),
-        }
+    pub fn new(directory: Arc<Directory>, counters: Counters) -> Self {
+        let (shares, reported, expects_hasty_writers) = Default::default();
+        Self { directory, counters, shares, reported, expects_hasty_writers }
     }
 
     /// Counts a refusal, and logs it unless it has just been.
@@ -70,7 +65,7 @@ impl Gate {
         if reported.len() < REPORTS_MAX && !reported.contains_key(&key) {
             reported.insert(key, now);
             drop(reported);
-            log::warn!("refused a caller from {origin}: {why} (logged once a minute; see access.refusals)");
+            log::warn!("refused a caller from {origin} (logged once a minute; see access.refusals): {why}");
         }
     }
 
@@ -85,81 +80,104 @@ impl Gate {
             None => Origin::ThisHost,
         };
         let take = |resource| self.shares.take(resource, origin.into(), 1);
-        let admitted = match origin {
-            Origin::Address(address) if !self.directory.allows(address) => Err(error!(
-                Denied,
-                "the caller's address {address} is not in the called engine's WEIR_ALLOW; add it there"
-            )),
-            _ => take(Resource::Connections).and_then(|seat| Ok((seat, take(Resource::Requests)?))),
-        };
-        match admitted {
-            Ok((seat, request)) => Some((Visitor { origin, refusal: None, _seat: seat }, Some(request))),
+        let Directory { settings, admission, .. } = &*self.directory;
+        let is_key_enough = settings.key.is_some() && settings.allow.is_none();
+        let standing = if is_key_enough { Ok(Standing::Admitted) } else { admission.judge(socket) };
+        match standing
+            .and_then(|standing| Ok((standing, take(Resource::Connections)?, take(Resource::Requests)?)))
+        {
+            Ok((standing, seat, request)) => {
+                Some((Visitor { origin, standing: Ok(standing), _seat: seat }, Some(request)))
+            }
             Err(why) => {
                 self.report(origin, &why);
-                Some((Visitor { origin, refusal: Some(why), _seat: take(Resource::Refusals).ok()? }, None))
+                Some((Visitor { origin, standing: Err(why), _seat: take(Resource::Refusals).ok()? }, None))
             }
+        }
+    }
+
+    /// Takes note of the metadata with which an admitted caller has introduced itself.
+    pub fn meet(&self, visitor: &Visitor, caller: &SegmentMetadata) {
+        let is_old_stock = caller.protocol == "tcp" && caller.weir.is_none() && caller.tcp_proto_version < 2;
+        if is_old_stock && visitor.standing == Ok(Standing::OwnUser) {
+            self.expects_hasty_writers.store(true, Relaxed);
         }
     }
 
     /// For Mooncake's data protocol, where a reason would be taken for payload.
     pub fn screen_stock(&self, visitor: &Visitor) -> Result<()> {
-        match (&visitor.refusal, &self.directory.settings.key) {
-            (Some(why), _) => Err(why.clone()),
-            (None, Some(_)) => Err(needs_key()).inspect_err(|why| self.report(visitor.origin, why)),
-            (None, None) => Ok(()),
-        }
+        let why = match visitor.standing.clone()? {
+            _ if self.directory.keyring.is_some() => needs_key(),
+            // Such a peer would never learn that its write was dropped.
+            Standing::Gone(why) if !self.expects_hasty_writers.load(Relaxed) => why,
+            _ => return Ok(()),
+        };
+        self.report(visitor.origin, &why);
+        Err(why)
     }
 
     /// Gives the first eight bytes of the caller's request, once it has the right to make one.
-    pub async fn screen(&self, socket: &Socket, visitor: &Visitor) -> Result<Vec<u8>> {
-        let read_start = async || receive(socket, rpc::LENGTH_BYTES).await.map_err(socket_error);
-        if let Some(why) = &visitor.refusal {
-            within(REFUSAL_LIMIT, async { tell(socket, &read_start().await?, why).await }).await;
-            return Err(why.clone());
+    pub async fn screen(
+        &self,
+        peer: &mut PeerSocket,
+        visitor: &Visitor,
+        venue: Venue<'_>,
+    ) -> Result<Vec<u8>> {
+        let read_start =
+            async |peer: &mut PeerSocket| peer.receive(rpc::LENGTH_BYTES).await.map_err(socket_error);
+        match &visitor.standing {
+            Err(why) => {
+                within(REFUSAL_LIMIT, async {
+                    let start = read_start(peer).await?;
+                    tell(peer, &start, why).await
+                })
+                .await;
+                return Err(why.clone());
+            }
+            // Every real caller waits for its answer, so this was a check that the port is open.
+            Ok(Standing::Gone(why)) => return Err(why.clone()),
+            Ok(Standing::Admitted | Standing::OwnUser) => {}
         }
-        let start = read_start().await?;
-        let why = match (&self.directory.settings.key, start == wire::proof::MAGIC) {
+        let start = read_start(peer).await?;
+        let why = match (&self.directory.keyring, has_key(&start)) {
             (None, false) => return Ok(start),
             (None, true) => error!(
                 Denied,
                 "the caller has WEIR_KEY_FILE set, and the called engine has no key; give both the same one"
             ),
             (Some(_), false) => needs_key(),
-            (Some(key), true) => match proof::verify(socket, key, |to| self.is_here(socket, to)).await {
-                Ok(()) => return read_start().await,
+            (Some(_), true) if start == refusal::MAGIC => error!(
+                Denied,
+                "the caller runs a release of Weir that has no TLS; engines with WEIR_KEY_FILE must be upgraded together"
+            ),
+            (Some(keyring), true) => match tls::accept(peer, &start, keyring, venue).await {
+                Ok(true) => return read_start(peer).await,
+                Ok(false) => error!(
+                    Denied,
+                    "the caller's key is not the called engine's; give both the same WEIR_KEY_FILE"
+                ),
                 Err(why) if why.kind() == ErrorKind::Denied => why,
                 Err(why) => return Err(why),
             },
         };
         self.report(visitor.origin, &why);
-        within(REFUSAL_LIMIT, tell(socket, &start, &why)).await;
+        within(REFUSAL_LIMIT, tell(peer, &start, &why)).await;
         Err(why)
-    }
-
-    /// Whether a caller that dialled `to` meant this engine.
-    async fn is_here(&self, socket: &Socket, to: String) -> bool {
-        match socket.own_address() {
-            Ok(None) => to == self.same_host,
-            Ok(Some(address)) if to == proof::spell(address) => true,
-            // Behind address translation. On the caller's host, a loopback address is somebody else.
-            _ => {
-                let advertised = self.directory.resolve(&self.address).await.unwrap_or_default();
-                advertised.into_iter().any(|address| {
-                    let host = address.ip().to_canonical();
-                    !host.is_loopback() && !host.is_unspecified() && to == proof::spell(address)
-                })
-            }
-        }
     }
 }
 
+/// Of a caller that began with `start`.
+fn has_key(start: &[u8]) -> bool {
+    is_client_hello(start) || start == refusal::MAGIC
+}
+
 /// Refuses in the protocol that the caller began with `start`.
-async fn tell(socket: &Socket, start: &[u8], why: &Error) -> Result<()> {
+async fn tell(peer: &mut PeerSocket, start: &[u8], why: &Error) -> Result<()> {
     let refusal = Refusal { reason: why.to_string(), passing: why.kind() == ErrorKind::Limit };
-    let answer = if start == wire::proof::MAGIC {
-        Step::Refusal(refusal).encode()
+    let answer = if has_key(start) {
+        refusal.encode()
     } else if start != wire::stream::MAGIC {
-        let kind = receive(socket, 1).await.map_err(socket_error)?;
+        let kind = peer.receive(1).await.map_err(socket_error)?;
         rpc::encode_refusal(rpc::decode_kind(&kind)?.0, &refusal)
     } else if refusal.passing {
         // The stream's refusal is final, and a hang-up is tried again.
@@ -167,18 +185,12 @@ async fn tell(socket: &Socket, start: &[u8], why: &Error) -> Result<()> {
     } else {
         encode_greeting(&Answer::Refusal { reason: refusal.reason })
     };
-    send_all(socket, &answer).await.map_err(socket_error)?;
-    sys::finish_sending(socket.as_raw_fd());
-    // Closing with the request unread would reset the connection, and the answer could be lost.
-    receive_until_closed(socket).await;
-    Ok(())
-}
-
-async fn receive_until_closed(socket: &Socket) {
-    // As much as a request has by default, so that a fast sender cannot keep the control thread here.
+    peer.send(&answer).await.map_err(socket_error)?;
+    sys::finish_sending(peer.socket.as_raw_fd());
+    // Closing with the request unread would reset the connection, and the answer could be lost. This is as much as a
+    // request has by default, so that a fast sender cannot keep the control thread here.
     for _ in 0..256 {
-        if receive(socket, 4096).await.is_err() {
-            return;
-        }
+        peer.receive(4096).await.map_err(socket_error)?;
     }
+    Ok(())
 }

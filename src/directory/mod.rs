@@ -3,18 +3,22 @@
 //! With `P2PHANDSHAKE` a peer's name is its address. With a metadata store the name is any text, and
 //! the store has the address.
 
+pub mod admission;
 pub mod blocking;
 mod conversation;
+pub mod crypto;
 pub mod gate;
 pub mod owner;
-mod proof;
+mod peer_socket;
+pub mod tls;
+
 pub mod publisher;
 pub mod registry;
 pub mod server;
 pub mod shares;
 pub mod store;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -29,16 +33,21 @@ use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
 use crate::wire::metadata::SegmentMetadata;
 use crate::wire::rpc::Kind;
+use admission::Admission;
 use blocking::Blocking;
 use conversation::converse;
 pub use conversation::{read_greeting, socket_error};
+pub use peer_socket::PeerSocket;
 use registry::{Record, Registry};
+use tls::{Keyring, Venue};
 
 /// How long a peer that is already known waits for the store, before its last record is tried.
 const STORE_GRACE: Duration = Duration::from_millis(300);
 
 pub struct Directory {
     settings: Settings,
+    pub admission: Admission,
+    keyring: Option<Keyring>,
     pub registry: Option<Arc<Registry>>,
     /// Apart, so that a silent store holds up no host name.
     resolving: Blocking,
@@ -73,6 +82,8 @@ impl Directory {
             has_store.then(|| Registry::open(metadata, &settings.store).map(Arc::new)).transpose()?;
         Ok(Self {
             settings: settings.clone(),
+            admission: Admission::new(settings.allow.clone()),
+            keyring: settings.key.clone().map(|file| Keyring::new(file, settings.key_overlap)),
             registry,
             resolving: Blocking::default(),
             fetching: Blocking::default(),
@@ -157,18 +168,14 @@ impl Directory {
             .iter()
             .find(|address| address.is_ipv6() == self.settings.store.ipv6)
             .unwrap_or(&addresses[0]);
-        self.check_allowed(address)?;
+        // Opening it counts as dialling it, though the store has made that needless.
+        self.admission.note_dialled(address.ip());
         Ok(Found { name: name.to_owned(), address, metadata, asked_at: record.asked_at, remembered: false })
     }
 
     async fn ask_host(&self, name: &str, host: &Name, caller: &SegmentMetadata) -> Result<Found> {
         let mut failure: Option<Error> = None;
-        let mut addresses = self.resolve(host).await?;
-        // So that the failure of one that was tried is the one reported.
-        if addresses.iter().any(|address| self.allows(address.ip())) {
-            addresses.retain(|address| self.allows(address.ip()));
-        }
-        for address in addresses {
+        for address in self.resolve(host).await? {
             match self.ask(name, address, caller).await {
                 // An address that refuses says less than one that did something else.
                 Err(why) => {
@@ -192,29 +199,18 @@ impl Directory {
         Ok(Found { name: name.to_owned(), address, metadata, asked_at, remembered: false })
     }
 
-    pub fn allows(&self, address: IpAddr) -> bool {
-        self.settings.allow.as_ref().is_none_or(|ranges| ranges.contains(address))
+    /// A connection to a peer, whose host is admitted from now on. The caller bounds the wait.
+    pub async fn connect(&self, address: SocketAddr) -> Result<PeerSocket> {
+        let mut peer = self.dial(address).await?.into();
+        self.prove_key(&mut peer, Venue::Tcp).await?;
+        self.admission.note_dialled(address.ip());
+        Ok(peer)
     }
 
-    /// `WEIR_ALLOW` holds for those that this engine dials too, because a queue pair serves both its ends.
-    pub fn check_allowed(&self, address: SocketAddr) -> Result<()> {
-        let address = address.ip().to_canonical();
-        let outside =
-            || error!(Denied, "its address {address} is not in this engine's WEIR_ALLOW; add it there");
-        self.allows(address).then_some(()).ok_or_else(outside)
-    }
-
-    /// A connection to a peer that this engine may talk to. The caller bounds the wait.
-    pub async fn connect(&self, address: SocketAddr) -> Result<Socket> {
-        self.check_allowed(address)?;
-        let socket = self.dial(address).await?;
-        self.prove_key(&socket, &proof::spell(address)).await.map(|()| socket)
-    }
-
-    /// If there is a key, both sides prove it. `to` is what was dialled.
-    pub async fn prove_key(&self, socket: &Socket, to: &str) -> Result<()> {
-        let Some(key) = &self.settings.key else { return Ok(()) };
-        proof::prove(socket, key, to).await
+    /// If there is a key, both sides prove it, and what follows over TCP is encrypted.
+    pub async fn prove_key(&self, peer: &mut PeerSocket, venue: Venue<'_>) -> Result<()> {
+        let Some(keyring) = &self.keyring else { return Ok(()) };
+        tls::connect(peer, keyring, venue).await
     }
 
     async fn dial(&self, address: SocketAddr) -> Result<Socket> {
@@ -236,7 +232,7 @@ impl Directory {
         kind: Kind,
         request: &(impl Serialize + Sync),
     ) -> Result<T> {
-        self.in_time(async { converse(&self.connect(address).await?, kind, request).await }).await
+        self.in_time(async { converse(&mut self.connect(address).await?, kind, request).await }).await
     }
 
     /// Gives a conversation with a peer `MC_TRANSFER_TIMEOUT` to end.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Directory;
 use super::conversation::converse;
 use super::registry::{Registry, address_of};
+use super::tls::Venue;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::runtime::{Runtime, within};
 use crate::wire::metadata::{Extension, SegmentMetadata};
@@ -87,7 +88,7 @@ impl Claim {
         match record.map(|record| serde_json::from_slice::<RpcMeta>(record).ok()) {
             None => Ok(Owner::Nobody),
             Some(Some(meta)) if self.is_this(&meta) => Ok(Owner::This),
-            // This engine has the port now, and its own WEIR_ALLOW may keep it from asking there.
+            // This engine has the port now.
             Some(Some(meta)) if own.is_some_and(|own| address_of(own) == address_of(&meta)) => {
                 Ok(Owner::Dead(Some(meta)))
             }
@@ -119,9 +120,9 @@ async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Iden
         addresses => addresses.map_err(unknown)?,
     };
     for address in addresses {
-        let socket = match directory.dial(address).await {
+        let mut peer = match directory.dial(address).await {
             Err(why) if matches!(why.kind(), ErrorKind::Unreachable | ErrorKind::Timeout) => continue,
-            socket => socket.map_err(unknown)?,
+            socket => socket.map_err(unknown)?.into(),
         };
         let question = SegmentMetadata {
             protocol: "tcp".into(),
@@ -131,9 +132,9 @@ async fn lives(directory: Arc<Directory>, meta: RpcMeta, name: String, own: Iden
         let ask = async {
             // Stock has no key, and neither the question nor the answer gives access to anything.
             if meta.weir.is_some() {
-                directory.prove_key(&socket, &super::proof::spell(address)).await?;
+                directory.prove_key(&mut peer, Venue::Tcp).await?;
             }
-            converse::<Option<SegmentMetadata>>(&socket, Kind::Metadata, &question).await
+            converse::<Option<SegmentMetadata>>(&mut peer, Kind::Metadata, &question).await
         };
         // The port may have gone to another engine since. With a store, stock answers `null`.
         match within(ANSWER_LIMIT, ask).await {

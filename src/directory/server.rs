@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use super::gate::{Gate, Visitor};
 use super::shares::{Origin, Resource};
-use super::socket_error;
+use super::tls::Venue;
+use super::{PeerSocket, socket_error};
 use crate::base::error::{Result, error};
 use crate::base::name::Name;
-use crate::base::runtime::{Runtime, receive, send_all, sleep, when_ready, within};
+use crate::base::runtime::{Runtime, sleep, when_ready, within};
 use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
 use crate::wire::handshake::Handshake;
@@ -29,7 +30,7 @@ pub trait Handlers: Send + Sync + 'static {
     /// False if there is no room for it.
     fn notice(&self, origin: Origin, notice: Notice) -> bool;
     /// Takes a connection whose first eight bytes, already read, were the stream's magic.
-    fn stream(&self, socket: Socket, visitor: Visitor) -> impl Future<Output = Result<()>> + Send;
+    fn stream(&self, peer: PeerSocket, visitor: Visitor) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// Binds the first free port of `wanted`, else of the configured range from `place` on.
@@ -123,25 +124,35 @@ pub fn serve(
     accept_all(runtime, listener, gate.clone(), move |socket, visitor| {
         let (gate, handlers) = (gate.clone(), handlers.clone());
         async move {
-            let prefix = gate.screen(&socket, &visitor).await?;
+            let mut peer = PeerSocket::from(socket);
+            let prefix = gate.screen(&mut peer, &visitor, Venue::Tcp).await?;
             if prefix == stream::MAGIC {
-                return handlers.stream(socket, visitor).await;
+                return handlers.stream(peer, visitor).await;
             }
             let length = rpc::decode_length(&prefix, request_max_bytes)?;
             let _room = gate.take(Resource::RequestBytes, visitor.origin.into(), length)?;
-            let request = receive(&socket, length).await.map_err(socket_error)?;
-            let sent = send_all(&socket, &answer(visitor.origin, &request, &*handlers).await?).await;
+            let request = peer.receive(length).await.map_err(socket_error)?;
+            let sent = peer.send(&answer(&gate, &visitor, &request, &*handlers).await?).await;
             drop(visitor);
             sent.map_err(socket_error)
         }
     });
 }
 
-async fn answer(origin: Origin, request: &[u8], handlers: &impl Handlers) -> Result<Arc<Vec<u8>>> {
-    let (kind, json) = rpc::decode_kind(request)?;
+async fn answer(
+    gate: &Gate,
+    visitor: &Visitor,
+    request: &[u8],
+    handlers: &impl Handlers,
+) -> Result<Arc<Vec<u8>>> {
+    let ((kind, json), origin) = (rpc::decode_kind(request)?, visitor.origin);
     Ok(Arc::new(match kind {
         Kind::Handshake => rpc::encode(kind, &handlers.handshake(origin, rpc::decode_json(json)?).await),
-        Kind::Metadata => return Ok(handlers.describe(&rpc::decode_json(json).unwrap_or_default())),
+        Kind::Metadata => {
+            let caller = rpc::decode_json(json).unwrap_or_default();
+            gate.meet(visitor, &caller);
+            return Ok(handlers.describe(&caller));
+        }
         Kind::Notify => {
             let Notify { name, notify_msg } = rpc::decode_json(json)?;
             let taken = handlers.notice(origin, Notice { name: name.into(), text: notify_msg.into() });

@@ -42,8 +42,8 @@ fn no_shm(context: &Context, found: &Found, failure: Option<Error>) -> String {
             "the peer is on this host, but in another network namespace".into()
         }
         (Some(why), ..) => format!("shared memory failed: {why}"),
-        (_, None, _) => "this engine shares no memory (WEIR_SAME_HOST, WEIR_ALLOW)".into(),
-        (_, _, None) => "the peer shares no memory (its WEIR_SAME_HOST, WEIR_ALLOW)".into(),
+        (_, None, _) => "this engine shares no memory (WEIR_SAME_HOST)".into(),
+        (_, _, None) => "the peer shares no memory (its WEIR_SAME_HOST)".into(),
         _ => "the peer is on another host".into(),
     }
 }

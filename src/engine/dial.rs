@@ -139,7 +139,7 @@ async fn way_to_stock(context: &Context, found: &Found) -> Result<Way> {
         address = if hosts.iter().any(|host| host.ip() == address.ip()) { address } else { hosts[0] };
     }
     address.set_port(*tcp_data_port);
-    context.directory.check_allowed(address)?;
+    context.directory.admission.note_dialled(address.ip());
     let dialect = match *tcp_proto_version {
         2.. if !context.settings.stock_v1 => Dialect::V2,
         2.. => Dialect::V1,

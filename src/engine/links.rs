@@ -96,8 +96,8 @@ impl Links {
     /// Keeps the threads that move TCP's bytes on the NUMA node of the NIC that has this address, if one has.
     pub fn keep_near(&self, host: &str) {
         let (sysfs, Ok(host)) = (Sysfs::default(), host.parse::<IpAddr>()) else { return };
-        let interface = sys::interface_addresses(|_| true).into_iter().find(|(_, address)| *address == host);
-        let Some(node) = interface.and_then(|(name, _)| sysfs.node_of_interface(&name)) else { return };
+        let interface = sys::interface_addresses().into_iter().find(|own| own.net.addr() == host);
+        let Some(node) = interface.and_then(|own| sysfs.node_of_interface(&own.interface)) else { return };
         let cpus = sysfs.cpus_of(node);
         self.initiators.keep_on(&cpus);
         self.targets.keep_on(&cpus);

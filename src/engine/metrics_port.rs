@@ -13,11 +13,12 @@ use std::time::Duration;
 use super::context::{Context, cannot_start};
 use super::metrics::report;
 use crate::base::counters::Counter;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::promise::Promise;
 use crate::base::runtime::{Runtime, send_all, sleep, unless, when_ready, within};
 use crate::base::settings::Settings;
 use crate::base::sys::{self, Socket};
+use crate::directory::admission::Standing;
 use crate::directory::server::listen;
 
 /// One more takes another's place, so that clients that linger cannot keep a scraper out.
@@ -77,47 +78,56 @@ impl MetricsPort {
 }
 
 async fn accept_clients(context: Arc<Context>, listener: Socket, runtime: Runtime) {
-    let (mut clients, mut has_refused) = (Vec::new(), false);
+    let (mut clients, mut strangers, mut has_refused) = (Vec::new(), Vec::new(), false);
     loop {
         let Ok(socket) = when_ready(&listener, || listener.accept()).await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        match socket.peer_address().ok().flatten().map(|address| address.ip().to_canonical()) {
-            Some(address) if context.directory.allows(address) => {
-                make_room(&mut clients);
-                let answering = Arc::<AtomicBool>::default();
-                let (context, dismissal) = (context.clone(), Promise::default());
-                clients.push(Client {
-                    address,
-                    is_being_answered: answering.clone(),
-                    dismissal: dismissal.clone(),
-                });
-                runtime.spawn(unless(dismissal, async move {
-                    within(CLIENT_LIMIT, answer_client(&context, socket, &answering)).await;
-                }));
-            }
-            Some(address) => {
+        if let Ok(Some(address)) = socket.peer_address() {
+            let (address, standing) =
+                (address.ip().to_canonical(), context.directory.admission.judge(&socket));
+            if let Err(why) = &standing {
                 context.counters.add(Counter::AccessRefusals, 1);
                 if !std::mem::replace(&mut has_refused, true) {
-                    log::warn!(
-                        "refused metrics to {address}: it is not in WEIR_ALLOW (logged once; see access.refusals)"
-                    );
+                    log::warn!("refused metrics (logged once; see access.refusals): {why}");
                 }
             }
-            None => {}
+            let (answering, dismissal) = (Arc::<AtomicBool>::default(), Promise::default());
+            // Apart, so that strangers cannot take a scraper's place.
+            let clients = if standing.is_ok() { &mut clients } else { &mut strangers };
+            make_room(clients);
+            clients.push(Client {
+                address,
+                is_being_answered: answering.clone(),
+                dismissal: dismissal.clone(),
+            });
+            let refusal = match standing {
+                Ok(Standing::Admitted | Standing::OwnUser) => None,
+                Ok(Standing::Gone(why)) | Err(why) => Some(why),
+            };
+            let context = context.clone();
+            runtime.spawn(unless(dismissal, async move {
+                within(CLIENT_LIMIT, answer_client(&context, socket, refusal, &answering)).await;
+            }));
         }
         // Each client gets its turn before the next is let in.
         sleep(Duration::from_micros(100)).await;
     }
 }
 
-async fn answer_client(context: &Context, socket: Socket, answering: &AtomicBool) -> io::Result<()> {
+async fn answer_client(
+    context: &Context,
+    socket: Socket,
+    refusal: Option<Error>,
+    answering: &AtomicBool,
+) -> io::Result<()> {
     const PLAIN: &str = "text/plain; charset=utf-8";
     let request = read_request(&socket).await?;
     let request =
         request.as_ref().map(|[method, target]| (&**method, target.split('?').next().unwrap_or_default()));
-    let (status, kind, body) = match request {
+    let refusal = refusal.map(|why| ("403 Forbidden", PLAIN, format!("{why}\n")));
+    let (status, kind, body) = refusal.unwrap_or_else(|| match request {
         Err(httparse::Error::TooManyHeaders) => (
             "431 Request Header Fields Too Large",
             PLAIN,
@@ -130,7 +140,7 @@ async fn answer_client(context: &Context, socket: Socket, answering: &AtomicBool
         Ok(("GET" | "HEAD", "/metrics.json")) => ("200 OK", "application/json", report(context).to_json()),
         Ok(("GET" | "HEAD", _)) => ("404 Not Found", PLAIN, "Ask for /metrics or /metrics.json.\n".into()),
         _ => ("405 Method Not Allowed", PLAIN, "Use GET.\n".into()),
-    };
+    });
     let head = format!(
         "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n\
          X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n",

@@ -29,6 +29,7 @@ mod publication;
 mod registrar;
 mod report;
 mod server;
+mod subnets;
 mod transports;
 
 use std::sync::{Arc, Mutex, OnceLock};
@@ -111,16 +112,15 @@ impl Engine {
             };
         let own =
             Arc::new(Own::new(if claim.is_some() { name.to_owned() } else { address.to_string() }, identity));
-        // A process on this host may call from any of the host's addresses.
-        let is_host_allowed = || sys::host_addresses(|_| true).into_iter().any(|own| directory.allows(own));
-        let shares_memory = settings.same_host && (settings.allow.is_none() || is_host_allowed());
-        let same_host = shares_memory.then(|| crate::link::shm::listen(own.identity)).and_then(|listener| {
-            listener
-                .inspect_err(|why| {
-                    log::warn!("peers on this host will use TCP: cannot listen for them: {why}")
-                })
-                .ok()
-        });
+        subnets::admit_advertised(&directory, &runtime, &address);
+        let same_host =
+            settings.same_host.then(|| crate::link::shm::listen(own.identity)).and_then(|listener| {
+                listener
+                    .inspect_err(|why| {
+                        log::warn!("peers on this host will use TCP: cannot listen for them: {why}")
+                    })
+                    .ok()
+            });
 
         let (counters, regions) = (Counters::default(), Arc::<RegionTable>::default());
         let inbox = Arc::new(Inbox::new(counters.clone()));

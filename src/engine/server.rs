@@ -9,16 +9,16 @@ use super::dial::find;
 use crate::base::error::{ErrorKind, Result, error};
 use crate::base::sync::lock;
 use crate::base::sys::Socket;
+use crate::directory::PeerSocket;
 use crate::directory::gate::{Gate, Visitor};
 use crate::directory::server::{self, Handlers};
 use crate::directory::shares::{Origin, Resource, Sender};
-use crate::link::shm;
 use crate::link::stream::greeting::{self, Caller};
 use crate::link::stream::target::Inbox;
 use crate::wire::Notice;
 use crate::wire::handshake::{Handshake, split_nic_path};
 use crate::wire::metadata::SegmentMetadata;
-use crate::wire::proof::Refusal;
+use crate::wire::refusal::Refusal;
 use crate::wire::rpc::{self, Kind};
 
 struct Server {
@@ -34,13 +34,8 @@ struct Reply {
 }
 
 pub fn serve(context: &Arc<Context>, port: Socket, data: Socket, same_host: Option<Socket>) {
-    let Context { directory, address, own, counters, runtime, settings, .. } = &**context;
-    let gate = Arc::new(Gate::new(
-        directory.clone(),
-        address.clone(),
-        shm::socket_name(own.identity),
-        counters.clone(),
-    ));
+    let Context { directory, counters, runtime, settings, .. } = &**context;
+    let gate = Arc::new(Gate::new(directory.clone(), counters.clone()));
     let server = Arc::new(Server { context: context.clone(), gate: gate.clone(), replies: Mutex::default() });
     server::serve(runtime, port, gate.clone(), settings.rpc_max_bytes, server.clone());
     let for_stock = server.clone();
@@ -50,7 +45,14 @@ pub fn serve(context: &Arc<Context>, port: Socket, data: Socket, same_host: Opti
     if let Some(listener) = same_host {
         server::accept_all(runtime, listener, gate, move |socket, visitor| {
             let server = server.clone();
-            async move { server.accept(greeting::greet_shm(socket, visitor, &server.gate).await?).await }
+            async move {
+                server
+                    .accept(
+                        greeting::greet_shm(socket, visitor, &server.gate, server.context.own.identity)
+                            .await?,
+                    )
+                    .await
+            }
         });
     }
 }
@@ -147,7 +149,7 @@ impl Handlers for Server {
         result
     }
 
-    async fn stream(&self, socket: Socket, visitor: Visitor) -> Result<()> {
-        self.accept(greeting::greet_tcp(socket, visitor, &self.gate, self.context.rdma()).await?).await
+    async fn stream(&self, peer: PeerSocket, visitor: Visitor) -> Result<()> {
+        self.accept(greeting::greet_tcp(peer, visitor, &self.gate, self.context.rdma()).await?).await
     }
 }

@@ -7,6 +7,7 @@ use super::context::Context;
 use super::peers::Peers;
 use super::publication::Publication;
 use super::registrar::Registrar;
+use super::subnets;
 use crate::base::error::{ErrorKind, Result};
 use crate::base::settings::Settings;
 use crate::link::rdma::discover::{Discovered, custom_topology, discover};
@@ -50,7 +51,7 @@ impl Transports {
 
     /// `topology` chooses the NICs; one that names none takes them all. A second call changes nothing.
     pub fn install_rdma(&self, topology: Topology) -> Result<()> {
-        if self.context.rdma().is_some() {
+        if self.context.rdma().is_some() || self.stays_on_tls() {
             return Ok(());
         }
         self.install_nics(discover(topology, &self.context.settings.rdma)?).map(|()| self.republish())
@@ -64,6 +65,8 @@ impl Transports {
     fn install_best_of(&self, nics: impl FnOnce() -> Result<Topology>) -> Result<()> {
         if self.context.settings.force_tcp {
             self.context.notes.rdma_obstacle.get_or_init(|| "MC_FORCE_TCP is set".into());
+            return Ok(());
+        } else if self.stays_on_tls() {
             return Ok(());
         }
         if let Err(why) = nics().and_then(|nics| self.install_rdma(nics)) {
@@ -93,6 +96,15 @@ impl Transports {
         })
     }
 
+    /// With `WEIR_ENCRYPT=all` TCP takes the place of RDMA, so that no NIC is ever given a key to user memory.
+    fn stays_on_tls(&self) -> bool {
+        if self.context.settings.encrypts_all {
+            self.context.notes.rdma_obstacle.get_or_init(|| "WEIR_ENCRYPT is all".into());
+            self.install_tcp();
+        }
+        self.context.settings.encrypts_all
+    }
+
     /// Starts the RDMA link on NICs that are already open.
     pub fn install_nics(&self, nics: Discovered) -> Result<()> {
         let Context { own, settings, staging, counters, runtime, directory, .. } = &*self.context;
@@ -102,6 +114,7 @@ impl Transports {
             staging: staging.clone(),
             counters: counters.clone(),
         };
+        nics.nics.iter().for_each(|nic| subnets::admit_nic(directory, nic.info()));
         if self.registrar.add_rdma(|| Rdma::start(nics, &for_rails, runtime, directory))? {
             // Peers that were opened earlier choose their link again at their next use.
             self.peers.all().iter().for_each(|peer| peer.drive(Router::hang_up_if_idle));

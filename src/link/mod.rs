@@ -2,7 +2,7 @@
 //!
 //! Each link is a [`machine::StateMachine`] that a [`worker::Worker`] drives, and each sends through a
 //! `flow::Flow`. A peer's router gives it [`machine::Command`]s, and hears its [`path::PathEvent`]s.
-//! `tcp` and `shm` are pipes. Weir's `stream` runs over both, and `mooncake_tcp` over the first.
+//! `tcp`, `tls` and `shm` are pipes. Weir's `stream` runs over all three, and `mooncake_tcp` over the first.
 
 mod admit;
 mod attendance;
@@ -24,5 +24,6 @@ mod seal;
 pub mod shm;
 pub mod stream;
 pub mod tcp;
+pub mod tls;
 mod wake_ups;
 pub mod worker;

@@ -32,7 +32,7 @@ impl Pipe for SimulatedPipe {
         lock(&self.fabric).now
     }
 
-    fn send_greeting(&self, bytes: &[u8]) -> io::Result<usize> {
+    fn send_greeting(&mut self, bytes: &[u8]) -> io::Result<usize> {
         lock(&self.fabric).network.wires[self.end].greeting = bytes.into();
         Ok(bytes.len())
     }

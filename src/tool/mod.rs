@@ -6,6 +6,7 @@ mod engine;
 mod environment;
 mod failure;
 mod headroom;
+mod keygen;
 mod link;
 mod list;
 mod memory;
@@ -55,6 +56,9 @@ enum Command {
     /// Be the other end of `bench --peer` and `ping`
     #[command(long_about = bench::serve::ABOUT, after_help = bench::serve::AFTER_HELP)]
     Serve(bench::serve::Options),
+    /// Make a secret for WEIR_KEY_FILE
+    #[command(long_about = keygen::ABOUT, after_help = keygen::AFTER_HELP)]
+    Keygen(keygen::Options),
     /// The other end of `bench`, which starts it
     #[command(hide = true)]
     BenchPeer,
@@ -82,6 +86,7 @@ pub unsafe fn main(program: &[OsString], arguments: impl IntoIterator<Item = OsS
                 environment::log_by_default("warning");
                 bench::serve::run(&options, format)
             }
+            Command::Keygen(options) => keygen::run(&options, format),
             Command::BenchPeer => bench::lend_to_parent(),
         }
     };

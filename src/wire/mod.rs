@@ -3,10 +3,10 @@
 pub mod handshake;
 pub mod metadata;
 pub mod mooncake_tcp;
-pub mod proof;
 #[cfg(test)]
 mod properties;
 pub mod record;
+pub mod refusal;
 pub mod rpc;
 pub mod stream;
 pub mod topology;

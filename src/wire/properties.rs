@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 
 use super::handshake::{Handshake, nic_path, split_nic_path};
 use super::metadata::{Buffer, Device, SegmentMetadata, decode_gid, encode_gid};
-use super::proof::{Bytes, Refusal, Step, Transcript};
 use super::record::{Keys, RpcMeta};
+use super::refusal::Refusal;
 use super::stream::{Answer, Entry, Header, Hello, Marks, RingOffer, Verdict};
 use super::topology::{Choice, Topology};
 use super::*;
@@ -209,24 +209,9 @@ proptest! {
     }
 
     #[test]
-    fn proof_steps(methods in vec(text(), 0..3), words in text(), bytes: [u8; 32], passing: bool, damage in damage()) {
-        for step in [
-            Step::Offer { methods, nonce: Bytes(bytes), to: words.clone() },
-            Step::Challenge { method: words.clone(), nonce: Bytes(bytes) },
-            Step::Proof { proof: Bytes(bytes) },
-            Step::Refusal(Refusal { reason: words, passing }),
-        ] {
-            check_json(greeting_in(&step.encode(), proof::MAGIC), &step, &damage)?;
-        }
-    }
-
-    #[test]
-    fn a_proof_is_over_its_role_both_nonces_and_the_name(callers: [u8; 32], called: [u8; 32], to in text()) {
-        let (callers, called, longer) = (Bytes(callers), Bytes(called), format!("{to}x"));
-        let variants = [(callers, called, &to), (called, called, &to), (callers, callers, &to), (callers, called, &longer)];
-        let transcripts = variants.map(|(callers, called, to)| Transcript { callers, called, to });
-        let texts = transcripts.iter().flat_map(|transcript| [transcript.of_caller(), transcript.of_called()]);
-        prop_assert_eq!(texts.collect::<std::collections::BTreeSet<_>>().len(), 8);
+    fn refusals(reason in text(), passing: bool, damage in damage()) {
+        let refusal = Refusal { reason, passing };
+        check_json(greeting_in(&refusal.encode(), refusal::MAGIC), &refusal, &damage)?;
     }
 
     #[test]

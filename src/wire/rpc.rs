@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::proof::Refusal;
+use super::refusal::Refusal;
 use crate::base::error::{Result, error};
 
 pub const LENGTH_BYTES: usize = 8;

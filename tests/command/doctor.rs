@@ -45,6 +45,19 @@ fn every_bad_setting_is_found_in_one_run_with_its_fix() {
 }
 
 #[test]
+fn it_says_whom_the_settings_admit() {
+    for (allow, words, level) in [
+        (None, "admit only user ", "note"),
+        (Some("private"), "every user at 10.0.0.0/8; 172.16.0.0/12", "note"),
+        (Some("10.1.2.3 subnet"), "10.1.2.3; the subnets of", "note"),
+        (Some("all"), "every user at 0.0.0.0/0", "warn"),
+    ] {
+        let output = weir("doctor --json").envs(allow.map(|allow| ("WEIR_ALLOW", allow))).output().unwrap();
+        assert_eq!(finding(&serde_json::from_slice(&output.stdout).unwrap(), words).0, level);
+    }
+}
+
+#[test]
 fn with_shared_memory_off_the_trial_takes_tcp() {
     let output = weir("doctor --json").env("WEIR_SAME_HOST", "off").output().unwrap();
     assert_eq!(finding(&serde_json::from_slice(&output.stdout).unwrap(), "1 MiB over TCP").0, "ok");

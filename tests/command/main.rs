@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod keygen;
 mod peers;
 
 use std::process::{Command, Output, Stdio};

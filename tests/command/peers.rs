@@ -109,9 +109,10 @@ fn ping_says_which_link_and_why() {
 
 #[test]
 fn a_peer_that_refuses_is_absent_or_is_frozen_gives_5() {
-    let closed = Server::weir(&[("WEIR_ALLOW", "127.0.0.9")]);
+    // Any text of 16 bytes or more is a key.
+    let closed = Server::weir(&[("WEIR_KEY_FILE", concat!(env!("CARGO_MANIFEST_DIR"), "/rustfmt.toml"))]);
     for command in ["ping", "bench --tokens 1 --peer"] {
-        assert!(run(5, &mut weir(&format!("{command} {}", closed.name()))).1.contains("WEIR_ALLOW"));
+        assert!(run(5, &mut weir(&format!("{command} {}", closed.name()))).1.contains("WEIR_KEY_FILE"));
     }
     signal(closed.process.id() as i32, libc::SIGSTOP);
     let status = format!("/proc/{}/status", closed.process.id());

@@ -1,18 +1,16 @@
-//! Each way into an engine that has a key, a list of addresses or a peer at its limit, tried byte by byte.
+//! Each way into an engine that has a key or a peer at its limit, tried byte by byte.
 
-use std::io::{Read, Write, copy};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use hmac::{Hmac, KeyInit, Mac};
 use serde_json::{Value, json};
 use weir::internal::base::error::ErrorKind;
 use weir::internal::wire::{Notice, Op};
 
-use super::node::{KEY, Node, TIMEOUT, eventually, key_file, pattern};
-use super::port::{connect, frame, greet, rest, rpc};
+use super::node::{Node, TIMEOUT, eventually, key_file, pattern};
+use super::port::{connect, greet, rest, rpc};
 use super::tcp;
 
 fn keyed(memory: Vec<u8>) -> Node {
@@ -30,11 +28,6 @@ fn receive(socket: &mut impl Read) -> Value {
     let mut json = vec![0; u32::from_le_bytes(prefix[8..].try_into().unwrap()) as usize];
     socket.read_exact(&mut json).unwrap();
     serde_json::from_slice(&json).unwrap()
-}
-
-fn step(socket: &mut TcpStream, message: &Value) -> Value {
-    send(socket, b"WEIRAUTH", message);
-    receive(socket)
 }
 
 fn hello(identity: u32, channel: u32) -> Value {
@@ -79,87 +72,6 @@ fn without_the_key_every_way_in_is_shut() {
     send(&mut socket, b"WEIRSTRM", &hello(1, 1));
     socket.write_all(&[0]).unwrap();
     assert!(receive(&mut socket)["reason"].as_str().unwrap().contains("WEIR_KEY_FILE"));
-}
-
-#[test]
-fn outside_the_ranges_every_way_in_is_shut() {
-    // An address that is kept for documentation, so no host has it.
-    let mut node = Node::new(&[("WEIR_ALLOW", "2001:db8::1")], vec![7; 8]);
-    assert_every_port_refuses(&mut node, "WEIR_ALLOW");
-    assert!(same_host_socket(&node).is_err());
-}
-
-/// Made from the manual's words, and not from the engine's code.
-fn proof(role: &str, offer: &Value, challenge: &Value) -> Value {
-    let nonce = |message: &Value| BASE64_STANDARD.decode(message["nonce"].as_str().unwrap()).unwrap();
-    let mac = Hmac::<sha2::Sha256>::new_from_slice(KEY.as_bytes()).unwrap().chain_update(role);
-    let mac = mac.chain_update(nonce(offer)).chain_update(nonce(challenge));
-    let mac = mac.chain_update(offer["to"].as_str().unwrap()).finalize().into_bytes();
-    json!({"step": "proof", "proof": BASE64_STANDARD.encode(mac)})
-}
-
-#[test]
-fn a_proof_holds_once_and_in_one_role() {
-    let node = keyed(vec![0]);
-    let nonce = BASE64_STANDARD.encode([1; 32]);
-    let offer = json!({"step": "offer", "methods": ["later", "hmac-sha256"], "nonce": nonce, "to": node.engine.name()});
-    let mut socket = connect(&node);
-    let challenge = step(&mut socket, &offer);
-    let good = proof("weir caller 1", &offer, &challenge);
-    assert_eq!(step(&mut socket, &good), proof("weir called 1", &offer, &challenge));
-    socket.write_all(&frame(3, "{}")).unwrap();
-    assert_eq!(rest(socket), frame(3, r#"{"status":"success"}"#));
-
-    for is_replay in [true, false] {
-        let mut socket = connect(&node);
-        let reflected = proof("weir called 1", &offer, &step(&mut socket, &offer));
-        assert_eq!(step(&mut socket, if is_replay { &good } else { &reflected })["step"], "refusal");
-        let _ = socket.write_all(&frame(3, "{}"));
-        let _ = socket.shutdown(Shutdown::Write);
-        assert_eq!(rest(socket), b"");
-    }
-}
-
-#[test]
-fn a_listener_that_echoes_the_proof_is_told_nothing() {
-    let (node, listener) = (keyed(vec![0]), TcpListener::bind("127.0.0.1:0").unwrap());
-    let name = listener.local_addr().unwrap().to_string();
-    let echo = std::thread::spawn(move || {
-        let mut socket = listener.accept().unwrap().0;
-        let nonce = receive(&mut socket)["nonce"].take();
-        let theirs =
-            step(&mut socket, &json!({"step": "challenge", "method": "hmac-sha256", "nonce": nonce}));
-        send(&mut socket, b"WEIRAUTH", &theirs);
-        let _ = socket.shutdown(Shutdown::Write);
-        rest(socket)
-    });
-    assert!(node.engine.peers.probe(&name).unwrap_err().message().contains("does not hold the key"));
-    assert_eq!(echo.join().unwrap(), b"");
-}
-
-#[test]
-fn a_proof_cannot_be_passed_on_to_another_engine() {
-    let (caller, other, relay) = (keyed(vec![0]), keyed(vec![0]), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (name, far) = (relay.local_addr().unwrap().to_string(), connect(&other));
-    std::thread::spawn(move || {
-        let near = relay.accept().unwrap().0;
-        std::thread::scope(|scope| {
-            scope.spawn(|| copy(&mut &near, &mut &far));
-            let _ = copy(&mut &far, &mut &near);
-        });
-    });
-    let why = caller.engine.peers.probe(&name).unwrap_err();
-    assert!(why.kind() == ErrorKind::Denied && why.message().contains("passed the connection on"), "{why}");
-}
-
-#[test]
-fn a_proof_for_a_loopback_address_holds_only_at_that_address() {
-    let node = Node::new(&[("WEIR_KEY_FILE", key_file()), ("WEIR_BIND", "::1")], vec![0]);
-    let (advertised, nonce) = (node.engine.name(), BASE64_STANDARD.encode([1; 32]));
-    let offer = json!({"step": "offer", "methods": ["hmac-sha256"], "nonce": nonce, "to": advertised});
-    let mut socket = TcpStream::connect(advertised.replace("127.0.0.1", "[::1]")).unwrap();
-    let challenge = step(&mut socket, &offer);
-    assert_eq!(step(&mut socket, &proof("weir caller 1", &offer, &challenge))["step"], "refusal");
 }
 
 #[test]

@@ -193,15 +193,9 @@ fn clients_that_linger_make_way_for_a_scraper() {
 }
 
 #[test]
-fn the_metrics_port_is_opt_in_and_keeps_to_weir_bind_and_weir_allow() {
+fn the_metrics_port_is_opt_in_and_keeps_to_weir_bind() {
     const REQUEST: &str = "GET /metrics.json HTTP/1.0\r\n\r\n";
     assert_eq!(shm(vec![0]).engine.metrics().metrics_port, None);
-    let closed = Node::new(&[PORTS, ("WEIR_ALLOW", "127.0.0.2")], vec![0]);
-    assert_eq!(
-        (ask("127.0.0.1", port_of(&closed), REQUEST), closed.counter("access.refusals")),
-        (String::new(), 1)
-    );
-
     let ports = ("WEIR_METRICS_PORT", "27000-27999");
     let bound = Node::new(&[ports, ("WEIR_BIND", "127.0.0.3")], vec![0]);
     let port = port_of(&bound);

@@ -1,11 +1,12 @@
 //! Sockets: never blocking, never raising SIGPIPE, and closed on exec.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::mem::zeroed;
-use std::net::{IpAddr, Shutdown, SocketAddr, SocketAddrV6};
+use std::net::{Shutdown, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
+use nix::sys::socket::{getsockopt, sockopt};
 use socket2::{Domain, SockAddr, SockRef, TcpKeepalive, Type};
 
 use super::errno::{check, uninterrupted};
@@ -17,6 +18,11 @@ pub const VECTORS_MAX: usize = 1024;
 
 pub fn vector(address: *const u8, length: usize) -> libc::iovec {
     libc::iovec { iov_base: address.cast_mut().cast(), iov_len: length }
+}
+
+pub fn vectors_of<'a>(slices: &'a [IoSlice<'_>]) -> &'a [libc::iovec] {
+    // SAFETY: the standard library promises that an `IoSlice` is laid out as an `iovec`.
+    unsafe { std::slice::from_raw_parts(slices.as_ptr().cast(), slices.len()) }
 }
 
 /// Room for one fd's control message, aligned as `cmsghdr` needs.
@@ -167,41 +173,6 @@ pub fn unacknowledged_bytes(socket: RawFd) -> io::Result<libc::c_int> {
     check(unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut bytes) }).map(|_| bytes)
 }
 
-/// The first address, of one family, on a running interface that is not loopback. Not a link-local one.
-pub fn first_lan_address(ipv6: bool) -> Option<IpAddr> {
-    let is_wanted = |address: &IpAddr| match address {
-        IpAddr::V4(_) => !ipv6,
-        IpAddr::V6(address) => ipv6 && !address.is_unicast_link_local(),
-    };
-    host_addresses(|flags| flags & (libc::IFF_RUNNING | libc::IFF_LOOPBACK) == libc::IFF_RUNNING)
-        .into_iter()
-        .find(is_wanted)
-}
-
-/// Those of the interfaces whose flags are `chosen`.
-pub fn host_addresses(chosen: impl Fn(libc::c_int) -> bool) -> Vec<IpAddr> {
-    interface_addresses(chosen).into_iter().map(|(_, address)| address).collect()
-}
-
-/// The same, each with its interface's name.
-pub fn interface_addresses(chosen: impl Fn(libc::c_int) -> bool) -> Vec<(String, IpAddr)> {
-    let mut list = std::ptr::null_mut();
-    // SAFETY: the list is the C library's until it is freed, and each address is null or as long as its family needs.
-    unsafe {
-        if opening(|| libc::getifaddrs(&mut list)) != 0 {
-            return Vec::new();
-        }
-        let entries = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref());
-        let entries = entries.filter(|entry| chosen(entry.ifa_flags as libc::c_int));
-        let name =
-            |entry: &libc::ifaddrs| std::ffi::CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned();
-        let found =
-            entries.filter_map(|entry| Some((name(entry), internet_address(entry.ifa_addr)?.ip()))).collect();
-        libc::freeifaddrs(list);
-        found
-    }
-}
-
 /// `None` for any other family.
 ///
 /// # Safety
@@ -316,9 +287,36 @@ impl Socket {
         self.0.peer_addr().map(without_zone)
     }
 
+    /// Of the process that made a connection to a Unix socket.
+    pub fn peer_user(&self) -> io::Result<u32> {
+        Ok(getsockopt(self, sockopt::PeerCredentials)?.uid())
+    }
+
     pub fn accept(&self) -> io::Result<Self> {
         let accept = || Ok(self.0.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0);
         open_unshared(accept).map(|fd| Self(fd.into()))
+    }
+}
+
+/// The end of the stream is an error.
+impl io::Read for &Socket {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        receive(self.as_raw_fd(), bytes)
+    }
+}
+
+impl io::Write for &Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        send(self.as_raw_fd(), bytes, None)
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        // SAFETY: a slice is readable.
+        unsafe { send_vectored(self.as_raw_fd(), vectors_of(slices), None) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use sha2::{Digest, Sha256};
+use ring::digest::{SHA256, digest};
 
 use super::Store;
 use super::limits::CALL_TIME_MAX;
@@ -28,7 +28,7 @@ pub fn delete_if(
     companion: &str,
     lock_time: Duration,
 ) -> Result<()> {
-    let digest = BASE64_URL_SAFE_NO_PAD.encode(&Sha256::digest(value)[..12]);
+    let digest = BASE64_URL_SAFE_NO_PAD.encode(&digest(&SHA256, value).as_ref()[..12]);
     let lock = |number| format!("{key}/lock-{digest}-{number}");
     let is_unchanged = || store.get(key).map(|now| now.as_deref() == Some(value));
     // The server in mooncake_master lets a value be created again if it is the same.

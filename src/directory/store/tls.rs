@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
+use crate::directory::crypto;
+
 /// Trusts `SSL_CERT_FILE` and `SSL_CERT_DIR` if either is set, and else the system's roots.
 pub fn config() -> Result<TlsConfig, String> {
     let found = rustls_native_certs::load_native_certs();
@@ -15,12 +17,9 @@ pub fn config() -> Result<TlsConfig, String> {
         ));
     }
     let roots = found.certs.iter().map(|root| Certificate::from_der(root).to_owned());
-    // The successor, aws-lc, is 69 MB of C. What ring lacks is post-quantum key exchange.
-    #[allow(deprecated)]
-    let provider = rustls::crypto::ring::default_provider();
     Ok(TlsConfig::builder()
         .root_certs(RootCerts::Specific(Arc::new(roots.collect())))
-        .unversioned_rustls_crypto_provider(Arc::new(provider))
+        .unversioned_rustls_crypto_provider(Arc::new(crypto::provider()))
         .build())
 }
 

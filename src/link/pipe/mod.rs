@@ -65,7 +65,7 @@ pub trait Pipe: Send {
     }
 
     /// Sends the answer to a hello, ahead of all frames. Gives how many bytes were taken.
-    fn send_greeting(&self, bytes: &[u8]) -> io::Result<usize> {
+    fn send_greeting(&mut self, bytes: &[u8]) -> io::Result<usize> {
         sys::send(self.fd(), bytes, None)
     }
 

@@ -41,6 +41,17 @@ impl Sysfs {
         site(&self.0.join("class/infiniband").join(name).join("device"))
     }
 
+    /// The network interfaces of an RDMA device.
+    pub fn interfaces_of(&self, nic: &str) -> Vec<String> {
+        let entries = std::fs::read_dir(self.0.join("class/infiniband").join(nic).join("device/net"));
+        entries
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect()
+    }
+
     /// Of the NICs under a network interface, such as a bond or a VLAN, if they are all on one.
     pub fn node_of_interface(&self, name: &str) -> Option<u32> {
         // An alias is spelt `eth0:1`.

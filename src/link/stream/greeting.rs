@@ -7,16 +7,17 @@ use std::time::{Duration, Instant};
 
 use crate::base::error::{Error, Result, error};
 use crate::base::name::NAME_MAX_BYTES;
-use crate::base::runtime::{receive, send_all, when_ready};
+use crate::base::runtime::when_ready;
 use crate::base::sys::{self, Socket};
 use crate::directory::gate::{Gate, Visitor};
 use crate::directory::shares::{Resource, Sender};
-use crate::directory::{Directory, read_greeting, socket_error};
+use crate::directory::tls::Venue;
+use crate::directory::{Directory, PeerSocket, read_greeting, socket_error};
 use crate::link::pipe::Pipe;
 use crate::link::rdma::Rdma;
 use crate::link::rdma::pipe::{RdmaPipe, Rings};
 use crate::link::shm::{self, ShmPipe};
-use crate::link::tcp::TcpPipe;
+use crate::link::tls::pipe_over;
 use crate::wire::Identity;
 use crate::wire::stream::{Answer, Hello, MAGIC, RingOffer, VERSION, encode_greeting};
 
@@ -65,11 +66,11 @@ fn check_magic(start: &[u8]) -> Result<()> {
 }
 
 async fn read_answer(
-    socket: Socket,
-    pipe: impl FnOnce(Socket, Option<RingOffer>) -> Result<Box<dyn Pipe>>,
+    mut peer: PeerSocket,
+    pipe: impl FnOnce(PeerSocket, Option<RingOffer>) -> Result<Box<dyn Pipe>>,
 ) -> Result<Welcomed> {
-    check_magic(&receive(&socket, MAGIC.len()).await.map_err(socket_error)?)?;
-    Welcomed::by(read_greeting(&socket).await?, |ring| pipe(socket, ring))
+    check_magic(&peer.receive(MAGIC.len()).await.map_err(socket_error)?)?;
+    Welcomed::by(read_greeting(&mut peer).await?, |ring| pipe(peer, ring))
 }
 
 /// `rings` are those that the hello offers.
@@ -79,11 +80,11 @@ pub async fn dial_tcp(
     hello: &Hello,
     rings: Option<Rings>,
 ) -> Result<Welcomed> {
-    let socket = directory.connect(address).await?;
-    send_all(&socket, &encode_greeting(hello)).await.map_err(socket_error)?;
-    read_answer(socket, |socket, far| {
-        let tcp = TcpPipe::new(socket).map_err(socket_error)?;
-        let Some(far) = far else { return Ok(Box::new(tcp)) };
+    let mut peer = directory.connect(address).await?;
+    peer.send(&encode_greeting(hello)).await.map_err(socket_error)?;
+    read_answer(peer, |peer, far| {
+        let tcp = pipe_over(peer).map_err(socket_error)?;
+        let Some(far) = far else { return Ok(tcp) };
         let mut rings = rings.ok_or_else(|| error!(Protocol, "it took up a ring that was not offered"))?;
         rings.connect(&far)?;
         Ok(Box::new(RdmaPipe::new(rings, tcp)))
@@ -92,20 +93,25 @@ pub async fn dial_tcp(
 }
 
 pub async fn dial_shm(directory: &Directory, target: Identity, hello: &Hello) -> Result<Welcomed> {
-    let socket = shm::connect(target).map_err(socket_error)?;
-    directory.prove_key(&socket, &shm::socket_name(target)).await?;
+    let mut peer = shm::connect(target).map_err(socket_error)?.into();
+    directory.prove_key(&mut peer, Venue::SameHost(&shm::socket_name(target))).await?;
     let memory = shm::create_memory().map_err(socket_error)?;
-    send_all(&socket, &encode_greeting(hello)).await.map_err(socket_error)?;
-    let pass = || sys::send(socket.as_raw_fd(), &[0], Some(memory.as_raw_fd()));
-    when_ready(&socket, pass).await.map_err(socket_error)?;
-    read_answer(socket, |socket, _| Ok(Box::new(ShmPipe::initiator(socket, &memory).map_err(socket_error)?)))
+    peer.send(&encode_greeting(hello)).await.map_err(socket_error)?;
+    let pass = || sys::send(peer.socket.as_raw_fd(), &[0], Some(memory.as_raw_fd()));
+    when_ready(&peer.socket, pass).await.map_err(socket_error)?;
+    read_answer(peer, |peer, _| Ok(Box::new(ShmPipe::initiator(peer.socket, &memory).map_err(socket_error)?)))
         .await
 }
 
 /// The port's server has already screened the visitor, and read the magic.
-pub async fn greet_tcp(socket: Socket, visitor: Visitor, gate: &Gate, rdma: Option<&Rdma>) -> Result<Caller> {
-    let mut hello: Hello = read_greeting(&socket).await?;
-    let tcp = TcpPipe::new(socket).map_err(socket_error)?;
+pub async fn greet_tcp(
+    mut peer: PeerSocket,
+    visitor: Visitor,
+    gate: &Gate,
+    rdma: Option<&Rdma>,
+) -> Result<Caller> {
+    let mut hello: Hello = read_greeting(&mut peer).await?;
+    let tcp = pipe_over(peer).map_err(socket_error)?;
     let sender = Sender { origin: visitor.origin, identity: Some(hello.identity) };
     let unusable =
         |why: &Error| log::warn!("{}", why.context(format_args!("{} gets TCP, not RDMA", hello.name)));
@@ -114,25 +120,26 @@ pub async fn greet_tcp(socket: Socket, visitor: Visitor, gate: &Gate, rdma: Opti
         Some((rdma.take_up_ring(&far).inspect_err(unusable).ok()?, share))
     });
     let Some(((rings, ours), share)) = taken_up else { return Caller::new(tcp, hello, visitor, gate) };
-    let mut caller = Caller::new(RdmaPipe::new(rings, tcp), hello, visitor, gate)?;
+    let mut caller = Caller::new(Box::new(RdmaPipe::new(rings, tcp)), hello, visitor, gate)?;
     caller.kept.push(Box::new(share));
     Ok(Caller { ring: Some(ours), ..caller })
 }
 
-pub async fn greet_shm(socket: Socket, visitor: Visitor, gate: &Gate) -> Result<Caller> {
-    check_magic(&gate.screen(&socket, &visitor).await?)?;
-    let hello = read_greeting(&socket).await?;
+/// `own` is this engine.
+pub async fn greet_shm(socket: Socket, visitor: Visitor, gate: &Gate, own: Identity) -> Result<Caller> {
+    let mut peer = PeerSocket::from(socket);
+    check_magic(&gate.screen(&mut peer, &visitor, Venue::SameHost(&shm::socket_name(own))).await?)?;
+    let (hello, socket) = (read_greeting(&mut peer).await?, peer.socket);
     let passed =
         when_ready(&socket, || sys::receive_passed(socket.as_raw_fd())).await.map_err(socket_error)?;
     let memory = passed.ok_or_else(|| error!(Protocol, "it passed no shared memory"))?;
-    Caller::new(ShmPipe::target(socket, &memory).map_err(socket_error)?, hello, visitor, gate)
+    Caller::new(Box::new(ShmPipe::target(socket, &memory).map_err(socket_error)?), hello, visitor, gate)
 }
 
 impl Caller {
-    fn new(pipe: impl Pipe + 'static, hello: Hello, visitor: Visitor, gate: &Gate) -> Result<Self> {
+    fn new(pipe: Box<dyn Pipe>, hello: Hello, visitor: Visitor, gate: &Gate) -> Result<Self> {
         let sender = Sender { origin: visitor.origin, identity: Some(hello.identity) };
-        let mut caller =
-            Self { pipe: Box::new(pipe), hello, ring: None, sender, kept: vec![Box::new(visitor)] };
+        let mut caller = Self { pipe, hello, ring: None, sender, kept: vec![Box::new(visitor)] };
         match gate.take(Resource::Streams, sender, 1) {
             Ok(share) => caller.kept.push(Box::new(share)),
             Err(why) => return caller.refuse(why.message()),
@@ -148,13 +155,13 @@ impl Caller {
     }
 
     /// An answer is far smaller than a new socket's buffer, so it never has to wait.
-    pub fn answer(&self, answer: &Answer) -> Result<()> {
+    pub fn answer(&mut self, answer: &Answer) -> Result<()> {
         let bytes = encode_greeting(answer);
         let sent = self.pipe.send_greeting(&bytes).map_err(socket_error)?;
         if sent == bytes.len() { Ok(()) } else { Err(error!(PeerLost, "it did not take its answer")) }
     }
 
-    pub fn refuse<T>(&self, reason: &str) -> Result<T> {
+    pub fn refuse<T>(&mut self, reason: &str) -> Result<T> {
         self.answer(&Answer::Refusal { reason: reason.to_owned() })?;
         Err(error!(Refused, "{reason}"))
     }

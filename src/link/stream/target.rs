@@ -69,7 +69,7 @@ impl Target {
     }
 
     /// Answers the hello and serves the connection.
-    pub fn accept(&mut self, caller: Caller) -> Result<()> {
+    pub fn accept(&mut self, mut caller: Caller) -> Result<()> {
         let hello = &caller.hello;
         let same_channel = |other: &Hello| (other.identity, other.channel) == (hello.identity, hello.channel);
         if self.poller.connections.values().any(|connection| {

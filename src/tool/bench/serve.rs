@@ -26,13 +26,13 @@ pub const ABOUT: &str = "\
 Be the other end of `bench --peer` and `ping`
 
 It uses RDMA if this host has it, and always takes TCP. It serves one bench at a
-time, and keeps no cache between them. Whoever reaches the port can have it
-fill this host's free memory: WEIR_ALLOW and WEIR_KEY_FILE limit who can.";
+time, and keeps no cache between them. Another host needs WEIR_ALLOW here, or
+WEIR_KEY_FILE on both. Whoever is admitted can fill this host's free memory.";
 
 pub const AFTER_HELP: &str = "\
 Examples:
-  weir serve 10.0.0.1                 # then, elsewhere: weir bench --peer 10.0.0.1
-  weir serve 10.0.0.1:15001 --idle-limit 600
+  WEIR_ALLOW=subnet weir serve 10.0.0.1   # elsewhere: weir bench --peer 10.0.0.1
+  WEIR_ALLOW=10.0.0.2 weir serve 10.0.0.1:15001 --idle-limit 600
 
 Exit codes:
   0  the idle limit was reached

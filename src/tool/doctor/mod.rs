@@ -1,5 +1,6 @@
 //! `weir doctor`: what on this host would stop Weir or slow it, and the fix for each.
 
+mod access;
 mod finding;
 mod kernel;
 mod limits;
@@ -56,7 +57,7 @@ pub unsafe fn run(options: &Options, own_python: Option<&OsStr>, format: Format)
     findings.extend(python::check(interpreter, options.python.is_some()));
     let wishes = nics::Wishes::from_environment(&bad_variables);
     // The trials stay on loopback, and choose their own links.
-    let mut dropped = vec!["WEIR_BIND", "WEIR_ALLOW", "WEIR_METRICS_PORT", "MC_FORCE_TCP"];
+    let mut dropped = vec!["WEIR_BIND", "WEIR_ALLOW", "WEIR_ENCRYPT", "WEIR_METRICS_PORT", "MC_FORCE_TCP"];
     dropped.extend(bad_variables.iter().map(String::as_str));
     // SAFETY: the same contract, and checking the settings starts no thread.
     unsafe { environment::prepare(&dropped, &[]) };

@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::net::UdpSocket;
-use std::os::unix::fs::PermissionsExt;
+
 use std::path::Path;
 
 use crate::base::settings::{Settings, adxl_vendor};
 use crate::link::rdma::discover::read_topology;
 
+use super::access;
 use super::finding::{Finding, Level};
 use crate::tool::environment;
 
@@ -67,15 +68,7 @@ pub fn check() -> (Vec<Finding>, Vec<String>) {
     } else if findings.is_empty() {
         findings.push(Finding::ok(SUBJECT, "all at their defaults"));
     }
-    if settings.allow.is_none() && settings.key.is_none() {
-        let found = "whoever reaches an engine can read and write its open memory";
-        findings.push(Finding::new(
-            Level::Note,
-            "access",
-            found,
-            "on a shared network, set WEIR_ALLOW or WEIR_KEY_FILE",
-        ));
-    }
+    findings.extend(access::check(&settings));
     (findings, bad)
 }
 
@@ -158,12 +151,6 @@ fn pitfalls(settings: &Settings) -> Vec<Finding> {
             format!("WEIR_BIND is {address}, which this host does not have"),
             "choose from `ip address`, or unset it",
         );
-    }
-    let key_file = value("WEIR_KEY_FILE").filter(|_| settings.key.is_some());
-    if let Some(path) = key_file
-        .filter(|path| std::fs::metadata(path).is_ok_and(|file| file.permissions().mode() & 0o004 != 0))
-    {
-        add(Level::Warn, format!("every user can read the key in {path}"), "`chmod o-r` the file");
     }
     if let Some(path) =
         adxl_vendor().filter(|path| !Path::new(path).is_absolute() || !Path::new(path).is_file())

@@ -6,11 +6,11 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ureq::Agent;
 use ureq::config::Config;
-use ureq::http::Uri;
+use ureq::http::{Response, StatusCode, Uri};
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{NextTimeout, TcpConnector};
+use ureq::{Agent, Body};
 
 use crate::base::metrics::Report;
 use crate::base::name::Name;
@@ -63,8 +63,9 @@ fn read_report(host: &str, port: u16, answer: io::Result<Vec<u8>>) -> Result<Rep
     let wrong_port = "give the engine's WEIR_METRICS_PORT, not the port in its name";
     let answer = answer.map_err(|why| match why.kind() {
         ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof => {
-            failure!(Unreachable, "{place} hung up; {wrong_port}, and add this host to its WEIR_ALLOW")
+            failure!(Unreachable, "{place} hung up; {wrong_port}")
         }
+        ErrorKind::PermissionDenied => failure!(Unreachable, "{place} refused: {why}"),
         ErrorKind::WouldBlock | ErrorKind::TimedOut => {
             failure!(
                 Unreachable,
@@ -96,17 +97,25 @@ impl Resolver for Addresses {
 
 /// The body of the answer, which is empty if that is not HTTP.
 fn ask(host: &str, port: u16) -> io::Result<Vec<u8>> {
-    let config = Config::builder().proxy(None).max_redirects(0).timeout_global(Some(LIMIT)).build();
+    let config = Config::builder()
+        .proxy(None)
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .timeout_global(Some(LIMIT))
+        .build();
     let addresses = Addresses(sys::resolve(host, port).map_err(io::Error::other)?);
     let agent = Agent::with_parts(config, TcpConnector::default(), addresses);
     let url = format!("http://{}/metrics.json", Name { host: host.into(), port: Some(port) });
-    match agent
-        .get(url)
-        .call()
-        .and_then(|answer| answer.into_body().with_config().limit(ANSWER_MAX_BYTES).read_to_vec())
-    {
+    let read = |answer: Response<Body>| {
+        let is_refusal = answer.status() == StatusCode::FORBIDDEN;
+        answer.into_body().with_config().limit(ANSWER_MAX_BYTES).read_to_vec().map(|body| (is_refusal, body))
+    };
+    match agent.get(url).call().and_then(read) {
+        Ok((true, why)) => {
+            Err(io::Error::new(ErrorKind::PermissionDenied, String::from_utf8_lossy(&why).trim()))
+        }
         Err(ureq::Error::Io(why)) => Err(why),
         Err(ureq::Error::Timeout(_)) => Err(ErrorKind::TimedOut.into()),
-        body => Ok(body.unwrap_or_default()),
+        answer => Ok(answer.unwrap_or_default().1),
     }
 }

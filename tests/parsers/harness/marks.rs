@@ -122,7 +122,7 @@ pub fn run(input: &[u8]) -> bool {
     let (mut peer, socket) = Peer::connect();
     let (mut rings, offer) = Rings::open(&Checker::default(), "far", Arc::default()).unwrap();
     rings.connect(&offer).unwrap();
-    let mut pipe = RdmaPipe::new(rings, TcpPipe::new(socket).unwrap());
+    let mut pipe = RdmaPipe::new(rings, Box::new(TcpPipe::new(socket).unwrap()));
     let (mut poll, mut events) = (Poll::new().unwrap(), Events::with_capacity(1));
     poll.registry().register(&mut SourceFd(&pipe.fd()), Token(0), Interest::READABLE).unwrap();
     let (mut buffer, mut has_received) = (vec![0; 64 << 10], false);

@@ -1,4 +1,4 @@
-//! Everything that finds and admits peers: RPC frames, their JSON, greetings, proofs, a store's records
+//! Everything that finds and admits peers: RPC frames, their JSON, greetings, refusals, a store's records
 //! and Redis's replies. The first byte chooses which.
 
 use std::fmt::Debug;
@@ -12,8 +12,8 @@ use weir::internal::directory::store::resp;
 use weir::internal::link::remote::RemoteMap;
 use weir::internal::wire::handshake::{Handshake, split_nic_path};
 use weir::internal::wire::metadata::{self, Buffer, Device, SegmentMetadata, decode_gid, encode_gid};
-use weir::internal::wire::proof::{Bytes, Refusal, Step};
 use weir::internal::wire::record::RpcMeta;
+use weir::internal::wire::refusal::Refusal;
 use weir::internal::wire::rpc::{self, Kind, LENGTH_BYTES, Notify};
 use weir::internal::wire::stream::{Answer, Hello};
 use weir::internal::wire::topology::Topology;
@@ -27,7 +27,7 @@ const READERS: [fn(&[u8]) -> bool; 9] = [
     frame,
     |json| decode::<Hello>(json).is_some(),
     |json| decode::<Answer>(json).is_some(),
-    |json| decode::<Step>(json).is_some(),
+    |json| decode::<Refusal>(json).is_some(),
     |json| decode::<RpcMeta>(json).is_some_and(|record| name(record.ip_or_host_name.as_bytes())),
     |json| rpc::decode_refusal(json).is_some(),
     |text| Topology::parse_file(text).is_ok(),
@@ -104,7 +104,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ..Handshake::default()
     };
     let refusal = Refusal { reason: "no".into(), passing: true };
-    let seeds: [(u8, Vec<u8>); 13] = [
+    let seeds: [(u8, Vec<u8>); 12] = [
         (0, rpc::encode(Kind::Metadata, &metadata)),
         (0, rpc::encode(Kind::Handshake, &handshake)),
         (0, rpc::encode(Kind::Notify, &Notify { name: "a".into(), notify_msg: "b".into() })),
@@ -114,8 +114,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             br#"{"answer":"welcome","version":1,"identity":"1","epoch":1,"epoch_age_us":5,"horizon":2}"#
                 .into(),
         ),
-        (3, encode_json(&Step::Offer { methods: vec!["m".into()], nonce: Bytes([1; 32]), to: "h:1".into() })),
-        (3, encode_json(&Step::Proof { proof: Bytes([2; 32]) })),
+        (3, encode_json(&refusal)),
         (4, br#"{"ip_or_host_name":"h","rpc_port":1,"weir":{"identity":"1","tcp_data_port":2}}"#.into()),
         (5, rpc::encode_refusal(Kind::Probe, &refusal)[LENGTH_BYTES + 1..].into()),
         (6, matrix.into()),

@@ -5,7 +5,7 @@
 use std::sync::{Arc, LazyLock};
 
 use weir::internal::base::counters::Counters;
-use weir::internal::base::name::Name;
+
 use weir::internal::directory::Directory;
 use weir::internal::directory::gate::Gate;
 use weir::internal::directory::shares::Sender;
@@ -23,7 +23,7 @@ use super::wire::{Peer, SETTINGS, settle};
 
 static GATE: LazyLock<Gate> = LazyLock::new(|| {
     let directory = Arc::new(Directory::new("P2PHANDSHAKE", &SETTINGS).unwrap());
-    Gate::new(directory, Name::parse("127.0.0.1:1").unwrap(), String::new(), Counters::default())
+    Gate::new(directory, Counters::default())
 });
 
 struct Bin;

@@ -16,12 +16,12 @@ use crate::base::error::Error;
 use crate::base::metrics::LinkKind;
 use crate::base::sys::vector;
 use crate::link::pipe::{Needs, Pipe};
-use crate::link::tcp::TcpPipe;
+
 use crate::wire::stream::{INLINE_MAX_BYTES, MARKS_BYTES, Marks, RING_BYTES};
 
 pub struct RdmaPipe {
     rings: Rings,
-    socket: TcpPipe,
+    socket: Box<dyn Pipe>,
     ours: Marks,
     told: Marks,
     theirs: Marks,
@@ -50,7 +50,7 @@ fn may_follow(new: Marks, old: Marks, ours: Marks, fetched: u64) -> bool {
 
 impl RdmaPipe {
     /// `rings` are connected.
-    pub fn new(rings: Rings, socket: TcpPipe) -> Self {
+    pub fn new(rings: Rings, socket: Box<dyn Pipe>) -> Self {
         let (ours, told, theirs, sent_by_ring, received_by_ring, telling, failure) = Default::default();
         let hearing = (vec![0; MARKS_BYTES + INLINE_MAX_BYTES as usize], 0);
         let mut pipe = Self {
@@ -156,6 +156,10 @@ impl Pipe for RdmaPipe {
 
     fn fd(&self) -> RawFd {
         self.socket.fd()
+    }
+
+    fn send_greeting(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.socket.send_greeting(bytes)
     }
 
     fn event_fds(&self) -> Vec<RawFd> {
