@@ -11,6 +11,7 @@ pub mod gate;
 pub mod owner;
 mod peer_socket;
 pub mod tls;
+pub mod tls_session;
 
 pub mod publisher;
 pub mod registry;

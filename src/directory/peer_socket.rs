@@ -1,13 +1,15 @@
 //! A connection between two engines, as the control thread uses it: inside TLS if they have a key.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IoSlice, Write};
+use std::os::fd::AsRawFd;
 
+use super::tls_session::Session;
 use crate::base::runtime::{receive, receive_with, send_all, when_ready};
-use crate::base::sys::Socket;
+use crate::base::sys::{self, Socket};
 
 pub struct PeerSocket {
     pub socket: Socket,
-    pub tls: Option<Box<rustls::Connection>>,
+    pub tls: Option<Box<Session>>,
 }
 
 impl From<Socket> for PeerSocket {
@@ -16,24 +18,15 @@ impl From<Socket> for PeerSocket {
     }
 }
 
-pub(super) fn send_records(tls: &mut rustls::Connection, mut socket: &Socket) -> io::Result<()> {
-    while tls.wants_write() {
-        tls.write_tls(&mut socket)?;
+pub(super) fn send_records(tls: &mut Session, socket: &Socket) -> io::Result<()> {
+    while tls.has_unsent() {
+        tls.send(|records| sys::send(socket.as_raw_fd(), records, None))?;
     }
     Ok(())
 }
 
-/// A failure of TLS itself is `InvalidData`, and the peer is told of it.
-pub(super) fn receive_records(
-    tls: &mut rustls::Connection,
-    mut from: impl Read,
-    socket: &Socket,
-) -> io::Result<()> {
-    tls.read_tls(&mut from)?;
-    tls.process_new_packets().map(drop).map_err(|why| {
-        let _ = send_records(tls, socket);
-        io::Error::new(io::ErrorKind::InvalidData, why)
-    })
+pub(super) fn receive_records(tls: &mut Session, socket: &Socket) -> io::Result<()> {
+    tls.receive(|room| sys::receive(socket.as_raw_fd(), room)).map(drop)
 }
 
 impl PeerSocket {
@@ -41,7 +34,7 @@ impl PeerSocket {
         let Self { socket, tls: Some(tls) } = self else { return send_all(&self.socket, bytes).await };
         let send = || {
             while send_records(tls, socket).map(|()| !bytes.is_empty())? {
-                bytes = &bytes[tls.writer().write(bytes)?..];
+                bytes = &bytes[tls.write(&[IoSlice::new(bytes)])?..];
             }
             Ok(())
         };
@@ -51,14 +44,12 @@ impl PeerSocket {
     /// Exactly `count` bytes.
     pub async fn receive(&mut self, count: usize) -> io::Result<Vec<u8>> {
         let Self { socket, tls: Some(tls) } = self else { return receive(&self.socket, count).await };
-        let socket = &*socket;
-        let read = |room: &mut [u8]| {
-            while tls.wants_read() {
-                receive_records(tls, socket, socket)?;
+        let read = |mut room: &mut [u8]| {
+            let size = room.len();
+            while tls.read(|text| room.write(text).unwrap_or(0)).map(|()| room.len() == size)? {
+                receive_records(tls, socket)?;
             }
-            Some(tls.reader().read(room)?)
-                .filter(|&count| count > 0)
-                .ok_or(io::ErrorKind::UnexpectedEof.into())
+            Ok(size - room.len())
         };
         receive_with(socket, count, read).await
     }

@@ -1,6 +1,6 @@
 //! Sockets: never blocking, never raising SIGPIPE, and closed on exec.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::mem::zeroed;
 use std::net::{Shutdown, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -18,11 +18,6 @@ pub const VECTORS_MAX: usize = 1024;
 
 pub fn vector(address: *const u8, length: usize) -> libc::iovec {
     libc::iovec { iov_base: address.cast_mut().cast(), iov_len: length }
-}
-
-pub fn vectors_of<'a>(slices: &'a [IoSlice<'_>]) -> &'a [libc::iovec] {
-    // SAFETY: the standard library promises that an `IoSlice` is laid out as an `iovec`.
-    unsafe { std::slice::from_raw_parts(slices.as_ptr().cast(), slices.len()) }
 }
 
 /// Room for one fd's control message, aligned as `cmsghdr` needs.
@@ -295,28 +290,6 @@ impl Socket {
     pub fn accept(&self) -> io::Result<Self> {
         let accept = || Ok(self.0.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0);
         open_unshared(accept).map(|fd| Self(fd.into()))
-    }
-}
-
-/// The end of the stream is an error.
-impl io::Read for &Socket {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        receive(self.as_raw_fd(), bytes)
-    }
-}
-
-impl io::Write for &Socket {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        send(self.as_raw_fd(), bytes, None)
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        // SAFETY: a slice is readable.
-        unsafe { send_vectored(self.as_raw_fd(), vectors_of(slices), None) }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 

@@ -1,19 +1,21 @@
 //! Both sides of a handshake, and what each way of failing means.
 
-use std::io;
+use std::io::{self, Write};
 use std::net::Ipv4Addr;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use rustls::server::Acceptor;
-use rustls::{ClientConnection, Connection};
+use rustls::client::UnbufferedClientConnection;
+use rustls::server::{Acceptor, UnbufferedServerConnection};
 
 use super::credentials::{Venue, client_config, name_of, server_config};
 use super::keyring::Keyring;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::runtime::when_ready;
-use crate::base::sys::Socket;
+use crate::base::sys::{self, Socket};
 use crate::directory::conversation::{check_not_http, read_greeting, refused_by_peer, socket_error};
 use crate::directory::peer_socket::{PeerSocket, receive_records, send_records};
+use crate::directory::tls_session::{End, Session};
 use crate::wire::refusal;
 
 /// On the socket for shared memory, the last thing inside TLS. Nothing follows before it, so nothing is read ahead.
@@ -23,14 +25,17 @@ fn cannot_begin(why: rustls::Error) -> Error {
     error!(Internal, "cannot begin TLS: {why}")
 }
 
-async fn finish(tls: &mut Connection, socket: &Socket) -> io::Result<()> {
-    let step = || {
-        while send_records(tls, socket).map(|()| tls.is_handshaking())? {
-            receive_records(tls, socket, socket)?;
+/// Ends with `peer` inside TLS.
+async fn finish(peer: &mut PeerSocket, mut tls: Box<Session>) -> io::Result<()> {
+    let step = || loop {
+        tls.read(|_| 0)?;
+        send_records(&mut tls, &peer.socket)?;
+        if !tls.is_handshaking() {
+            break Ok(());
         }
-        Ok(())
+        receive_records(&mut tls, &peer.socket)?;
     };
-    when_ready(socket, step).await
+    when_ready(&peer.socket, step).await.map(|()| peer.tls = Some(tls))
 }
 
 /// `who` is the other side.
@@ -51,8 +56,11 @@ pub async fn connect(peer: &mut PeerSocket, keyring: &Keyring, venue: Venue<'_>)
     let config = client_config(&keyring.keys().await, venue).map_err(cannot_begin)?;
     // An address, so that no name is sent.
     let nameless = std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED).into();
-    let mut tls = Connection::from(ClientConnection::new(Arc::new(config), nameless).map_err(cannot_begin)?);
-    when_ready(&peer.socket, || send_records(&mut tls, &peer.socket)).await.map_err(socket_error)?;
+    let end = UnbufferedClientConnection::new(Arc::new(config), nameless).map_err(cannot_begin)?;
+    let (mut tls, failed) =
+        (Box::new(Session::new(End::Caller(end), &[])), |failure| failure_of("it", failure));
+    tls.read(|_| 0).map_err(failed)?;
+    when_ready(&peer.socket, || send_records(&mut tls, &peer.socket)).await.map_err(failed)?;
     let start = peer.receive(refusal::MAGIC.len()).await.map_err(socket_error).map_err(|why| match why.kind() {
         ErrorKind::PeerLost => error!(
             PeerLost,
@@ -65,10 +73,8 @@ pub async fn connect(peer: &mut PeerSocket, keyring: &Keyring, venue: Venue<'_>)
     if start == refusal::MAGIC {
         return Err(refused_by_peer(&read_greeting(peer).await?));
     }
-    let failed = |failure| failure_of("it", failure);
-    receive_records(&mut tls, &start[..], &peer.socket).map_err(failed)?;
-    finish(&mut tls, &peer.socket).await.map_err(failed)?;
-    peer.tls = Some(Box::new(tls));
+    tls.receive(|mut room| room.write(&start)).map_err(failed)?;
+    finish(peer, tls).await.map_err(failed)?;
     if let Venue::SameHost(_) = venue {
         peer.receive(ADMITTED.len()).await.map_err(failed)?;
         peer.tls = None;
@@ -76,33 +82,40 @@ pub async fn connect(peer: &mut PeerSocket, keyring: &Keyring, venue: Venue<'_>)
     Ok(())
 }
 
+/// The names of the keys that a caller offers. `received` is all that it has sent, and grows by the rest of its hello.
+async fn read_offer(socket: &Socket, received: &mut Vec<u8>) -> io::Result<Vec<Vec<u8>>> {
+    // It refuses a hello of over 64 KiB.
+    let (mut acceptor, mut shown, mut piece) = (Acceptor::default(), 0, [0; 2048]);
+    let read = || loop {
+        if shown == received.len() {
+            let bytes = sys::receive(socket.as_raw_fd(), &mut piece)?;
+            received.extend_from_slice(&piece[..bytes]);
+        }
+        shown += acceptor.read_tls(&mut &received[shown..])?;
+        if let Some(accepted) = acceptor.accept().map_err(|(why, _)| io::Error::other(why))? {
+            break Ok(accepted.client_hello().alpn().into_iter().flatten().map(<[u8]>::to_vec).collect());
+        }
+    };
+    when_ready(socket, read).await
+}
+
 /// The called side, after the caller's first bytes. Gives false, and has sent nothing, if they have no key in common.
 pub async fn accept(
     peer: &mut PeerSocket,
-    mut start: &[u8],
+    start: &[u8],
     keyring: &Keyring,
     venue: Venue<'_>,
 ) -> Result<bool> {
-    let (mut acceptor, mut socket) = (Acceptor::default(), &peer.socket);
-    let failed = |failure| failure_of("the caller", failure);
-    acceptor.read_tls(&mut start).map_err(failed)?;
-    let read_hello = || loop {
-        match acceptor.accept() {
-            Ok(Some(accepted)) => break Ok(accepted),
-            Ok(None) => _ = acceptor.read_tls(&mut socket)?,
-            Err((why, _)) => break Err(io::Error::other(why)),
-        }
-    };
-    let accepted = when_ready(&peer.socket, read_hello).await.map_err(failed)?;
-    let offered = Vec::from_iter(accepted.client_hello().alpn().into_iter().flatten().map(<[u8]>::to_vec));
+    let (mut received, failed) = (start.to_vec(), |failure| failure_of("the caller", failure));
+    let offered = read_offer(&peer.socket, &mut received).await.map_err(failed)?;
     let Some(key) = keyring.keys().await.into_iter().find(|key| offered.contains(&name_of(key))) else {
         return Ok(false);
     };
-    let config = server_config(&key, venue).map_err(cannot_begin)?;
-    let tls = accepted.into_connection(Arc::new(config)).map_err(|(why, _)| failed(io::Error::other(why)))?;
-    let mut tls = Connection::from(tls);
-    finish(&mut tls, &peer.socket).await.map_err(failed)?;
-    peer.tls = Some(Box::new(tls));
+    let end = server_config(&key, venue)
+        .map(Arc::new)
+        .and_then(UnbufferedServerConnection::new)
+        .map_err(cannot_begin)?;
+    finish(peer, Box::new(Session::new(End::Called(end), &received))).await.map_err(failed)?;
     if let Venue::SameHost(_) = venue {
         peer.send(&ADMITTED).await.map_err(socket_error)?;
         peer.tls = None;
