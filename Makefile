@@ -7,7 +7,7 @@ unexport MAKEFLAGS MFLAGS
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation headers
-.PHONY: test-python wheels test-wheels prepare-tests build-tests test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-rdma soak-cluster soak-scale
+.PHONY: test-python wheels test-wheels prepare-tests build-tests test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-rdma soak-cluster soak-scale
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -40,13 +40,16 @@ build-tests:
 test-rust: setup ## Run the Rust tests
 	cargo test --locked
 
-test-rdma: setup ## Run the verbs tests on Soft-RoCE, in a QEMU guest
+test-rdma: setup ## Run the verbs tests and the C suite on Soft-RoCE, in a QEMU guest
 	cargo test --locked --test soft_roce --config 'target."cfg(unix)".runner="tools/rdma-guest"'
-	tests/guest/run
+	c_tests/run rdma rdma+cuda
 
-test-c: setup ## Run the C suite over TCP, shared memory and RDMA, and a part of it with four lanes
-	c_tests/run
+test-c: setup ## Run the C suite over TCP, TLS and shared memory, and a part of it with four lanes
+	c_tests/run host
 	LANES=4 c_tests/run shm -- '^(deepseek|fence/stops_a_frozen|final/a_run)|batch_canary|old_transfer|restarted'
+
+test-guest: setup ## Check what the QEMU guest says when it hangs
+	tests/guest/run
 
 test-cluster: setup ## Run 64 hosts in network namespaces, under a few seconds of faults
 	c_tests/cluster/run
@@ -98,7 +101,7 @@ soak-sanitizer: ## Run the C suite under AddressSanitizer
 	c_tests/run-sanitized
 
 soak-lanes: ## Run the C suite with four lanes to each peer, as on a host with 32 cores
-	LANES=4 c_tests/run tcp shm tcp+cuda
+	LANES=4 c_tests/run tcp tls shm tcp+cuda
 
 soak-rdma: setup ## Run the C suite on Soft-RoCE with two CPUs and the real clock
 	GUEST_REAL_TIME=1 c_tests/run rdma

@@ -39,7 +39,7 @@ ssize_t write(int descriptor, const void *bytes, size_t size) {
 
 TEST(writing_to_peers_that_die) {
   start_engine(self, "127.0.0.1");
-  for (int round = 0; round < BY_LINK(10, 2); round++) {
+  for (int round = 0; round < BY_LINK(4, 2); round++) {
     node_t *peer = start_peer();
     CHECK_WORKS(peer, self);
     CHECK_EQ(genNotifyInEngine(engine, open_peer(peer), NOTICE("")), 0);

@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import re
+import secrets
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 
 sys.dont_write_bytecode = True
 from compare_chart import draw  # noqa: E402
-from compare_tables import PYTHON, Contestant, Figures, Row, Table, all_tables  # noqa: E402
+from compare_tables import KEY, PYTHON, Contestant, Figures, Row, Table, all_tables  # noqa: E402
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/performance.md"
@@ -33,6 +34,7 @@ def output_of(*command: str | Path) -> str:
 
 def prepare() -> None:
     output_of("cargo", "build", "--quiet", "--release", "--lib", "--target-dir", "target")
+    (ROOT / KEY).write_text(secrets.token_urlsafe())
     for tool in ("kvbench", "delay-line"):
         output_of(*f"cc -O2 -Wall -Wextra -Werror -pthread tools/{tool}.c -o target/{tool} -ldl".split())
     output_of("tools/wheel-env", output_of("tools/build-wheel"), Path(PYTHON).parents[1])

@@ -10,6 +10,7 @@ SHAPES = [(4, 1024), (16, 1024), (128, 256), (1024, 32)]  # KiB a block, blocks 
 TUNED = {"MC_TCP_LANES_PER_PEER": "16", "MC_TCP_SLICE_SIZE": "262144"}
 TUNED_IN_PYTHON = TUNED | {"MC_NUM_TCP_IO_THREADS": "2"}
 PYTHON = "target/python-bench/bin/python"
+KEY = "target/bench.key"
 PEERS = ("Mooncake", "Mooncake tuned", "NIXL")
 
 Figures = dict[str, float]
@@ -101,6 +102,7 @@ def at_least(target: float) -> Callable[[Row, float], bool]:
 
 def all_tables(stock: str) -> dict[str, Table]:
     tcp, same_host = kvbench(WEIR, WEIR_SAME_HOST="off"), kvbench(WEIR, WEIR_SAME_HOST="on")
+    tls, everyone = with_variables(tcp, WEIR_KEY_FILE=KEY), with_variables(tcp, WEIR_ALLOW="all")
     socket, mooncake, tuned = kvbench("socket"), kvbench(stock), kvbench(stock, **TUNED)
     rdma = kvbench(WEIR, "rdma:rxe0", KVBENCH_POOL_MIB="64")
     latency = {"field": "p50_us", "unit": "Median, µs", "decimals": 1}
@@ -121,6 +123,32 @@ def all_tables(stock: str) -> dict[str, Table]:
                 over("Weir", "memcpy", lambda row, ratio: ratio >= (0.85 if row.kib <= 16 else 1)),
                 over("Weir", "NIXL", lambda row, ratio: ratio >= (5 if row.kib <= 16 else 2)),
             ],
+        ),
+        "protection": Table(
+            rows(*SHAPES),
+            {
+                "open to all": everyone,
+                "default": tcp,
+                "TLS": tls,
+                "verified": with_variables(tcp, WEIR_VERIFY="1"),
+                "Mooncake tuned": tuned,
+                "NIXL": nixl("tcp"),
+            },
+            [
+                over("default", "open to all"),
+                over("TLS", "default", at_least(0.6)),
+                Ratio("TLS ÷ better peer", "TLS", PEERS[1:], lambda row, ratio: row.kib > 16 or ratio > 1),
+                over("verified", "default", at_least(0.7)),
+            ],
+        ),
+        "connecting": Table(
+            [Row(4, 1, "read")],
+            {
+                name: with_variables(contestant, KVBENCH_PROBE="1")
+                for name, contestant in {"open to all": everyone, "default": tcp, "TLS": tls}.items()
+            },
+            [],
+            **latency,
         ),
         "tcp-latency": Table(
             rows((4, 1)),

@@ -12,8 +12,8 @@
 
 #define CASE_LIMIT_MS BY_LINK(90000, 180000)
 #define SOAK_LIMIT_MS 900000
-// A NIC or a device always has work under way in mid-transfer, so there one round is enough.
-#define CUT_ROUNDS (on_rdma() || on_device() ? 1 : 2)
+// A NIC, a device or TLS always has work under way in mid-transfer, so there one round is enough.
+#define CUT_ROUNDS (on_rdma() || on_device() || on_tls() ? 1 : 2)
 
 static struct test_case {
   const char *name;

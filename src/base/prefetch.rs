@@ -23,16 +23,26 @@ pub fn lines(start: *const u8, bytes: usize) {
     (0..bytes.min(2 * PAGE_BYTES)).step_by(64).for_each(|offset| line(start.wrapping_add(offset)));
 }
 
+/// Fetches each line of the first `limit` bytes of `ranges`.
+pub fn ranges(ranges: impl IntoIterator<Item = (*const u8, usize)>, limit: usize) {
+    each(64, ranges, limit);
+}
+
 /// Fetches one line for each page's worth of the first `limit` bytes of `ranges`.
 ///
 /// A copy of scattered blocks waits for each page's address translation in turn. These overlap.
-pub fn pages(ranges: impl IntoIterator<Item = (*const u8, usize)>, mut limit: usize) {
+pub fn pages(ranges: impl IntoIterator<Item = (*const u8, usize)>, limit: usize) {
+    each(PAGE_BYTES, ranges, limit);
+}
+
+#[inline(always)]
+fn each(step: usize, ranges: impl IntoIterator<Item = (*const u8, usize)>, mut limit: usize) {
     for (start, bytes) in ranges {
         if limit == 0 {
             return;
         }
         let bytes = bytes.min(limit);
-        (0..bytes).step_by(PAGE_BYTES).for_each(|offset| line(start.wrapping_add(offset)));
+        (0..bytes).step_by(step).for_each(|offset| line(start.wrapping_add(offset)));
         limit -= bytes;
     }
 }

@@ -10,9 +10,13 @@ use rustls::client::UnbufferedClientConnection;
 use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
 
-/// Encrypted, or received, for one system call. It stays in a core's cache between the copy and the cipher.
-pub const STRIDE_BYTES: usize = 256 << 10;
+use crate::base::prefetch;
+
 const RECORD_BYTES: usize = 16 << 10;
+/// Encrypted for one system call. After a longer pause the peer's thread would have gone to sleep.
+pub const STRIDE_BYTES: usize = 7 * RECORD_BYTES;
+/// Received in one system call. It stays in a core's cache until it is decrypted.
+const INCOMING_MAX_BYTES: usize = 256 << 10;
 /// More than a record's header and tag, and a key update in front of it.
 const RECORD_OVERHEAD_BYTES: usize = 128;
 /// All that a connection keeps for what comes in, until it carries bulk.
@@ -164,9 +168,11 @@ impl Session {
     pub fn receive(&mut self, receive: impl FnOnce(&mut [u8]) -> io::Result<usize>) -> io::Result<usize> {
         let Queue { bytes, held } = &self.incoming;
         let size = if held.end == bytes.len() { 4 * bytes.len() } else { bytes.len() };
-        let room = size.clamp(FIRST_ROOM_BYTES, STRIDE_BYTES).saturating_sub(held.len());
+        let room = size.clamp(FIRST_ROOM_BYTES, INCOMING_MAX_BYTES).saturating_sub(held.len());
         if room == 0 {
-            return Err(io::Error::other(format!("it sent a TLS message of over {STRIDE_BYTES} bytes")));
+            return Err(io::Error::other(format!(
+                "it sent a TLS message of over {INCOMING_MAX_BYTES} bytes"
+            )));
         }
         receive(self.incoming.room(room)).inspect(|bytes| self.incoming.held.end += bytes)
     }
@@ -179,28 +185,30 @@ impl Session {
     /// Encrypts up to a stride, and gives how many bytes that was. It keeps no hold on the slices.
     pub fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let (mut gathered, mut taken) = (std::mem::take(&mut self.gathered), 0);
-        for slice in slices {
-            let mut slice = &slice[..slice.len().min(STRIDE_BYTES - taken)];
-            taken += slice.len();
-            if slice.len() >= RECORD_BYTES {
-                self.encrypt(&gathered)?;
-                gathered.clear();
-                self.encrypt(
-                    slice.split_off(..slice.len() - slice.len() % RECORD_BYTES).expect("it is no longer"),
-                )?;
+        let (mut first, mut rest) = (&[][..], slices.iter().map(|slice| &**slice));
+        while taken < STRIDE_BYTES {
+            gathered.clear();
+            // A whole record in one slice is encrypted from there.
+            while first.len() < RECORD_BYTES && gathered.len() < RECORD_BYTES {
+                let (fits, left) = first.split_at(first.len().min(RECORD_BYTES - gathered.len()));
+                gathered.extend_from_slice(fits);
+                first = left;
+                if first.is_empty() {
+                    let Some(next) = rest.next() else { break };
+                    first = next;
+                }
             }
-            if let Some(filling) = slice.split_off(..RECORD_BYTES - gathered.len()) {
-                gathered.extend_from_slice(filling);
-                self.encrypt(&gathered)?;
-                gathered.clear();
-            }
-            gathered.extend_from_slice(slice);
-            if taken == STRIDE_BYTES {
-                break;
-            }
+            let text =
+                if gathered.is_empty() { first.split_off(..RECORD_BYTES) } else { Some(&gathered[..]) };
+            let Some(text) = text else { break };
+            // Memory can bring the next record while the cipher works on this one.
+            prefetch::ranges(
+                [first].into_iter().chain(rest.clone()).map(|slice| (slice.as_ptr(), slice.len())),
+                RECORD_BYTES,
+            );
+            self.encrypt(text)?;
+            taken += text.len();
         }
-        self.encrypt(&gathered)?;
-        gathered.clear();
         self.gathered = gathered;
         Ok(taken)
     }

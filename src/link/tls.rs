@@ -82,6 +82,9 @@ impl Pipe for TlsPipe {
             // SAFETY: the one vector is `room`.
             self.tls.receive(|room| unsafe { self.tcp.receive(&[vector(room.as_mut_ptr(), room.len())]) })?;
         }
+        if self.tls.has_unread() {
+            prefetch::vectors(vectors, STRIDE_BYTES);
+        }
         let (mut vectors, mut filled, mut received) = (vectors, 0, 0);
         let scatter = |text: &[u8]| {
             let mut taken = 0;
@@ -94,6 +97,12 @@ impl Pipe for TlsPipe {
                     (vectors, filled) = (&vectors[1..], 0);
                 }
             }
+            // Memory can bring the place of the next record while the cipher works on that.
+            let left = vectors.iter().enumerate().map(|(place, next)| {
+                let done = if place == 0 { filled } else { 0 };
+                (next.iov_base.cast_const().cast::<u8>().wrapping_add(done), next.iov_len - done)
+            });
+            prefetch::ranges(left, taken);
             received += taken;
             taken
         };

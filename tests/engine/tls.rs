@@ -81,8 +81,13 @@ impl ServerCertVerifier for TrustsAll {
     }
 }
 
-/// Offers the name of `KEY`, which anybody who records a connection learns. Gives what the engine says inside TLS.
-fn probe_with(socket: impl Read + Write, credentials: Arc<CertifiedKey>) -> Vec<u8> {
+/// Offers the name of `KEY`, which anybody who records a connection learns. Gives the start of what the engine says inside TLS.
+fn probe_with(
+    socket: impl Read + Write,
+    credentials: Arc<CertifiedKey>,
+    refreshes_keys: bool,
+    bytes: u64,
+) -> Vec<u8> {
     let mut config = ClientConfig::builder_with_provider(provider().into())
         .with_safe_default_protocol_versions()
         .unwrap()
@@ -92,7 +97,12 @@ fn probe_with(socket: impl Read + Write, credentials: Arc<CertifiedKey>) -> Vec<
     config.alpn_protocols = vec![b"weir/later".into(), name_of(KEY)];
     let tls = ClientConnection::new(config.into(), "weir".try_into().unwrap()).unwrap();
     let (mut stream, mut answer) = (StreamOwned::new(tls, socket), Vec::new());
-    let _ = stream.write_all(&frame(3, "{}")).and_then(|()| stream.read_to_end(&mut answer));
+    // As rustls does by itself after 256 GiB.
+    if refreshes_keys {
+        stream.conn.complete_io(&mut stream.sock).unwrap();
+        stream.conn.refresh_traffic_keys().unwrap();
+    }
+    let _ = stream.write_all(&frame(3, "{}")).and_then(|()| stream.take(bytes).read_to_end(&mut answer));
     answer
 }
 
@@ -103,10 +113,19 @@ fn keyed(path: &str, memory: Vec<u8>) -> Node {
 #[test]
 fn only_a_caller_that_holds_the_callers_private_key_is_answered() {
     let (node, good) = (keyed(key_file(), vec![0]), (KEY, "caller tcp"));
-    assert_eq!(probe_with(connect(&node), credentials(good, good)), frame(3, r#"{"status":"success"}"#));
+    for refreshes_keys in [false, true] {
+        assert_eq!(
+            probe_with(connect(&node), credentials(good, good), refreshes_keys, 100),
+            frame(3, r#"{"status":"success"}"#)
+        );
+    }
     let (stranger, reflected) = ((OTHER_KEY, "caller tcp"), (KEY, "called tcp"));
     for (shown, held) in [(stranger, stranger), (good, stranger), (reflected, reflected)] {
-        assert_eq!(probe_with(connect(&node), credentials(shown, held)), b"", "{shown:?} {held:?}");
+        assert_eq!(
+            probe_with(connect(&node), credentials(shown, held), false, 100),
+            b"",
+            "{shown:?} {held:?}"
+        );
     }
     eventually("three refusals", || node.counter("access.refusals") == 3);
 }
@@ -119,7 +138,7 @@ fn a_handshake_for_tcp_cannot_be_relayed_to_the_socket_for_shared_memory() {
         let socket =
             UnixStream::connect_addr(&SocketAddr::from_abstract_name(format!("weir-{identity}")).unwrap());
         let socket = socket.and_then(|socket| socket.set_read_timeout(Some(TIMEOUT)).map(|()| socket));
-        probe_with(socket.unwrap(), credentials((KEY, purpose), (KEY, purpose)))
+        probe_with(socket.unwrap(), credentials((KEY, purpose), (KEY, purpose)), false, 1)
     };
     let namespace = std::fs::read_link("/proc/self/ns/net").unwrap();
     assert_eq!(probe(&format!("caller weir-{identity} {}", namespace.display())), [1]);
