@@ -37,7 +37,12 @@ impl std::fmt::Debug for Key {
 
 /// The value is not quoted, in case it is the key itself.
 fn unreadable(why: io::Error) -> Error {
-    error!(Invalid, "cannot read WEIR_KEY_FILE: {why}; give it the path of a file that holds the key")
+    match why.raw_os_error() {
+        Some(libc::EMFILE) => error!(Limit, "cannot read WEIR_KEY_FILE: {why}; raise `ulimit -n`"),
+        _ => {
+            error!(Invalid, "cannot read WEIR_KEY_FILE: {why}; give it the path of a file that holds the key")
+        }
+    }
 }
 
 /// Of the file, and of each folder and link on its path.
