@@ -18,6 +18,7 @@ const DIALLED_MAX: usize = 65_536;
 
 pub struct Admission {
     allow: Option<Allow>,
+    has_key: bool,
     /// What the word `subnet` stands for, so far.
     subnets: Mutex<Vec<IpNet>>,
     /// Never an address of this host, which all its users share.
@@ -34,8 +35,8 @@ pub enum Standing {
 }
 
 impl Admission {
-    pub fn new(allow: Option<Allow>) -> Self {
-        Self { allow, subnets: Mutex::default(), dialled: Mutex::default() }
+    pub fn new(allow: Option<Allow>, has_key: bool) -> Self {
+        Self { allow, has_key, subnets: Mutex::default(), dialled: Mutex::default() }
     }
 
     pub fn wants_subnets(&self) -> bool {
@@ -55,7 +56,7 @@ impl Admission {
     pub fn note_dialled(&self, host: IpAddr) {
         let (host, mut dialled) = (host.to_canonical(), lock(&self.dialled));
         if !dialled.contains_key(&host) {
-            if host.is_unspecified() || sys::is_own_address(host) {
+            if host.is_unspecified() || sys::may_be_own_address(host) {
                 return;
             } else if dialled.len() == DIALLED_MAX {
                 let oldest = dialled.iter().min_by_key(|(_, at)| **at).map(|(host, _)| *host);
@@ -79,7 +80,7 @@ impl Admission {
             match socket.peer_address().map_err(unknown)?.zip(socket.own_address().map_err(unknown)?) {
                 Some((from, to)) => {
                     let address = from.ip().to_canonical();
-                    let is_own = || from.ip() == to.ip() || sys::is_own_address(address);
+                    let is_own = || from.ip() == to.ip() || sys::may_be_own_address(address);
                     if self.is_listed(address)
                         || from.ip() != to.ip() && lock(&self.dialled).contains_key(&address)
                     {
@@ -94,10 +95,18 @@ impl Admission {
         let is_host_listed = || sys::interface_addresses().iter().any(|own| self.is_listed(own.net.addr()));
         let every_user = "To admit every user of that host";
         match owner {
-            Some(Owner::User(user)) if user == own_user => Ok(Standing::OwnUser),
+            Some(Owner::User(user)) if user == own_user && !sys::may_be_any_user(user) => {
+                Ok(Standing::OwnUser)
+            }
             Some(Owner::User(_)) if matches!(socket.own_address(), Ok(None)) && is_host_listed() => {
                 Ok(Standing::Admitted)
             }
+            Some(Owner::User(user)) if user == own_user => Err(self.refusal(
+                address,
+                format_args!(
+                    "shows as user {user}, as do all outside the engine's user namespace. {every_user}"
+                ),
+            )),
             Some(Owner::User(user)) => Err(self.refusal(
                 address,
                 format_args!("runs as user {user}, and the called engine as user {own_user}. {every_user}"),
@@ -119,8 +128,12 @@ impl Admission {
 
     /// Ends in the line to export, which shows a stranger nothing of what is allowed.
     fn refusal(&self, address: IpAddr, why: std::fmt::Arguments<'_>) -> Error {
-        let value =
-            if self.allow.is_some() { format!("\"{address},$WEIR_ALLOW\"") } else { address.to_string() };
+        let value = match (&self.allow, self.has_key) {
+            (Some(_), _) => format!("\"{address},$WEIR_ALLOW\""),
+            (None, false) => address.to_string(),
+            // Only the metrics port refuses here, and a list would then bind the holders of the key too.
+            (None, true) => format!("{address},subnet  # and any range that has peers outside the subnet"),
+        };
         error!(
             Denied,
             "the caller at {address} {why}, start the called engine after: export WEIR_ALLOW={value}"
@@ -136,7 +149,7 @@ mod tests {
 
     #[test]
     fn the_table_of_dialled_hosts_keeps_the_newest_and_never_has_this_host() {
-        let admission = Admission::new(None);
+        let admission = Admission::new(None, false);
         for own in ["127.0.0.1", "127.9.9.9", "::1", "::ffff:127.0.0.1", "0.0.0.0"] {
             admission.note_dialled(own.parse().unwrap());
         }

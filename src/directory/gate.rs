@@ -99,8 +99,13 @@ impl Gate {
     /// Takes note of the metadata with which an admitted caller has introduced itself.
     pub fn meet(&self, visitor: &Visitor, caller: &SegmentMetadata) {
         let is_old_stock = caller.protocol == "tcp" && caller.weir.is_none() && caller.tcp_proto_version < 2;
-        if is_old_stock && visitor.standing == Ok(Standing::OwnUser) {
-            self.expects_hasty_writers.store(true, Relaxed);
+        let is_own = visitor.standing == Ok(Standing::OwnUser);
+        if is_old_stock && is_own && !self.expects_hasty_writers.swap(true, Relaxed) {
+            log::warn!(
+                "{:.512} runs Mooncake before 0.3.12, which hangs up before its user can be told, so from now on any user \
+                 of this host who knows an address can write there; upgrade it, or run it on Weir",
+                caller.name
+            );
         }
     }
 

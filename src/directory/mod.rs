@@ -83,7 +83,7 @@ impl Directory {
             has_store.then(|| Registry::open(metadata, &settings.store).map(Arc::new)).transpose()?;
         Ok(Self {
             settings: settings.clone(),
-            admission: Admission::new(settings.allow.clone()),
+            admission: Admission::new(settings.allow.clone(), settings.key.is_some()),
             keyring: settings.key.clone().map(|file| Keyring::new(file, settings.key_overlap)),
             registry,
             resolving: Blocking::default(),

@@ -106,7 +106,8 @@ pub fn accept_all<F>(
                     sleep(Duration::from_millis(100)).await;
                 }
             }
-            // A storm of connections must leave time to serve them.
+            // A storm of connections must leave time to serve them, and looking a stranger up can be slow.
+            tokio::task::yield_now().await;
             if accepted % 64 == 0 {
                 sleep(Duration::from_micros(100)).await;
             }

@@ -37,6 +37,8 @@ pub struct Session {
     /// Small slices, which share a record.
     gathered: Vec<u8>,
     outgoing: Queue,
+    /// rustls must not be called again after it has failed.
+    has_failed: bool,
 }
 
 #[derive(Default)]
@@ -120,7 +122,7 @@ impl Session {
     pub fn new(end: End, received: &[u8]) -> Self {
         let (mut incoming, plain, gathered, outgoing) = <(Queue, _, _, _)>::default();
         incoming.push(received);
-        Self { end, incoming, seen: 0, plain, gathered, outgoing }
+        Self { end, incoming, seen: 0, plain, gathered, outgoing, has_failed: false }
     }
 
     pub fn is_handshaking(&self) -> bool {
@@ -137,12 +139,16 @@ impl Session {
         to_send: &[u8],
         mut take: impl FnMut(&[u8]) -> usize,
     ) -> io::Result<Step> {
+        if std::mem::replace(&mut self.has_failed, true) {
+            return Err(io::ErrorKind::NotConnected.into());
+        }
         let Self { end, incoming, plain, outgoing, .. } = self;
         let (records, take) = (&mut incoming.held()[..bytes], |text: &[u8]| plain.push(&text[take(text)..]));
         let (used, step) = match end {
             End::Caller(end) => follow(end.process_tls_records(records), outgoing, to_send, take),
             End::Called(end) => follow(end.process_tls_records(records), outgoing, to_send, take),
         }?;
+        self.has_failed = false;
         self.incoming.held.start += used;
         self.seen = if matches!(step, Step::Plaintext) { 0 } else { bytes - used };
         Ok(step)

@@ -31,6 +31,9 @@ pub fn pipe_over(PeerSocket { socket, tls }: PeerSocket) -> io::Result<Box<dyn P
 
 /// Such a connection counts as broken, so its work is sent again on a new one.
 fn tampered(why: io::Error) -> io::Error {
+    if why.kind() != io::ErrorKind::Other {
+        return why;
+    }
     let why =
         format!("TLS refused a record ({why}); does a NIC, a switch or a proxy on the way change bytes?");
     log::warn!("closing a connection: {why}");

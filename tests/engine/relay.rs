@@ -17,6 +17,8 @@ pub struct Relay {
     pub pause: Mutex<Duration>,
     /// Steps that wait at the gate.
     pub held: AtomicUsize,
+    /// Flips a bit at the end of the next step.
+    pub flips: AtomicBool,
     is_closed: AtomicBool,
     callers: Mutex<Vec<TcpStream>>,
 }
@@ -48,6 +50,7 @@ impl Relay {
             self.held.fetch_add(1, SeqCst);
             drop(self.gate.lock());
             self.held.fetch_sub(1, SeqCst);
+            step[bytes - 1] ^= u8::from(self.flips.swap(false, SeqCst));
             if to.write_all(&step[..bytes]).is_err() {
                 break;
             }

@@ -257,6 +257,16 @@ fn unregistering_is_a_fence_in_the_middle_of_a_record() {
     assert!(result.is_ok() || result.is_err_and(|why| why.message().contains("regist")));
 }
 
+#[test]
+fn a_request_that_is_changed_on_its_way_is_sent_again() {
+    let (mut reader, target) = (keyed(key_file(), vec![0; 4096]), keyed(key_file(), pattern(1, 4096)));
+    let (relay, name) = Relay::to(target.engine.name());
+    reader.engine.peers.open_segment(&name).unwrap();
+    relay.flips.store(true, std::sync::atomic::Ordering::SeqCst);
+    assert_eq!(reader.transfer(&name, Op::Read, &reader.blocks(&target, 4096)), Ok(()));
+    assert!(reader.memory() == pattern(1, 4096) && reader.counter("slices.replayed") == 1);
+}
+
 struct KeyFile(PathBuf);
 
 impl KeyFile {

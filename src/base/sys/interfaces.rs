@@ -50,8 +50,11 @@ pub fn interface_addresses() -> Vec<InterfaceAddress> {
     }
 }
 
-pub fn is_own_address(address: IpAddr) -> bool {
-    address.is_loopback() || interface_addresses().iter().any(|own| own.net.addr() == address)
+/// True also if the kernel will not list the addresses.
+pub fn may_be_own_address(address: IpAddr) -> bool {
+    let is_among =
+        |own: Vec<InterfaceAddress>| own.is_empty() || own.iter().any(|own| own.net.addr() == address);
+    address.is_loopback() || is_among(interface_addresses())
 }
 
 /// The first address, of one family, on a running interface that is not loopback. Not a link-local one.

@@ -27,13 +27,13 @@ use nix::sys::signal::{SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SigSet, Sigmask
 pub use errno::check;
 use errno::uninterrupted;
 pub use fork::{between_forks, get_or_init};
-pub use interfaces::{InterfaceAddress, first_lan_address, interface_addresses, is_own_address};
+pub use interfaces::{InterfaceAddress, first_lan_address, interface_addresses, may_be_own_address};
 use opening::open_unshared;
 pub use opening::{open, opening};
 pub use per_process::PerProcess;
 pub use resolver::resolve;
 pub use socket::*;
-pub use socket_owner::{Owner, tcp_socket_owner};
+pub use socket_owner::{Owner, may_be_any_user, tcp_socket_owner};
 pub use standard_error::write_to_standard_error;
 pub use waiting::{EventFd, is_ready};
 

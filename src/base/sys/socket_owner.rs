@@ -21,6 +21,12 @@ impl Owner {
     }
 }
 
+/// Inside a user namespace, the kernel shows every user from outside it as `nobody`.
+pub fn may_be_any_user(user: u32) -> bool {
+    let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    user == 65534 && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !maps_all(map))
+}
+
 /// Of the TCP socket in this network namespace that is connected `from` one address `to` another, if there is one.
 pub fn tcp_socket_owner(from: SocketAddr, to: SocketAddr) -> io::Result<Option<Owner>> {
     let [from, to] = [from, to].map(canonical);

@@ -64,8 +64,8 @@ pub async fn connect(peer: &mut PeerSocket, keyring: &Keyring, venue: Venue<'_>)
     let start = peer.receive(refusal::MAGIC.len()).await.map_err(socket_error).map_err(|why| match why.kind() {
         ErrorKind::PeerLost => error!(
             PeerLost,
-            "it hung up when it was asked for TLS ({why}), as stock Mooncake and earlier releases of Weir do; run \
-             this release there with the same key, because engines with WEIR_KEY_FILE must be upgraded together"
+            "it hung up when it was asked for TLS ({why}); if it is stock Mooncake or an earlier release of Weir, run \
+                 this release there with the same key, because engines with WEIR_KEY_FILE must be upgraded together"
         ),
         _ => why,
     })?;
