@@ -4,9 +4,11 @@ import ctypes
 import importlib
 import mmap
 import os
+import socket
 import sys
 import time
 from ctypes import c_char_p, c_int, c_int32, c_long, c_size_t, c_uint64, c_void_p
+from types import ModuleType
 from typing import Literal
 
 Op = Literal["read", "write"]
@@ -45,6 +47,13 @@ class Engine:
         assert address != -1, os.strerror(ctypes.get_errno())
         return address
 
+    def map_passed(self, channel: int, size: int) -> int:
+        """Maps the file that comes next on a Unix socket. Another user could not open it by its path."""
+        with socket.socket(fileno=os.dup(channel)) as receiver:
+            [descriptor] = socket.recv_fds(receiver, 1, 1)[1]
+        with open(descriptor, "rb"):
+            return self.map(f"/proc/self/fd/{descriptor}", size)
+
     def await_notices(self, address: int = 0, size: int = 0) -> tuple[list[Notice], bytes]:
         """Gives the next notices, and what a range held when they came."""
         while not (notices := self.notices()):
@@ -52,10 +61,14 @@ class Engine:
         return notices, ctypes.string_at(address, size)
 
 
+def load_stock(wheel: str) -> ModuleType:
+    sys.path.insert(0, wheel)
+    return importlib.import_module("mooncake.engine")
+
+
 class Stock(Engine):
     def __init__(self, wheel: str, store: str, name: str, nics: str) -> None:
-        sys.path.insert(0, wheel)
-        self.module = importlib.import_module("mooncake.engine")
+        self.module = load_stock(wheel)
         self.engine = self.module.TransferEngine()
         assert self.engine.initialize(name, store, "rdma" if nics else "tcp", nics) == 0, "stock did not start"
         host = name.rpartition(":")[0]

@@ -20,6 +20,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
 from typing import Any, NoReturn
 
 import engines
@@ -168,6 +169,7 @@ class Node(Process):
         self.world, self.release, self.link, self.settings = world, release, link, settings
         self.pipe, theirs = Pipe()
         world.cleanup.enter_context(self.pipe)
+        self.channel = theirs.fileno()
         with theirs:
             super().__init__(world, f"stock {release}" if release else "Weir", settings, partial(serve, make, theirs))
         self.name: str = self.finish()
@@ -192,7 +194,9 @@ class Node(Process):
 
     def unregistered(self, size: int) -> "Buffer":
         buffer = Buffer(self, size)
-        buffer.address = self.call("map", buffer.path, size)
+        self.begin("map_passed", self.channel, size)
+        send_handle(self.pipe, buffer.descriptor, self.pid)
+        buffer.address = self.finish()
         return buffer
 
     def buffer(self, size: int, **how: object) -> "Buffer":
@@ -211,7 +215,7 @@ class Buffer:
 
     def __init__(self, node: Node, size: int) -> None:
         self.node, self.size, self.address = node, size, 0
-        descriptor = os.memfd_create("buffer")
+        self.descriptor = descriptor = os.memfd_create("buffer")
         node.world.cleanup.callback(os.close, descriptor)
         os.ftruncate(descriptor, size)
         self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -317,6 +321,16 @@ class Move:
         until(lambda: weir.counter(counter) >= before + size)
         expect(weir.counter(counter) - before, size, counter)
 
+    def run_over(self, link: str, notice: Notice | None = None) -> None:
+        """As `run`, between two Weir engines."""
+        node, counter = self.local.node, f"{link}.{self.op}_bytes"
+        before = node.counter(counter)
+        expect(node.call("transfer", *self.arguments(), notice), 0, self.what)
+        self.check()
+        expect(node.counter(counter) - before, sum(length for _, _, length in self.pieces), counter)
+        if notice:
+            expect(self.remote.node.call("await_notices")[0], [notice], "the notices")
+
 
 def scattered(count: int, size: int, slot: int) -> list[Piece]:
     """Blocks of `size` bytes, one in each `slot` bytes, in a different order on each side."""
@@ -336,6 +350,12 @@ def every_shape(local: Buffer, remote: Buffer) -> None:
 def both_ways(first: Buffer, second: Buffer) -> None:
     for (local, remote), op in itertools.product([(first, second), (second, first)], OPS):
         Move(op, local, remote).run()
+
+
+def read_and_write(local: Buffer, remote: Buffer, link: str) -> None:
+    """Between two Weir engines."""
+    for op in OPS:
+        Move(op, local, remote).run_over(link, (local.node.title, op))
 
 
 def notices_both_ways(mine: Buffer, theirs: Buffer) -> None:

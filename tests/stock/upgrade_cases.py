@@ -24,18 +24,9 @@ def transports(link: str) -> dict[str, str | None]:
     return {link: ONE_NIC if link == "rdma" else None}
 
 
-def move(op: engines.Op, local: Buffer, remote: Buffer, link: str) -> None:
-    node, transfer = local.node, Move(op, local, remote, scattered(64, 4 * KIB, 4 * KIB))
-    before, notice = node.counter(f"{link}.{op}_bytes"), (node.title, op)
-    expect(node.call("transfer", *transfer.arguments(), notice), 0, transfer.what)
-    transfer.check()
-    expect(node.counter(f"{link}.{op}_bytes") - before, SIZE, f"the bytes over {link}")
-    expect(remote.node.call("await_notices")[0], [notice], "the notices")
-
-
 def exchange(first: Buffer, second: Buffer, link: str) -> None:
     for (local, remote), op in itertools.product([(first, second), (second, first)], OPS):
-        move(op, local, remote, link)
+        Move(op, local, remote, scattered(64, 4 * KIB, 4 * KIB)).run_over(link, (local.node.title, op))
 
 
 def upgrade_one_at_a_time(world: World, link: str, store: str) -> None:
