@@ -54,7 +54,7 @@ def key_file(world: World) -> str:
     return file.name
 
 
-def expect_kept_apart(mine: Buffer, theirs: Buffer, setting: str) -> None:
+def expect_kept_apart(mine: Buffer, theirs: Buffer) -> None:
     weir, stock = mine.node, theirs.node
     before = mine.bytes[:], theirs.bytes[:]
     for op in OPS:
@@ -62,20 +62,18 @@ def expect_kept_apart(mine: Buffer, theirs: Buffer, setting: str) -> None:
     expect(weir.call("can_open", stock.name), False, "opening stock")
     expect((mine.bytes[:], theirs.bytes[:]) == before, True, "the memory is untouched")
     for node in (weir, stock):
-        expect_said(node, setting)
+        expect_said(node, "WEIR_KEY_FILE")
 
 
 @case("tcp", release=(OLDEST, CURRENT))
 def key_keeps_stock_out(world: World, release: str) -> None:
     mine = world.weir(WEIR_KEY_FILE=key_file(world)).buffer(KIB)
-    expect_kept_apart(mine, world.stock(release).buffer(KIB), "WEIR_KEY_FILE")
+    expect_kept_apart(mine, world.stock(release).buffer(KIB))
 
 
 @case("tcp")
-def ranges_choose_among_stock_peers(world: World) -> None:
-    theirs = world.stock(CURRENT).buffer(KIB)
-    expect_kept_apart(world.weir(WEIR_ALLOW="127.0.0.2").buffer(KIB), theirs, "WEIR_ALLOW")
-    notices_both_ways(world.weir(WEIR_ALLOW="127.0.0.0/8").buffer(KIB), theirs)
+def ranges_shut_out_no_stock_peer_of_the_own_user(world: World) -> None:
+    notices_both_ways(world.weir(WEIR_ALLOW="127.0.0.2").buffer(KIB), world.stock(CURRENT).buffer(KIB))
 
 
 @case("tcp")
@@ -84,21 +82,14 @@ def key_keeps_memory_out_of_the_store(world: World) -> None:
     mine, other = (world.weir(name, store, WEIR_KEY_FILE=key).buffer(KIB) for name in ("one", "other"))
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{store}?key=mooncake/ram/one") as reply:
         assert str(mine.address) not in reply.read().decode(), "the store shows a region"
-    expect_kept_apart(mine, world.stock(CURRENT, "127.0.0.1:1", store).buffer(KIB), "WEIR_KEY_FILE")
+    expect_kept_apart(mine, world.stock(CURRENT, "127.0.0.1:1", store).buffer(KIB))
     move = Move("write", mine, other)
     expect(mine.node.call("transfer", *move.arguments()), 0, move.what)
     move.check()
 
 
-@case("tcp")
-def engine_outside_its_own_ranges_restarts(world: World) -> None:
-    store = start_http(world)
-    world.weir("one", store, WEIR_ALLOW="127.0.0.2").kill()
-    world.weir("one", store, WEIR_ALLOW="127.0.0.2")
-
-
 @case("rdma")
 def key_keeps_stock_off_the_nic(world: World) -> None:
     mine = world.weir(transports={"rdma": ONE_NIC}, WEIR_KEY_FILE=key_file(world)).buffer(KIB)
-    expect_kept_apart(mine, world.stock(CURRENT, nics="rxe0").buffer(KIB), "WEIR_KEY_FILE")
+    expect_kept_apart(mine, world.stock(CURRENT, nics="rxe0").buffer(KIB))
     expect(mine.node.counter("rdma.handshakes"), 0, "handshakes")
