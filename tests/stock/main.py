@@ -8,11 +8,13 @@ import sys
 from collections.abc import Iterator
 
 import access_cases  # noqa: F401
+import admission_cases  # noqa: F401
 import descriptor_cases  # noqa: F401
 import device_cases  # noqa: F401
 import rdma_cases  # noqa: F401
 import store_cases  # noqa: F401
 import tcp_cases  # noqa: F401
+import tls_cases  # noqa: F401
 import upgrade_cases  # noqa: F401
 from harness import CASES, Case, World, run_case
 
