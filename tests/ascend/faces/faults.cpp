@@ -1,5 +1,7 @@
 // A fault ends the call in time, with the right status and one line that names it. The next call works.
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <memory>
@@ -252,6 +254,22 @@ CASE(deregister_and_finalize_are_fences, kLocalLinks) {
   rig.node.Finalize();
   CHECK_EQ(rig.node.Initialize(rig.node.name.c_str(), {}), SUCCESS);
   rig.StaysUntouched();
+}
+
+CASE(another_user_is_refused, kOnce) {
+  constexpr uid_t kNobody = 65534;
+  Target target(kDevice, MiB);
+  // This needs root.
+  CHECK_EQ(setuid(kNobody), 0);
+  Buffer local(kPageable, MiB);
+  Node node;
+  node.Register(local);
+  for (TransferOp op : {READ, WRITE}) {
+    CHECK_EQ(node.Move(false, target.name, op, {{local.address, target.address, MiB}}), NOT_CONNECTED);
+    CHECK(LoggedOnce("export WEIR_ALLOW=127.0.0.1"));
+  }
+  CHECK(local.Read() == Pattern(MiB, 1));
+  CHECK(target.Read() == Pattern(MiB, 2));
 }
 
 }  // namespace
