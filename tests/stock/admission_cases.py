@@ -27,6 +27,7 @@ from harness import (
 from hosts import NOBODY, ROOT, Network, Place, hosts, split
 from rdma_cases import start_weir
 from relay import Relay
+from store_cases import start_http
 from ways_in import LENGTH, WITH_METRICS, WRITE, Ways, connect, data_request, describe, exchange
 
 FAMILIES = ("ipv4", "ipv6")
@@ -166,17 +167,42 @@ def admission_refuses_a_writer_that_has_hung_up(world: World) -> None:
     until(lambda: "hung up before its user could be told" in weir.output())
 
 
-@case("tcp")
-def admission_takes_the_writes_of_old_stock_that_has_hung_up(world: World) -> None:
-    [home] = hosts(world, 1)
-    ways, stock = start_target(home), home.stock(OLDEST)
-    move = Move("write", stock.buffer(KIB), ways.target)
-    assert stock.call("can_open", ways.node.name)
-    with ways.node.frozen():
-        expect(stock.call("transfer", *move.arguments()), 0, move.what)
-        home.run(await_forgotten_caller, ways.data_port)
+def expect_hasty_write_lands(home: Place, theirs: Buffer, mine: Buffer) -> None:
+    """Stock reports such a write as done, so it would never learn of a refusal."""
+    weir, move = mine.node, Move("write", theirs, mine)
+    port = describe(home, weir.call("endpoint"))["tcp_data_port"]
+    with weir.frozen():
+        expect(theirs.node.call("transfer", *move.arguments()), 0, move.what)
+        home.run(await_forgotten_caller, port)
+    until(lambda: move.has_begun() or weir.counter("access.refusals"))
+    expect(weir.counter("access.refusals"), 0, "refusals of the own user")
     move.check()
+
+
+@case("tcp")
+def admission_takes_hasty_writes_of_old_stock(world: World) -> None:
+    [home] = hosts(world, 1)
+    ways, theirs = start_target(home), home.stock(OLDEST).buffer(KIB)
+    assert theirs.node.call("can_open", ways.node.name)
+    expect_hasty_write_lands(home, theirs, ways.target)
     ways.expect_shut(home.as_user(NOBODY))
+
+
+@case("tcp")
+def admission_takes_hasty_writes_with_a_store(world: World) -> None:
+    store = start_http(world)
+    mine, theirs = world.weir("127.0.0.1:1", store).buffer(KIB), world.stock(OLDEST, "127.0.0.1:2", store).buffer(KIB)
+    expect_hasty_write_lands(Place(world), theirs, mine)
+
+
+@case("tcp")
+def admission_takes_hasty_writes_after_a_restart(world: World) -> None:
+    [home] = hosts(world, 1)
+    first, theirs = home.weir().buffer(KIB), home.stock(OLDEST).buffer(KIB)
+    # Stock keeps the descriptor, so the new engine is never asked for one.
+    Move("read", theirs, first).run()
+    first.node.kill()
+    expect_hasty_write_lands(home, theirs, home.weir(split(first.node.name)[1]).buffer(KIB))
 
 
 @case("tcp", family=FAMILIES)

@@ -161,9 +161,12 @@ class Weir(Engine):
         for protocol, matrix in transports.items():
             arguments = (c_char_p * 2)(matrix and matrix.encode(), None)
             self._require(self.api.installTransport(self.engine, protocol.encode(), arguments))
+        self.name = self.endpoint() if store == "P2PHANDSHAKE" else name
+
+    def endpoint(self) -> str:
         address = ctypes.create_string_buffer(512)
         self._require(self.api.getLocalIpAndPort(self.engine, address, len(address)) == 0)
-        self.name = address.value.decode() if store == "P2PHANDSHAKE" else name
+        return address.value.decode()
 
     def _require(self, condition: object) -> None:
         assert condition, self.api.weir_last_error().decode()
