@@ -24,6 +24,12 @@ pub fn socket_error(failure: io::Error) -> Error {
         TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => error!(Timeout, "{failure}"),
         AddrNotAvailable => error!(Limit, "{failure}; no local port or address is free for it"),
         _ if failure.raw_os_error() == Some(libc::EMFILE) => error!(Limit, "{failure}; raise `ulimit -n`"),
+        _ if failure.get_ref().is_some_and(|why| why.is::<rustls::Error>()) => {
+            error!(
+                PeerLost,
+                "TLS failed ({failure}); check whether a NIC, a switch or a proxy on the way changes bytes"
+            )
+        }
         _ => error!(PeerLost, "{failure}"),
     }
 }

@@ -98,7 +98,8 @@ impl Gate {
 
     /// Takes note of the metadata with which an admitted caller has introduced itself.
     pub fn meet(&self, visitor: &Visitor, caller: &SegmentMetadata) {
-        let is_old_stock = caller.protocol == "tcp" && caller.weir.is_none() && caller.tcp_proto_version < 2;
+        let is_old_stock =
+            caller.protocol == "tcp" && caller.tcp_data_port != 0 && caller.tcp_proto_version < 2;
         let is_own = visitor.standing == Ok(Standing::OwnUser);
         if is_old_stock && is_own && !self.expects_hasty_writers.swap(true, Relaxed) {
             log::warn!(
@@ -183,7 +184,11 @@ async fn tell(peer: &mut PeerSocket, start: &[u8], why: &Error) -> Result<()> {
         refusal.encode()
     } else if start != wire::stream::MAGIC {
         let kind = peer.receive(1).await.map_err(socket_error)?;
-        rpc::encode_refusal(rpc::decode_kind(&kind)?.0, &refusal)
+        match rpc::decode_kind(&kind)?.0 {
+            // Stock takes any answer to a probe for a yes.
+            rpc::Kind::Probe => return Ok(()),
+            kind => rpc::encode_refusal(kind, &refusal),
+        }
     } else if refusal.passing {
         // The stream's refusal is final, and a hang-up is tried again.
         return Ok(());

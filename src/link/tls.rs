@@ -12,8 +12,8 @@ use super::tcp::TcpPipe;
 use crate::base::metrics::LinkKind;
 use crate::base::prefetch;
 use crate::base::sys::vector;
-use crate::directory::PeerSocket;
 use crate::directory::tls_session::{STRIDE_BYTES, Session};
+use crate::directory::{PeerSocket, socket_error};
 
 pub struct TlsPipe {
     tcp: TcpPipe,
@@ -34,8 +34,7 @@ fn tampered(why: io::Error) -> io::Error {
     if why.kind() != io::ErrorKind::Other {
         return why;
     }
-    let why =
-        format!("TLS refused a record ({why}); does a NIC, a switch or a proxy on the way change bytes?");
+    let why = socket_error(why);
     log::warn!("closing a connection: {why}");
     io::Error::other(why)
 }

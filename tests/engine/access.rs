@@ -10,7 +10,7 @@ use weir::internal::base::error::ErrorKind;
 use weir::internal::wire::{Notice, Op};
 
 use super::node::{Node, TIMEOUT, eventually, key_file, pattern};
-use super::port::{connect, greet, rest, rpc};
+use super::port::{connect, frame, greet, rest, rpc};
 use super::tcp;
 
 fn keyed(memory: Vec<u8>) -> Node {
@@ -44,7 +44,10 @@ pub fn data_port(node: &Node) -> u16 {
 }
 
 fn assert_every_port_refuses(node: &mut Node, words: &str) {
-    for kind in 0..4 {
+    let mut probe = connect(node);
+    probe.write_all(&frame(3, "{}")).unwrap();
+    assert_eq!(rest(probe), b"");
+    for kind in 0..3 {
         let reply = rpc(node, kind, r#"{"name":"a","notify_msg":"b","qp_num":[1]}"#);
         assert!(reply["reply_msg"].as_str().unwrap().contains(words), "{reply}");
         assert!(

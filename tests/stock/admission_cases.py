@@ -112,6 +112,8 @@ def admission_refuses_stock(world: World, stranger: str, family: str, version: s
     expect(stock.call("can_open", weir.name), False, "opening")
     expect(export_line(stock, away), export_line(weir, away), "stock's line")
 
+    assert stock.call("probe", weir.name) != 0, "stock took a refusal for an answer"
+
     # With the descriptor, which a metadata store would give it too, stock goes straight to the data port.
     name = Relay(home, weir.name).name
     for op in OPS:
@@ -155,7 +157,7 @@ def admission_refuses_a_writer_that_has_hung_up(world: World) -> None:
     away, ways = home.as_user(NOBODY), start_target(home, WEIR_ALLOW=listed.address)
     mine, weir, before = ways.target, ways.node, ways.target.bytes[:]
     # None of these is an old stock engine of the own user.
-    old = {"protocol": "tcp"}
+    old = {"protocol": "tcp", "tcp_data_port": 1}
     for caller, introduction in ((away, old), (listed, old), (home, old | {"tcp_proto_version": 2})):
         describe(caller, weir.name, introduction)
     refusals, request = weir.counter("access.refusals"), data_request(WRITE, mine.address, random.randbytes(LENGTH))
@@ -185,24 +187,16 @@ def admission_takes_hasty_writes_of_old_stock(world: World) -> None:
     ways, theirs = start_target(home), home.stock(OLDEST).buffer(KIB)
     assert theirs.node.call("can_open", ways.node.name)
     expect_hasty_write_lands(home, theirs, ways.target)
+    until(lambda: "any user of this host" in ways.node.output())
     ways.expect_shut(home.as_user(NOBODY))
 
 
 @case("tcp")
-def admission_takes_hasty_writes_with_a_store(world: World) -> None:
+def admission_takes_hasty_writes_with_a_store_from_a_listed_host(world: World) -> None:
+    """With a store, old stock never introduces itself to the engine."""
     store = start_http(world)
-    mine, theirs = world.weir("127.0.0.1:1", store).buffer(KIB), world.stock(OLDEST, "127.0.0.1:2", store).buffer(KIB)
-    expect_hasty_write_lands(Place(world), theirs, mine)
-
-
-@case("tcp")
-def admission_takes_hasty_writes_after_a_restart(world: World) -> None:
-    [home] = hosts(world, 1)
-    first, theirs = home.weir().buffer(KIB), home.stock(OLDEST).buffer(KIB)
-    # Stock keeps the descriptor, so the new engine is never asked for one.
-    Move("read", theirs, first).run()
-    first.node.kill()
-    expect_hasty_write_lands(home, theirs, home.weir(split(first.node.name)[1]).buffer(KIB))
+    mine = world.weir("127.0.0.1:1", store, WEIR_ALLOW="127.0.0.1").buffer(KIB)
+    expect_hasty_write_lands(Place(world), world.stock(OLDEST, "127.0.0.1:2", store).buffer(KIB), mine)
 
 
 @case("tcp", family=FAMILIES)

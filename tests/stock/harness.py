@@ -83,6 +83,11 @@ def until(condition: Callable[[], object]) -> None:
         time.sleep(0.002)
 
 
+def allowing(release: str) -> dict[str, str]:
+    """What an engine needs for a stock peer on its host that does not fetch the descriptor from it."""
+    return {"WEIR_ALLOW": "127.0.0.1"} if release in (OLDEST, MIDDLE) else {}
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -15,6 +15,7 @@ from harness import (
     Move,
     Process,
     World,
+    allowing,
     both_ways,
     case,
     expect,
@@ -113,7 +114,7 @@ STORES = {"http": start_http, "master": start_master, "etcd": start_etcd}
 @case("tcp", kind=("http", "etcd"), release=[OLDEST])
 def discovery(world: World, kind: str, release: str) -> None:
     store = STORES[kind](world)
-    mine = world.weir("127.0.0.1:1", store).buffer(SIZE)
+    mine = world.weir("127.0.0.1:1", store, **allowing(release)).buffer(SIZE)
     theirs = world.stock(release, "127.0.0.1:2", store).buffer(SIZE)
     both_ways(theirs, mine)
     notices_both_ways(mine, theirs)

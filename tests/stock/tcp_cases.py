@@ -27,6 +27,7 @@ from harness import (
     Buffer,
     Move,
     World,
+    allowing,
     both_ways,
     case,
     every_shape,
@@ -295,7 +296,7 @@ def weir_restarts(world: World, release: str) -> None:
     mine, theirs = pair(world, release, SMALL)
     both_ways(theirs, mine)
     mine.node.kill()
-    again = world.weir(mine.node.name).buffer(SMALL)
+    again = world.weir(mine.node.name, **allowing(release)).buffer(SMALL)
     expect(again.node.name, mine.node.name, "the name after a restart")
     if release == PREVIOUS:
         # It fails a request on each of up to four kept connections, and one more if that was all of them.

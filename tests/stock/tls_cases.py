@@ -94,7 +94,7 @@ def tls_sends_again_what_a_relay_changed(world: World, op: Op, direction: Direct
         relay.release()
         expect(local.node.call("wait", batch), 0, f"{move.what} after a flip at {offset}")
         move.check()
-    expect_said(remote.node if direction == TO_TARGET else local.node, "TLS refused a record")
+    expect_said(remote.node if direction == TO_TARGET else local.node, "closing a connection: TLS failed")
 
 
 @case("tcp", direction=DIRECTIONS)

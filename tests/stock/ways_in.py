@@ -15,9 +15,9 @@ READ, WRITE, WITH_STATUS = 0, 1, 0x80
 METRICS_PORT = 9400
 WITH_METRICS = {"WEIR_METRICS_PORT": str(METRICS_PORT)}
 LENGTH = 64
-# Mooncake's data protocol has no room for a reason.
-SILENT = {"v1 read", "v2 read", "v1 write", "v2 write"}
-EVERY_WAY = {"descriptor", "handshake", "notice", "probe", "stream", "metrics", *SILENT}
+# These have no room for a reason.
+SILENT = {"probe", "v1 read", "v2 read", "v1 write", "v2 write"}
+EVERY_WAY = {"descriptor", "handshake", "notice", "stream", "metrics", *SILENT}
 
 
 def connect(source: str, address: str, port: int) -> socket.socket:

@@ -44,10 +44,7 @@ fn failure_of(who: &str, failure: io::Error) -> Error {
         Some(rustls::Error::InvalidCertificate(_) | rustls::Error::NoCertificatesPresented) => {
             error!(Denied, "{who} could not prove the key in WEIR_KEY_FILE; check who runs there")
         }
-        Some(why) => {
-            error!(PeerLost, "the TLS handshake failed: {why}; does something on the way change bytes?")
-        }
-        None => socket_error(failure),
+        _ => socket_error(failure),
     }
 }
 
