@@ -77,6 +77,9 @@
 // The operating system refused, or Weir met a fault of its own.
 #define WEIR_ERR_INTERNAL -1006
 
+// WEIR_VERIFY found different bytes at the two ends of a transfer.
+#define WEIR_ERR_MISMATCH -1007
+
 // TransferSync's results, which are HIXL's.
 #define WEIR_SYNC_SUCCESS 0
 

@@ -39,6 +39,8 @@ pub mod ffi {
     pub mod handles { pub use crate::ffi::handles::{destroy, destroy_all, get, insert}; }
 }
 
+pub mod flow { pub use crate::flow::{Tracked, Verifying}; }
+
 pub mod link {
     pub mod mooncake_tcp {
         pub use crate::link::mooncake_tcp::Dialect;
@@ -94,7 +96,7 @@ pub mod wire {
     pub mod stream {
         pub use crate::wire::stream::{
             Answer, Entry, Hello, Kind, Marks, NO_HORIZON, RING_BYTES, VERSION, Verdict, encode_greeting,
-            encode_notice, encode_reply, encode_request,
+            encode_hashes, encode_notice, encode_reply, encode_request,
         };
     }
     pub mod topology { pub use crate::wire::topology::Topology; }

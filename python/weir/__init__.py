@@ -1,7 +1,17 @@
 """Moves KV cache between LLM servers over RDMA, TCP and shared memory."""
 
 from ._engine import Engine, Notice
-from ._errors import Cancelled, Error, InvalidArgument, LimitReached, NotRegistered, PeerError, Refused, Timeout
+from ._errors import (
+    Cancelled,
+    Error,
+    InvalidArgument,
+    LimitReached,
+    Mismatch,
+    NotRegistered,
+    PeerError,
+    Refused,
+    Timeout,
+)
 from ._native import VERSION as __version__
 from ._regions import Region, RemoteRegion
 from ._transfers import Transfer
@@ -12,6 +22,7 @@ __all__ = [
     "Error",
     "InvalidArgument",
     "LimitReached",
+    "Mismatch",
     "NotRegistered",
     "Notice",
     "PeerError",

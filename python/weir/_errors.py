@@ -36,6 +36,10 @@ class Cancelled(Error):
     """The transfer was cancelled, or the engine is closed."""
 
 
+class Mismatch(Error):
+    """`WEIR_VERIFY` found different bytes at the two ends of the transfer."""
+
+
 BY_CODE: dict[int, type[Error]] = {
     -1: InvalidArgument,
     -2: LimitReached,
@@ -46,4 +50,5 @@ BY_CODE: dict[int, type[Error]] = {
     -1002: Timeout,
     -1004: Cancelled,
     -1005: PeerError,
+    -1007: Mismatch,
 }

@@ -42,6 +42,8 @@ pub enum ErrorKind {
     Unsupported,
     /// A NIC or an accelerator failed or refused.
     Device,
+    /// `WEIR_VERIFY` found different bytes at the two ends.
+    Mismatch,
     /// The operating system refused, or Weir met a fault of its own.
     Internal,
 }

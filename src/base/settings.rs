@@ -38,6 +38,8 @@ pub struct Settings {
     pub same_host: bool,
     /// Workers for streams in each direction, and so the most streams to one peer.
     pub lanes: usize,
+    /// Compare both ends of each descriptor once it has moved.
+    pub verify: bool,
     pub force_tcp: bool,
     pub force_rdma: bool,
     /// Answer for a peer's buffers from its last metadata.
@@ -197,6 +199,7 @@ impl Settings {
             lanes: source
                 .number("WEIR_LANES", 1..=32)?
                 .unwrap_or_else(|| (cores() / CORES_PER_LANE).clamp(1, 16)),
+            verify: source.switch("WEIR_VERIFY")?.unwrap_or(false),
             force_tcp: source.is_set("MC_FORCE_TCP"),
             force_rdma: source.is_set("MC_FORCE_HCA"),
             keep_descriptions: !source.is_set("MC_DISABLE_METACACHE"),
@@ -354,6 +357,7 @@ mod tests {
             ("WEIR_CQ_DEPTH", "16k"),
             ("WEIR_SAME_HOST", "maybe"),
             ("WEIR_BIND", "eth0"),
+            ("WEIR_VERIFY", "maybe"),
             ("WEIR_METRICS_PORT", "9407-9400"),
             ("WEIR_METRICS_PORT", "0"),
             ("WEIR_LOG", "0"),

@@ -47,6 +47,7 @@ fn without_buffers(context: &Context, may_use_rdma: bool) -> SegmentMetadata {
         tcp_proto_version: mooncake_tcp::VERSION,
         weir: Some(Extension { identity: context.own.identity, host: context.host.clone() }),
         weir_version: Some(stream::VERSION),
+        weir_verify: context.settings.verify,
         ..SegmentMetadata::default()
     };
     match context.rdma().filter(|_| may_use_rdma) {

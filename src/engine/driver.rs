@@ -73,6 +73,7 @@ impl Peer {
             nic_piece_min_bytes: (NIC_PIECE_MIN_SLICES * u64::from(settings.rdma.slice_bytes))
                 .min(NIC_PIECE_MIN_BYTES_MAX),
             timeout: settings.timeout,
+            verify: settings.verify,
         };
         let router = if key == 0 { Router::own } else { Router::new }(Instant::now(), config);
         let (described, events, meters, waiters, bound, contact, fallback) = Default::default();
@@ -282,6 +283,10 @@ impl Peer {
                 counters.add(Counter::RdmaTcpFallbacks, 1);
                 state.fallback = Some(counters.hold(Counter::RdmaPeersOnTcp));
             }
+            Report::CannotVerify => log::warn!(
+                "transfers with {name} are not verified (WEIR_VERIFY), because it is stock Mooncake or another \
+                 version of Weir; they count as descriptors.unverified"
+            ),
             Report::BackOnRdma => {
                 log::warn!("using RDMA to {name} again");
                 note_choice(LinkKind::Rdma, "an RDMA path works again".into());

@@ -22,6 +22,7 @@ pub fn negative(kind: ErrorKind) -> c_int {
         StillRunning => WEIR_ERR_STILL_RUNNING,
         Cancelled => WEIR_ERR_CANCELLED,
         PeerLost => WEIR_ERR_PEER_LOST,
+        Mismatch => WEIR_ERR_MISMATCH,
         Internal | Stale => WEIR_ERR_INTERNAL,
     }
 }
@@ -49,6 +50,8 @@ pub fn hixl(kind: ErrorKind) -> u32 {
         Unreachable | Denied | Store => WEIR_SYNC_NOT_CONNECTED,
         Unsupported => WEIR_SYNC_UNSUPPORTED,
         Limit | Busy => WEIR_SYNC_RESOURCE_EXHAUSTED,
-        NotRegistered | PeerLost | Protocol | Cancelled | Device | Internal | Stale => WEIR_SYNC_FAILED,
+        NotRegistered | PeerLost | Protocol | Cancelled | Device | Mismatch | Internal | Stale => {
+            WEIR_SYNC_FAILED
+        }
     }
 }

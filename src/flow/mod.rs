@@ -5,11 +5,15 @@
 //! it to [`Flow::retire`] once its queue has provably let go of it. Now and then it asks what is
 //! [`Flow::overdue`].
 //!
+//! A job that is verified is sliced twice. Once all of a descriptor has moved, it comes up again in bursts of
+//! checks, and it completes with the last of those.
+//!
 //! Invariants: a slice holds a credit from `cut` to `retire`, whatever happens to its descriptor
 //! meanwhile; and every descriptor is reported exactly once.
 
 #![forbid(unsafe_code)]
 
+mod checks;
 mod credits;
 mod obstacle;
 mod path;
@@ -22,6 +26,7 @@ mod whole;
 
 use std::time::{Duration, Instant};
 
+pub use checks::Verifying;
 pub use credits::{Gauges, Limits, Spare, fair_share};
 pub use progress::Tracked;
 pub use scheduler::Flow;
@@ -61,6 +66,11 @@ pub trait Job {
 
     fn is_write(&self) -> bool {
         false
+    }
+
+    /// False if moving the descriptor overwrites its own source.
+    fn can_be_checked(&self, _descriptor: u32) -> bool {
+        true
     }
 
     /// The time since `submitted`. Asked once, when the whole job has completed.
@@ -104,6 +114,7 @@ pub struct Burst {
     job: JobId,
     slices: Vec<Slice>,
     bytes: u64,
+    is_check: bool,
 }
 
 #[derive(Clone)]
@@ -123,5 +134,10 @@ impl Burst {
 
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// Whether its slices have moved already, and their two ends are to be compared.
+    pub fn is_check(&self) -> bool {
+        self.is_check
     }
 }

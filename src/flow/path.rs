@@ -16,6 +16,8 @@ pub(super) struct Path<J: Job> {
     /// The groups in `lines`, in the order of their turns.
     turns: VecDeque<u64>,
     held: BTreeSet<JobId>,
+    /// Jobs that have moved, and wait to be taken to a link that makes checks.
+    pub moved: Vec<JobId>,
     pub open: bool,
     pub in_ready: bool,
     pub share: Share,
@@ -36,6 +38,7 @@ impl<J: Job> Default for Path<J> {
             lines,
             turns,
             held,
+            moved: Vec::new(),
             open: false,
             in_ready: false,
             share,
@@ -110,16 +113,18 @@ impl<J: Job> Path<J> {
         self.settle(id);
     }
 
-    /// Puts a job that stands aside where it now belongs: in line, or nowhere.
+    /// Puts a job that stands aside where it now belongs: in line, among those that have moved, or nowhere.
     pub fn settle(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.standing == Standing::Aside) else { return };
         if job.has_slices() {
             job.standing = Standing::InLine;
             let line = self.lines.entry(job.job.group()).or_default();
             self.turns.extend(line.is_empty().then_some(job.job.group()));
-            line.push_back(id);
+            if job.has_checks_due() { line.push_front(id) } else { line.push_back(id) }
         } else if job.is_spent() {
             self.jobs.remove(&id);
+        } else if job.has_only_checks_left() {
+            self.moved.push(id);
         }
     }
 
@@ -133,12 +138,16 @@ impl<J: Job> Path<J> {
     pub fn take_jobs(&mut self, chosen: impl Fn(&Tracked<J>) -> bool) -> Vec<Tracked<J>> {
         let taken = self.jobs.extract_if(.., |_, job| !job.has_bursts_out() && chosen(job));
         let mut jobs: Vec<_> = taken.map(|(_, job)| job).collect();
-        for job in &mut jobs {
-            (job.standing, job.progress_at) = (Standing::Aside, job.progress_at.max(self.progress_at));
-        }
+        jobs.iter_mut().for_each(|job| job.leave_path(self.progress_at));
         self.held.retain(|id| self.jobs.contains_key(id));
         // This drops from the lines the jobs that have gone.
         self.visit(None, |_| ());
+        jobs
+    }
+
+    pub fn take_moved(&mut self) -> Vec<Tracked<J>> {
+        let mut jobs: Vec<_> = self.moved.drain(..).filter_map(|id| self.jobs.remove(&id)).collect();
+        jobs.iter_mut().for_each(|job| job.leave_path(self.progress_at));
         jobs
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use super::checks::{Checks, Verifying};
 use super::obstacle::Obstacle;
 use super::whole::Whole;
 use super::{Burst, Cut, Job, Outcome, Slice};
@@ -41,6 +42,8 @@ pub struct Tracked<J: Job> {
     has_failures: bool,
     /// If it is a piece of a job.
     whole: Option<Arc<Whole>>,
+    /// If it is to be verified.
+    checks: Option<Box<Checks>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,9 +54,11 @@ pub(super) enum Standing {
 }
 
 struct Progress {
+    /// To move, or to check once it `has_moved`.
     bytes_left: u64,
     slices_out: u32,
     state: State,
+    has_moved: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,13 +105,18 @@ impl<J: Job> Tracked<J> {
             held_for: Obstacle::Held,
             has_failures: false,
             whole,
+            checks: None,
         };
         let all = 0..unended as u32;
         match allocation::with_capacity(unended) {
             Ok(room) => {
                 let job = &tracked.job;
-                let start =
-                    |index| Progress { bytes_left: job.bytes(index), slices_out: 0, state: State::Live };
+                let start = |index| Progress {
+                    bytes_left: job.bytes(index),
+                    slices_out: 0,
+                    state: State::Live,
+                    has_moved: false,
+                };
                 tracked.descriptors = room;
                 tracked.descriptors.extend(all.map(start));
             }
@@ -139,8 +149,58 @@ impl<J: Job> Tracked<J> {
         whole.replace_piece(pieces.len());
         let mut pieces: Vec<Self> =
             pieces.into_iter().map(|job| Self::new(Box::new(job), Some(whole.clone()))).collect();
-        pieces.iter_mut().for_each(|piece| piece.progress_at = self.progress_at);
+        for piece in &mut pieces {
+            piece.progress_at = self.progress_at;
+            piece.set_verifying(self.verifying());
+        }
         pieces
+    }
+
+    pub fn verifying(&self) -> Verifying {
+        let of = |checks: &Checks| if checks.is_possible { Verifying::On } else { Verifying::Impossible };
+        self.checks.as_deref().map_or(Verifying::Off, of)
+    }
+
+    /// Changes nothing once a byte has moved under a check.
+    #[inline]
+    pub fn set_verifying(&mut self, verifying: Verifying) {
+        match &self.checks {
+            Some(checks) if checks.has_begun() => {}
+            _ if verifying == Verifying::Off => self.checks = None,
+            _ => self.checks.get_or_insert_with(Box::default).is_possible = verifying == Verifying::On,
+        }
+    }
+
+    /// For the error of a check that fails. It holds until the job leaves its path.
+    pub fn name_far_nic(&mut self, name: &str) {
+        self.checks.iter_mut().for_each(|checks| checks.far_nic = Some(name.into()));
+    }
+
+    /// Whether its next burst is one of checks. They go first, while their bytes are still in a cache.
+    pub fn has_checks_due(&self) -> bool {
+        self.checks.as_ref().is_some_and(|checks| !checks.is_elsewhere && checks.has_slices())
+    }
+
+    /// Whether it waits for checks, and for nothing else.
+    pub fn has_only_checks_left(&self) -> bool {
+        self.checks.as_ref().is_some_and(|checks| checks.has_slices())
+            && !(self.has_ended() || self.has_bursts_out() || self.has_bytes_to_move())
+    }
+
+    /// A job counts under the link that moved it, even if another makes its checks.
+    pub(super) fn count_under(&mut self, link_metrics: &Arc<LinkMetrics>) {
+        if !self.has_only_checks_left() {
+            self.link_metrics = Some(link_metrics.clone());
+        }
+    }
+
+    pub(super) fn join_link(&mut self, checks_elsewhere: bool) {
+        self.checks.iter_mut().for_each(|checks| checks.is_elsewhere = checks_elsewhere);
+    }
+
+    pub(super) fn leave_path(&mut self, progress_at: Option<Instant>) {
+        (self.standing, self.progress_at) = (Standing::Aside, self.progress_at.max(progress_at));
+        self.checks.iter_mut().for_each(|checks| checks.far_nic = None);
     }
 
     /// From when its peer's silence counts.
@@ -189,22 +249,24 @@ impl<J: Job> Tracked<J> {
         if why.kind() != ErrorKind::Timeout {
             return why.clone();
         }
-        let left: u128 = self.descriptors.iter().map(|progress| u128::from(progress.bytes_left)).sum();
+        let unmoved = self.descriptors.iter().filter(|progress| !progress.has_moved);
+        let left: u128 = unmoved.map(|progress| u128::from(progress.bytes_left)).sum();
         let (moved, all) = match &self.whole {
             Some(whole) => (whole.moved_bytes.load(Relaxed).into(), whole.bytes),
             None => (self.bytes() - left, self.bytes()),
         };
         let way = match self.link_metrics.as_deref() {
-            Some(LinkMetrics { link: Some(link), nic: Some(nic), .. }) => {
-                format!(" over {} on {nic}", link.name())
-            }
-            Some(LinkMetrics { link: Some(link), .. }) => format!(" over {}", link.name()),
+            Some(way @ LinkMetrics { link: Some(_), .. }) => format!(" over {way}"),
             _ => ", had no link yet".into(),
         };
+        let is_checking = |progress: &Progress| progress.has_moved && progress.state != State::Ended;
+        let checks =
+            if self.descriptors.iter().any(is_checking) { ", had checks left (WEIR_VERIFY)" } else { "" };
         let stop = if why.message().ends_with(['?', '.']) { "" } else { "." };
         error!(
             Timeout,
-            "{why}{stop} It had moved {moved} of {all} bytes{way}, and was waiting for {}", self.obstacle
+            "{why}{stop} It had moved {moved} of {all} bytes{way}{checks}, and was waiting for {}",
+            self.obstacle
         )
     }
 
@@ -264,6 +326,13 @@ impl<J: Job> Tracked<J> {
         }
         self.job.report(ended, failure, &|count, failure| {
             self.job.peer_meters().inspect(|meters| _ = meters.waiting.fetch_sub(count as u64, Relaxed));
+            self.checks.iter().for_each(|checks| {
+                checks.count(
+                    count,
+                    failure,
+                    failure.is_none() && self.descriptors[ended[0] as usize].has_moved,
+                );
+            });
             self.meters().for_each(|meter| match failure {
                 Some(why) => meter.count_failures(why.kind(), count as u64),
                 None => meter.count_completed(count as u64),
@@ -285,8 +354,12 @@ impl<J: Job> Tracked<J> {
         }
     }
 
+    fn has_bytes_to_move(&self) -> bool {
+        !self.replay.is_empty() || (self.cursor.0 as usize) < self.descriptors.len()
+    }
+
     pub(super) fn has_slices(&self) -> bool {
-        !self.has_ended() && (!self.replay.is_empty() || (self.cursor.0 as usize) < self.descriptors.len())
+        !self.has_ended() && (self.has_bytes_to_move() || self.has_checks_due())
     }
 
     pub(super) fn is_spent(&self) -> bool {
@@ -295,8 +368,12 @@ impl<J: Job> Tracked<J> {
 
     /// The next slice of a live descriptor, cut to `bytes_max`.
     #[inline(always)]
-    fn peek(&mut self, bytes_max: u32) -> Option<Slice> {
+    fn peek<const IS_CHECK: bool>(&mut self, bytes_max: u32) -> Option<Slice> {
         let is_live = |index: u32| self.descriptors[index as usize].state == State::Live;
+        if IS_CHECK {
+            let length = |index| if is_live(index) { self.job.bytes(index) } else { 0 };
+            return self.checks.as_mut()?.peek(bytes_max, length);
+        }
         while let Some(&slice) = self.replay.front() {
             if is_live(slice.descriptor) {
                 return Some(Slice { bytes: slice.bytes.min(bytes_max), ..slice });
@@ -316,18 +393,22 @@ impl<J: Job> Tracked<J> {
 
     /// Moves past the first `bytes` of what `peek` gave.
     #[inline]
-    fn consume(&mut self, bytes: u32) {
-        match self.replay.front_mut() {
-            Some(slice) if slice.bytes == bytes => drop(self.replay.pop_front()),
+    fn consume<const IS_CHECK: bool>(&mut self, bytes: u32) {
+        let (replay, offset) = match &mut self.checks {
+            Some(checks) if IS_CHECK => (&mut checks.replay, &mut checks.offset),
+            _ => (&mut self.replay, &mut self.cursor.1),
+        };
+        match replay.front_mut() {
+            Some(slice) if slice.bytes == bytes => drop(replay.pop_front()),
             Some(slice) => {
                 (slice.offset, slice.bytes) = (slice.offset + u64::from(bytes), slice.bytes - bytes)
             }
-            None => self.cursor.1 += u64::from(bytes),
+            None => *offset += u64::from(bytes),
         }
     }
 
     /// Fills `burst`, and gives whether the link asked to hold the job.
-    pub(super) fn cut(
+    pub(super) fn cut<const IS_CHECK: bool>(
         &mut self,
         burst: &mut Burst,
         slices_max: u32,
@@ -338,7 +419,7 @@ impl<J: Job> Tracked<J> {
         burst.slices.reserve(self.unended.min(slices_max as usize));
         // Refusals count as offers, so that a turn is bounded even if every descriptor is bad.
         let mut offers_left = slices_max;
-        while let Some(offer) = self.peek(bytes_max - burst.bytes as u32) {
+        while let Some(offer) = self.peek::<IS_CHECK>(bytes_max - burst.bytes as u32) {
             if offers_left == 0 || offer.bytes == 0 {
                 break;
             }
@@ -346,7 +427,7 @@ impl<J: Job> Tracked<J> {
             match link(&self.job, offer) {
                 Cut::Take(bytes) => {
                     assert!((1..=offer.bytes).contains(&bytes), "a link takes a part of what it is offered");
-                    self.consume(bytes);
+                    self.consume::<IS_CHECK>(bytes);
                     self.descriptors[offer.descriptor as usize].slices_out += 1;
                     burst.slices.push(Slice { bytes, ..offer });
                     burst.bytes += u64::from(bytes);
@@ -363,7 +444,9 @@ impl<J: Job> Tracked<J> {
         }
         self.bursts += usize::from(!burst.slices.is_empty());
         self.slices_out += burst.slices.len() as u64;
-        self.meters().for_each(|meter| meter.take_credits(burst.slices.len() as u64, burst.bytes));
+        if !IS_CHECK {
+            self.meters().for_each(|meter| meter.take_credits(burst.slices.len() as u64, burst.bytes));
+        }
         held
     }
 
@@ -378,7 +461,9 @@ impl<J: Job> Tracked<J> {
         let (mut unanswered, mut moved_bytes) = (0, 0);
         self.bursts -= 1;
         self.slices_out -= burst.slices.len() as u64;
-        self.meters().for_each(|meter| meter.give_back_credits(burst.slices.len() as u64, burst.bytes));
+        if !burst.is_check {
+            self.meters().for_each(|meter| meter.give_back_credits(burst.slices.len() as u64, burst.bytes));
+        }
         for (place, &slice) in burst.slices.iter().enumerate() {
             let progress = &mut self.descriptors[slice.descriptor as usize];
             progress.slices_out -= 1;
@@ -388,7 +473,10 @@ impl<J: Job> Tracked<J> {
                     progress.bytes_left -= u64::from(slice.bytes);
                     moved_bytes += u64::from(slice.bytes);
                 }
-                Outcome::Failed(why) => failure = Some(why),
+                Outcome::Failed(why) => {
+                    let checks = self.checks.as_ref().filter(|_| burst.is_check);
+                    failure = Some(checks.map(|checks| checks.explain(&why)).unwrap_or(why));
+                }
                 again @ (Outcome::Again | Outcome::Expired) => {
                     unanswered += 1;
                     if progress.state == State::Live {
@@ -396,8 +484,9 @@ impl<J: Job> Tracked<J> {
                         counters
                             .add(if is_replay { Counter::SlicesReplayed } else { Counter::SlicesExpired }, 1);
                         let order = |slice: &Slice| (slice.descriptor, slice.offset);
-                        let at = self.replay.partition_point(|other| order(other) < order(&slice));
-                        self.replay.insert(at, slice);
+                        let checks = self.checks.as_mut().filter(|_| burst.is_check);
+                        let replay = checks.map_or(&mut self.replay, |checks| &mut checks.replay);
+                        replay.insert(replay.partition_point(|other| order(other) < order(&slice)), slice);
                     }
                 }
             }
@@ -408,9 +497,32 @@ impl<J: Job> Tracked<J> {
                 self.settle_failure(slice.descriptor, failure);
             }
         }
+        if burst.is_check {
+            self.report(&completed, None);
+            return (unanswered, 0);
+        }
         self.meters().for_each(|meter| meter.count_moved(self.job.is_write(), moved_bytes));
         self.whole.iter().for_each(|whole| _ = whole.moved_bytes.fetch_add(moved_bytes, Relaxed));
+        if self.checks.is_some() && moved_bytes > 0 {
+            self.queue_checks(&mut completed, counters);
+        }
         self.report(&completed, None);
         (unanswered, moved_bytes)
+    }
+
+    /// Takes out of `moved` the descriptors that can be checked, and starts their second phase.
+    fn queue_checks(&mut self, moved: &mut Vec<u32>, counters: &Counters) {
+        let Some(checks) = &mut self.checks else { return };
+        checks.note_way(self.link_metrics.as_ref(), counters);
+        let is_possible = checks.is_possible;
+        for index in moved.extract_if(.., |index| is_possible && self.job.can_be_checked(*index)) {
+            self.descriptors[index as usize] = Progress {
+                bytes_left: self.job.bytes(index),
+                slices_out: 0,
+                state: State::Live,
+                has_moved: true,
+            };
+            checks.push(index);
+        }
     }
 }

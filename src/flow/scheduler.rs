@@ -1,6 +1,6 @@
 //! The paths of one link, their turns, and the calls by which the link drives them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,9 @@ pub struct Flow<J: Job> {
     link_metrics_by_path: BTreeMap<PathId, Arc<LinkMetrics>>,
     /// The latest time that the link has told.
     clock: Option<Instant>,
+    checks_elsewhere: bool,
+    /// Paths with something for `take_moved`.
+    with_moved: BTreeSet<PathId>,
 }
 
 impl<J: Job> Flow<J> {
@@ -45,6 +48,8 @@ impl<J: Job> Flow<J> {
             link_metrics,
             link_metrics_by_path,
             clock,
+            checks_elsewhere: false,
+            with_moved: BTreeSet::new(),
         }
     }
 
@@ -52,6 +57,13 @@ impl<J: Job> Flow<J> {
     #[must_use]
     pub fn over(mut self, link: LinkKind, nic: Option<&str>) -> Self {
         self.link_metrics = self.credits.counters.metrics().link_metrics(Some(link), nic);
+        self
+    }
+
+    /// For a link that makes no checks. It hands on the jobs that `take_moved` gives.
+    #[must_use]
+    pub fn checking_elsewhere(mut self) -> Self {
+        self.checks_elsewhere = true;
         self
     }
 
@@ -63,8 +75,7 @@ impl<J: Job> Flow<J> {
         let link_metrics = self.credits.counters.metrics().link_metrics(link, nic);
         let jobs = self.paths.get_mut(&path).into_iter().flat_map(|path| path.jobs.values_mut());
         // Credits go back to the meter that they came from.
-        jobs.filter(|job| !job.has_bursts_out())
-            .for_each(|job| job.link_metrics = Some(link_metrics.clone()));
+        jobs.filter(|job| !job.has_bursts_out()).for_each(|job| job.count_under(&link_metrics));
         self.link_metrics_by_path.insert(path, link_metrics);
     }
 
@@ -75,6 +86,9 @@ impl<J: Job> Flow<J> {
         let result = change(path, &mut self.credits);
         self.jobs += path.jobs.len();
         path.watch_credit(&self.credits, self.clock);
+        if !path.moved.is_empty() {
+            self.with_moved.insert(id);
+        }
         if !path.in_ready && path.wants_turn() {
             path.in_ready = true;
             self.ready.push_back(id);
@@ -88,7 +102,8 @@ impl<J: Job> Flow<J> {
     pub fn enqueue(&mut self, path: PathId, job: impl Into<Tracked<J>>) {
         self.last_job += 1;
         let mut job = job.into();
-        job.link_metrics = Some(self.link_metrics_by_path.get(&path).unwrap_or(&self.link_metrics).clone());
+        job.count_under(self.link_metrics_by_path.get(&path).unwrap_or(&self.link_metrics));
+        job.join_link(self.checks_elsewhere);
         self.clock = self.clock.max(Some(job.job.submitted()));
         let id = (job.job.group(), self.last_job);
         self.change(path, |path, _| path.add(id, job));
@@ -112,6 +127,13 @@ impl<J: Job> Flow<J> {
     /// Takes the chosen jobs off a path, but for those that have a burst out.
     pub fn take_jobs(&mut self, path: PathId, chosen: impl Fn(&Tracked<J>) -> bool) -> Vec<Tracked<J>> {
         self.change(path, |path, _| path.take_jobs(chosen))
+    }
+
+    /// Takes off one path the jobs that have only checks left.
+    #[inline]
+    pub fn take_moved(&mut self) -> Option<(PathId, Vec<Tracked<J>>)> {
+        let id = self.with_moved.pop_first()?;
+        Some((id, self.change(id, |path, _| path.take_moved())))
     }
 
     pub fn next_turn(&mut self) -> Option<Turn> {
@@ -154,10 +176,15 @@ impl<J: Job> Flow<J> {
         self.clock = Some(now);
         self.change(turn.path, |path, credits| {
             path.end_credit_wait(now);
-            let mut burst = Burst { path: turn.path, job: turn.job, slices: Vec::new(), bytes: 0 };
             let job = path.jobs.get_mut(&turn.job).expect("the turn names a job");
-            job.link_metrics.iter().for_each(|link_metrics| link_metrics.note_start(now));
-            let held = job.cut(&mut burst, credits.room(&path.share), credits.burst_bytes(), link);
+            let (is_check, room) = (job.has_checks_due(), credits.room(&path.share));
+            let mut burst = Burst { path: turn.path, job: turn.job, slices: Vec::new(), bytes: 0, is_check };
+            let held = if is_check {
+                job.cut::<true>(&mut burst, room, credits.burst_bytes(), link)
+            } else {
+                job.link_metrics.iter().for_each(|link_metrics| link_metrics.note_start(now));
+                job.cut::<false>(&mut burst, room, credits.burst_bytes(), link)
+            };
             if path.share.is_empty() {
                 path.holding_since = Some(now);
             }
@@ -175,7 +202,8 @@ impl<J: Job> Flow<J> {
             credits.give_back(&mut path.share, &burst);
             let job = path.jobs.get_mut(&burst.job).expect("a job stays while it has a burst out");
             let (again, moved_bytes) = job.retire(&burst, outcome, &credits.counters);
-            job.link_metrics.iter().for_each(|link_metrics| link_metrics.note_end(now, moved_bytes));
+            let mover = job.link_metrics.as_ref().filter(|_| !burst.is_check);
+            mover.inspect(|link_metrics| link_metrics.note_end(now, moved_bytes));
             let left_in_line = job.has_ended() && job.standing != Standing::Aside;
             if again < burst.slices.len() {
                 path.progress_at = Some(now);

@@ -46,6 +46,15 @@ pub fn fenced() -> Error {
     )
 }
 
+#[cold]
+pub fn mismatch(local: u64, remote: u64, bytes: u32) -> Error {
+    error!(
+        Mismatch,
+        "the {bytes} local bytes at {local:#x} differ from the remote ones at {remote:#x}; they were damaged on \
+         the way, or something wrote to either range before the transfer had ended"
+    )
+}
+
 /// Those releases have peers read a private buffer, and their users never chose the flag.
 const OFFLOAD_HINT: &str =
     "Mooncake Store's disk offload before 0.3.13 needs the peer built with -DWEIR_BRIDGE_OPEN_ALL_MEMORY=ON";

@@ -7,6 +7,7 @@ use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::admit::admit;
+use super::comparison::Comparison;
 use super::failures::{locally_unregistered, refusal};
 use super::job::{Job, Selection};
 use super::machine::{Carrier, Pace, StateMachine};
@@ -14,7 +15,7 @@ use super::wake_ups::WakeUps;
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result};
 use crate::base::metrics::LinkKind;
-use crate::flow::{Burst, Cut, Flow, Gauges, Limits, Outcome, PathId, Slice, Tracked};
+use crate::flow::{Burst, Cut, Flow, Gauges, Limits, Outcome, PathId, Slice, Tracked, Turn};
 use crate::memory::{BLOCK_BYTES, Bindings, Chunk, RegionTable, Staging, StagingHandle};
 use crate::wire::Op;
 use crate::wire::stream::Verdict;
@@ -31,6 +32,7 @@ const LIMITS: Limits = Limits {
 pub struct Local {
     // Before `flow`, so that a device copy ends before its job does.
     staged: Option<(Burst, Ends)>,
+    checking: Option<(Burst, Comparison)>,
     flow: Flow<Job>,
     regions: Arc<RegionTable>,
     counters: Counters,
@@ -53,7 +55,7 @@ impl Ends {
     /// Gives whether the two ranges overlap.
     fn add(&mut self, regions: &RegionTable, job: &Job, mut slice: Slice) -> Result<bool> {
         let descriptor = job.descriptor(slice.descriptor);
-        let overlaps = descriptor.local.abs_diff(descriptor.remote) < descriptor.length;
+        let overlaps = descriptor.overlaps_itself();
         // As `memmove` does, copy from the end when the target lies above the source.
         if overlaps && (descriptor.local < descriptor.remote) == (job.op == Op::Write) {
             slice.offset = descriptor.length - slice.offset - u64::from(slice.bytes);
@@ -100,6 +102,7 @@ impl Local {
         let wake_ups = WakeUps::new(staging)?;
         Ok(Self {
             staged: None,
+            checking: None,
             flow,
             regions,
             counters,
@@ -110,6 +113,9 @@ impl Local {
 
     fn begin(&mut self, now: Instant) {
         let Some(turn) = self.flow.next_turn() else { return };
+        if self.flow.job_of(&turn).has_checks_due() {
+            return self.begin_checks(now, turn);
+        }
         let (mut one, mut staged, mut stages) = (Ends::default(), Ends::default(), None);
         let burst = self.flow.cut(now, turn, |job, slice| {
             let cut = match one.add(&self.regions, job, slice) {
@@ -133,9 +139,31 @@ impl Local {
         self.staged = burst.map(|burst| (burst, staged));
     }
 
+    fn begin_checks(&mut self, now: Instant, turn: Turn) {
+        let mut comparison = Comparison::default();
+        let burst = self.flow.cut(now, turn, |job, slice| {
+            comparison.add(&self.regions, job, slice).map_or_else(Cut::Refuse, |()| Cut::Take(slice.bytes))
+        });
+        self.checking = burst.map(|burst| (burst, comparison));
+    }
+
+    /// As `finish`.
+    fn finish_checks(&mut self, now: Instant) -> bool {
+        let Some((burst, comparison)) = &mut self.checking else { return true };
+        let Poll::Ready(hashes) = comparison.poll(burst, &self.staging_handle) else { return false };
+        let burst = self.checking.take().expect("it was just polled").0;
+        let outcome = |(place, &slice): (usize, _)| match &hashes {
+            Ok([local, remote]) => self.flow.job(&burst).job.compare(slice, local[place], remote[place]),
+            Err(why) => Outcome::Failed(why.clone()),
+        };
+        let outcomes: Vec<_> = burst.slices().iter().enumerate().map(outcome).collect();
+        self.flow.retire(now, burst, |place| outcomes[place].clone());
+        true
+    }
+
     /// Gives whether no burst is out any more.
     fn finish(&mut self, now: Instant) -> bool {
-        let Some((_, ends)) = &mut self.staged else { return true };
+        let Some((_, ends)) = &mut self.staged else { return self.finish_checks(now) };
         let Poll::Ready(result) = ends.poll(&self.staging_handle) else { return false };
         let burst = self.staged.take().expect("it was just polled").0;
         self.retire(now, burst, result);
@@ -153,7 +181,7 @@ impl Local {
 impl StateMachine for Local {
     fn turn(&mut self, now: Instant) -> Pace {
         self.wake_ups.take();
-        if self.staged.is_none() {
+        if self.staged.is_none() && self.checking.is_none() {
             if !self.flow.has_turns() {
                 return Pace::Asleep(None);
             }
@@ -181,6 +209,13 @@ impl StateMachine for Local {
                 None => self.flow.retire(now, burst, |_| Outcome::Again),
             }
         }
+        let is_touched = |(burst, comparison): &mut (Burst, Comparison)| {
+            selection.touches(&self.flow.job(burst).job) || comparison.uses_closed_region()
+        };
+        if let Some((burst, comparison)) = self.checking.take_if(is_touched) {
+            drop(comparison);
+            self.flow.retire(now, burst, |_| Outcome::Again);
+        }
         for path in self.flow.busy_paths() {
             selection.fail(&mut self.flow, path, why);
         }
@@ -192,7 +227,8 @@ impl Carrier for Local {
         &mut self.flow
     }
 
-    fn enqueue(&mut self, _: PathId, job: Tracked<Job>) {
+    fn enqueue(&mut self, _: PathId, mut job: Tracked<Job>) {
+        job.job.routing.is_local = true;
         self.flow.enqueue(0, job);
         self.flow.set_open(0, true);
     }

@@ -9,7 +9,7 @@ use super::job::{Job, Selection};
 use super::path::{Listener, PathEvent, Pick, Picker};
 use crate::base::error::Error;
 use crate::directory::Found;
-use crate::flow::{DEADLINE_TICK, Flow, PathId, Tracked};
+use crate::flow::{DEADLINE_TICK, Flow, PathId, Tracked, Verifying};
 use crate::wire::Op;
 
 /// How long a machine keeps looking after its last work before it sleeps: a few wake-ups' worth.
@@ -113,6 +113,8 @@ pub enum Command {
     /// Always answered with `Unsent`.
     TakeUnsent(Picker, Listener),
     Withdraw(Selection, Error),
+    /// For the jobs that have waited on a lane for its first connection.
+    Verify(Verifying),
     Probe,
     Refresh(Arc<Found>),
     Detach(Error),
@@ -136,6 +138,7 @@ impl Command {
                 listener.tell(PathEvent::Unsent(link.take_unsent(now(), path, &pick)));
             }
             Self::Withdraw(selection, why) => link.withdraw(now(), selection, &why),
+            Self::Verify(verifying) => link.flow().visit(path, |job| job.set_verifying(verifying)),
             Self::Probe => link.probe(path),
             Self::Refresh(found) => link.refresh(now(), path, &found),
             Self::Detach(why) => link.detach(now(), path, &why),

@@ -6,6 +6,7 @@
 
 mod admit;
 mod attendance;
+mod comparison;
 pub mod epochs;
 pub mod failures;
 mod guest;

@@ -30,6 +30,8 @@ pub struct Config {
     pub nic_piece_min_bytes: u64,
     /// How long unanswered requests may keep a connection from being replaced.
     pub timeout: Duration,
+    /// Whether this engine wants checks. The peer may want them too.
+    pub verify: bool,
 }
 
 /// Which of the engine's links carries a path. No two lanes of one peer share a link.
@@ -131,4 +133,6 @@ pub enum Report {
     /// No RDMA path works, for this reason, so work takes the stream.
     FellBack(Error),
     BackOnRdma,
+    /// Checks are wanted, and the peer cannot make them.
+    CannotVerify,
 }

@@ -14,7 +14,7 @@ use super::session::{Incarnation, Nature, Session, Standing};
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::metrics::LinkKind;
 use crate::directory::Found;
-use crate::flow::Tracked;
+use crate::flow::{Tracked, Verifying};
 use crate::link::failures::{fenced, restarted};
 use crate::link::job::{Job, Selection};
 use crate::link::machine::Command;
@@ -39,6 +39,8 @@ pub struct Router {
     /// Why every path has refused a job in the present call.
     refusal: Option<Error>,
     pause: Duration,
+    /// As of the last connection.
+    verifying: Verifying,
     out: Outbox,
 }
 
@@ -70,7 +72,8 @@ impl Router {
         let out = Outbox::new(config);
         let (session, other, is_awaited, is_own, refusal, pause) = Default::default();
         let (streams, reach) = (Lanes::new(now, &out), (Reach::Own, false));
-        Self { session, streams, other, reach, is_awaited, is_own, refusal, pause, out }
+        let verifying = if config.verify { Verifying::On } else { Verifying::Off };
+        Self { session, streams, other, reach, is_awaited, is_own, refusal, pause, verifying, out }
     }
 
     pub fn own(now: Instant, config: Config) -> Self {
@@ -213,6 +216,7 @@ impl Router {
     }
 
     fn route(&mut self, now: Instant, mut job: Tracked<Job>) {
+        job.set_verifying(self.verifying);
         let (out, session) = (&mut self.out, &self.session);
         match &mut self.other {
             None => self.streams.spread(now, job, || Some(session.incarnation().weir()?.0), out),
@@ -311,6 +315,7 @@ impl Router {
                 (None, _) => Reach::Stock(found.address),
             };
             self.reach = (reach, stream.as_ref().is_some_and(|stream| stream.pipe.kind() == LinkKind::Rdma));
+            self.decide_verifying(&found, reach);
             self.out.report(Report::Bound(found.metadata.identity()));
             self.take_way(now, way, found, epoch).inspect_err(|_| self.answer(Ok(reach)))?;
             self.out.report(Report::Connected { has_stream: stream.is_some() });
@@ -324,6 +329,22 @@ impl Router {
             self.answer(Ok(self.reach.0));
         }
         Ok(())
+    }
+
+    /// Comes before the first lane is attached, so that no job moves ahead of the decision.
+    fn decide_verifying(&mut self, found: &Found, reach: Reach) {
+        let verifying = match reach {
+            Reach::Stream(_) if found.metadata.weir_verify => Verifying::On,
+            _ if !self.out.config.verify => Verifying::Off,
+            Reach::Stock(_) => Verifying::Impossible,
+            Reach::Stream(_) | Reach::Own => Verifying::On,
+        };
+        if std::mem::replace(&mut self.verifying, verifying) != verifying {
+            self.out.command(self.streams.first().place, Command::Verify(verifying));
+            if verifying == Verifying::Impossible {
+                self.out.report(Report::CannotVerify);
+            }
+        }
     }
 
     fn take_way(&mut self, now: Instant, way: Way, found: Arc<Found>, epoch: u64) -> Result<()> {
@@ -445,6 +466,7 @@ impl Router {
                 continue;
             } else if let (LinkId::Rail(_), Some(Other::Nics(nics))) = (from.link, &mut self.other)
                 && is_tied_to_stream(&job.job)
+                && !job.has_only_checks_left()
             {
                 nics.note_fallback(job.job.routing.class, &mut self.out);
             }

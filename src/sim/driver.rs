@@ -51,6 +51,9 @@ fn note_event(world: &Cluster, engine: &Engine, place: Place, event: &PathEvent)
     let fabric = &mut *world.fabric();
     let (what, why) = match (event, place.link) {
         (PathEvent::Unsent(jobs), _) if jobs.is_empty() => return,
+        (PathEvent::Unsent(jobs), LinkId::Rail(_)) if jobs[0].has_only_checks_left() => {
+            ("work leaves a rail for its checks", None)
+        }
         (PathEvent::Unsent(_), LinkId::Stream(0)) => ("work leaves the first lane", None),
         (PathEvent::Unsent(_), LinkId::Stream(_)) => ("work leaves an extra lane", None),
         (PathEvent::Unsent(_), _) => ("work leaves a rail", None),

@@ -31,6 +31,8 @@ pub struct Odds {
     pub refusal: usize,
     pub rejection: usize,
     pub lost_answer: usize,
+    /// Of the bytes of a work request.
+    pub flipped_bit: usize,
     /// Of an RPC.
     pub mishap: usize,
 }
@@ -308,7 +310,13 @@ impl Fabric {
         if write {
             memory.copy_from_slice(bytes);
         }
-        (Status::Success, if write { Vec::new() } else { memory.to_vec() })
+        let mut answer = if write { Vec::new() } else { memory.to_vec() };
+        if self.strikes(self.odds.flipped_bit, "a NIC flips a bit") {
+            let carried = if write { memory } else { &mut answer };
+            carried[self.dice.below(carried.len())] ^= 1 << self.dice.below(8);
+            self.ledger.mark(|order| order.id == work.descriptor, |fate| fate.is_damaged = true);
+        }
+        (Status::Success, answer)
     }
 
     fn take_answer(&mut self, id: usize) -> bool {

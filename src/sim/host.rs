@@ -31,6 +31,7 @@ use crate::wire::{Identity, Notice};
 pub struct Engine {
     pub host: usize,
     pub own: Arc<Own>,
+    verify: bool,
     pub counters: Counters,
     pub regions: Arc<RegionTable>,
     /// By zone, from registering until unregistering has returned.
@@ -122,6 +123,7 @@ impl Engine {
         let served =
             Served { own: own.clone(), regions: regions.clone(), staging, inbox, counters: counters.clone() };
         let target = Thread::new(world, host, 0, Target::new(served).unwrap());
+        let verify = world.verifiers.contains(&host);
         let peer = |peer: usize| {
             let config = Config {
                 peer: peer as u64,
@@ -131,6 +133,7 @@ impl Engine {
                 lane_job_min_bytes: world.dice.pick(&[1, 200]),
                 nic_piece_min_bytes: world.dice.pick(&[8, 40, 1000]),
                 timeout: Duration::from_secs(1),
+                verify,
             };
             (peer, Peer { router: Router::new(world.now(), config), presence: None, has_fallen_back: false })
         };
@@ -142,6 +145,7 @@ impl Engine {
             peers: RefCell::new((0..world.hosts).filter(|&peer| peer != host).map(peer).collect()),
             host,
             own,
+            verify,
             counters,
             regions,
             mrs: RefCell::default(),
@@ -174,6 +178,9 @@ impl Engine {
         let fabric = world.fabric();
         fabric.ledger.assert_ended("its engine stopped", is_own);
         assert_eq!(self.counters.get(Counter::RdmaEndpoints), 0, "an endpoint outlived its rail");
+        let [verified, unverified] = [Counter::DescriptorsVerified, Counter::DescriptorsUnverified]
+            .map(|counter| self.counters.get(counter));
+        assert_eq!(if world.has_stream { unverified } else { verified }, 0, "a descriptor was miscounted");
         for device in fabric.devices.iter().filter(|device| device.host == self.host) {
             assert!(device.numbers.is_empty() && device.pins.is_empty(), "a QP or an MR outlived its rail");
         }
@@ -242,6 +249,7 @@ impl Engine {
             priority_matrix: (*self.topology).clone(),
             devices: self.nics.iter().map(device).collect(),
             weir: Some(Extension { identity: self.own.identity, host: None }),
+            weir_verify: self.verify,
             ..SegmentMetadata::default()
         };
         let address = SocketAddr::from(([127, 0, 0, 1], self.host as u16));

@@ -69,6 +69,8 @@ pub struct Fate {
     has_lost_local: bool,
     /// It has failed, but that is not yet shown.
     is_withheld: bool,
+    /// A NIC has flipped one of its bits.
+    pub is_damaged: bool,
     /// Its engine died before it ended, so it may land while the wire drains.
     pub is_orphan: bool,
     was_posted: bool,
@@ -308,7 +310,10 @@ impl Ledger {
         assert!(fate.in_nic == 0, "descriptor {id} ended while a NIC could still touch its memory");
         self.waiting -= 1;
         fate.state = if failure.is_some() { State::Failed } else { State::Completed };
-        if let Some(why) = failure {
+        if let Some(why) = failure.filter(|why| why.kind() == ErrorKind::Mismatch) {
+            assert!(fate.is_damaged, "descriptor {id} is said to have wrong bytes: {why}");
+            assert!(why.message().contains("rdma on nic"), "no NIC is named: {why}");
+        } else if let Some(why) = failure {
             let is_due = order.deadline.is_some_and(|deadline| now >= deadline);
             let has_cause = why.message().contains(INJECTED)
                 || why.kind() == ErrorKind::Timeout && is_due

@@ -27,11 +27,13 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 
 use cluster::Cluster;
-use world::World;
+use world::{World, is_verified};
 
 type Tally = BTreeMap<&'static str, u64>;
 
 const QUICK_SEEDS: Range<u64> = 0..200;
+/// Of these, only the ones with `WEIR_VERIFY` are run.
+const QUICK_VERIFIED_SEEDS: Range<u64> = 200..440;
 /// Each is the first to fail without some guard, or to have something happen, that no quick seed shows.
 const RARE_SEEDS: [u64; 11] = [309, 370, 378, 540, 769, 1883, 4826, 10867, 15692, 55068, 77581];
 /// A run stops after this many, because a failed seed leaks its world.
@@ -108,6 +110,14 @@ fn the_promises_hold_under_every_fault() {
         assert!(tally.contains_key(what), "no seed had this happen: {what}");
     }
     assert!(tally["descriptors completed"] > tally["descriptors failed"], "{tally:#?}");
+}
+
+#[test]
+fn checks_find_each_flipped_bit_and_nothing_else() {
+    let tally = run_all(QUICK_VERIFIED_SEEDS.filter(|&seed| is_verified(seed)), false);
+    for what in ["a NIC flips a bit", "a check finds wrong bytes", "work leaves a rail for its checks"] {
+        assert!(tally.contains_key(what), "no seed had this happen: {what}");
+    }
 }
 
 #[test]

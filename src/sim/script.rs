@@ -36,6 +36,8 @@ pub fn play(world: &Rc<Cluster>) {
         rejection: odds(&[0, 30, 300]),
         lost_answer: odds(&[30, 300]),
         mishap: odds(&[4, 8, 30]),
+        // Only where every descriptor is checked.
+        flipped_bit: if world.has_stream && !world.verifiers.is_empty() { odds(&[5, 50]) } else { 0 },
     };
     let faults: Vec<_> = FAULTS.into_iter().filter(|_| dice.one_in(2)).collect();
     let two_hosts = || {

@@ -60,6 +60,7 @@ impl Reports {
             let what = match &failure {
                 None => "descriptors completed",
                 Some(why) if why.kind() == ErrorKind::Timeout => "descriptors timed out",
+                Some(why) if why.kind() == ErrorKind::Mismatch => "a check finds wrong bytes",
                 Some(_) => "descriptors failed",
             };
             *fabric.tally.entry(what).or_default() += 1;

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::{Future, poll_fn};
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker};
@@ -33,6 +34,8 @@ pub struct World {
     pub has_rdma: bool,
     /// That a host's first zone is registered with no NIC.
     pub staging_odds: usize,
+    /// The hosts with `WEIR_VERIFY`: none, or one of any two.
+    pub verifiers: Range<usize>,
     /// The longest pause between two things that users or faults do.
     pub tempo: Duration,
     /// By when each is to go on.
@@ -40,6 +43,11 @@ pub struct World {
     /// What the task that has just stopped asked for.
     sleep: Cell<Duration>,
     serial: Cell<u64>,
+}
+
+/// One in four, but none of those that show the guards of plain transfers.
+pub fn is_verified(seed: u64) -> bool {
+    seed >= 200 && seed % 8 >= 6
 }
 
 impl World {
@@ -91,6 +99,7 @@ impl World {
         let (has_rdma, has_stream) = dice.pick(&[(true, true), (true, true), (true, false), (false, true)]);
         let staging_odds = if has_rdma && has_stream { dice.pick(&[0, 0, 0, 2]) } else { 0 };
         settings.lanes = if has_rdma { 1 } else { dice.pick(&[1, 2, 3]) };
+        let verifiers = if is_verified(seed) { dice.below(2)..hosts } else { 0..0 };
         Self {
             dice,
             fabric,
@@ -101,6 +110,7 @@ impl World {
             has_stream,
             has_rdma,
             staging_odds,
+            verifiers,
             tempo,
             tasks,
             sleep,

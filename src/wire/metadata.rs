@@ -35,6 +35,9 @@ pub struct SegmentMetadata {
     /// Lets an engine of another version say what it has met.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weir_version: Option<u32>,
+    /// Asks callers to check each transfer, as if they had `WEIR_VERIFY` too.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub weir_verify: bool,
     /// Version 1 shows only this.
     #[serde(rename = "weir", skip_serializing_if = "Option::is_none")]
     pub weir_v1: Option<Extension>,

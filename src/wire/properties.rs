@@ -125,6 +125,7 @@ proptest! {
             name, protocol, buffers, tcp_data_port, tcp_data_host, tcp_proto_version, priority_matrix, rdma_server_name,
             devices: devices.into_iter().map(|(name, lid, gid)| Device { name, lid, gid }).collect(),
             weir_version: weir.as_ref().map(|_| stream::VERSION),
+            weir_verify: tcp_data_port % 2 == 0,
             weir_v1: None,
             weir: weir.map(|(identity, host)| metadata::Extension { identity, host }),
         };
@@ -246,7 +247,7 @@ proptest! {
 
     #[test]
     fn stream_requests(
-        kind in select(&[stream::Kind::Read, stream::Kind::Write]),
+        kind in select(&[stream::Kind::Read, stream::Kind::Write, stream::Kind::Check]),
         horizon in number(),
         time_us in number(),
         entries in vec(entry(), 1..8),
@@ -264,9 +265,9 @@ proptest! {
     }
 
     #[test]
-    fn stream_headers(kind in 0..6u32, bits in any::<u32>(), shift in 0..32u32, rest: [u8; 16]) {
+    fn stream_headers(kind in 0..9u32, bits in any::<u32>(), shift in 0..32u32, rest: [u8; 16]) {
         let bytes = [&kind.to_le_bytes()[..], &(bits >> shift).to_le_bytes(), &rest].concat();
-        let limit = [0, 7168, 7168, (1 << 20) + 4, 256, 0][kind as usize];
+        let limit = [0, 7168, 7168, (1 << 20) + 4, 256, 0, 7168, 2304, 0][kind as usize];
         let header = Header::decode(bytes.first_chunk().unwrap());
         prop_assert_eq!(header.is_ok(), (1..=limit).contains(&(bits >> shift)));
         if let Ok(header) = header {
@@ -282,6 +283,17 @@ proptest! {
         stream::encode_reply(&mut frame, horizon, time_us, &verdicts);
         let known: Vec<u8> = codes.iter().map(|&code| if code > Verdict::Expired as u8 { Verdict::Failed as u8 } else { code }).collect();
         prop_assert_eq!(frame_body(&frame, stream::Kind::Reply, horizon, time_us), known);
+    }
+
+    #[test]
+    fn stream_hashes(horizon in number(), time_us in number(), entries in vec((0..8u8, number()), 1..=stream::ENTRIES_MAX), damage in damage()) {
+        let results: Vec<_> = entries.iter().map(|&(code, hash)| if code == 0 { Ok(hash) } else { Err(Verdict::decode(code)) }).collect();
+        let (mut frame, verdicts) = (Vec::new(), Vec::from_iter(entries.iter().map(|entry| Verdict::decode(entry.0))));
+        stream::encode_hashes(&mut frame, horizon, time_us, &verdicts, &Vec::from_iter(results.iter().flatten().copied()));
+        let body = frame_body(&frame, stream::Kind::Hashes, horizon, time_us);
+        prop_assert_eq!(stream::decode_hashes(body), Ok(results));
+        let body = damaged(body, &damage);
+        prop_assert_eq!(stream::decode_hashes(&body).ok().map(|taken| 9 * taken.len()), Some(body.len()).filter(|bytes| bytes % 9 == 0));
     }
 
     #[test]

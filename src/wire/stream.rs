@@ -12,6 +12,8 @@ pub const GREETING_MAX_BYTES: usize = 16 << 10;
 
 pub const HEADER_BYTES: usize = 24;
 pub const ENTRY_BYTES: usize = 28;
+/// A verdict and a hash.
+const HASHED_BYTES: usize = 9;
 pub const ENTRIES_MAX: usize = 256;
 pub const PAYLOAD_MAX_BYTES: u64 = 1 << 20;
 /// Asks for whatever is registered when the request arrives.
@@ -122,6 +124,10 @@ pub enum Kind {
     Write = 2,
     Notice = 3,
     Reply = 4,
+    /// 5 is the goodbye.
+    Check = 6,
+    /// The reply to a check.
+    Hashes = 7,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -192,6 +198,8 @@ impl Header {
             [2, 0, 0, 0] => (Kind::Write, ENTRIES_MAX * ENTRY_BYTES),
             [3, 0, 0, 0] => (Kind::Notice, 4 + Notice::MAX_BYTES),
             [4, 0, 0, 0] => (Kind::Reply, ENTRIES_MAX),
+            [6, 0, 0, 0] => (Kind::Check, ENTRIES_MAX * ENTRY_BYTES),
+            [7, 0, 0, 0] => (Kind::Hashes, ENTRIES_MAX * HASHED_BYTES),
             start => return Err(error!(Protocol, "it sent a frame of the unknown kind {start:?}")),
         };
         let body_bytes = u32::from_le_bytes(field(bytes, 4)) as usize;
@@ -252,6 +260,29 @@ pub fn encode_reply(out: &mut Vec<u8>, horizon: u64, time_us: u64, verdicts: &[V
     out.extend(verdicts.iter().map(|&verdict| verdict as u8));
 }
 
+/// `hashes` has one for each verdict that is `Done`.
+pub fn encode_hashes(out: &mut Vec<u8>, horizon: u64, time_us: u64, verdicts: &[Verdict], hashes: &[u64]) {
+    Header { kind: Kind::Hashes, body_bytes: verdicts.len() * HASHED_BYTES, horizon, time_us }.encode(out);
+    let mut hashes = hashes.iter();
+    for &verdict in verdicts {
+        let hash = if verdict == Verdict::Done { *hashes.next().expect("it has been hashed") } else { 0 };
+        out.push(verdict as u8);
+        out.extend_from_slice(&hash.to_le_bytes());
+    }
+}
+
+/// Gives each entry's hash, or why it has none.
+pub fn decode_hashes(body: &[u8]) -> Result<Vec<std::result::Result<u64, Verdict>>> {
+    let (whole, []) = body.as_chunks::<HASHED_BYTES>() else {
+        return Err(error!(Protocol, "it sent a part of a hash"));
+    };
+    let decode = |bytes: &[u8; HASHED_BYTES]| match Verdict::decode(bytes[0]) {
+        Verdict::Done => Ok(u64::from_le_bytes(field(bytes, 1))),
+        refusal => Err(refusal),
+    };
+    Ok(whole.iter().map(decode).collect())
+}
+
 pub fn encode_notice(out: &mut Vec<u8>, notice: &Notice) {
     Header { kind: Kind::Notice, body_bytes: 4 + notice.bytes(), horizon: 0, time_us: 0 }.encode(out);
     out.extend_from_slice(&(notice.name.len() as u32).to_le_bytes());
@@ -291,6 +322,12 @@ mod tests {
         encode_reply(&mut frame, 9, 10, &[Verdict::Done, Verdict::Expired]);
         assert_eq!(frame, [&[4, 0, 0, 0, 2, 0, 0, 0][..], &word(9), &word(10), &[0, 7]].concat());
 
+        frame.clear();
+        encode_hashes(&mut frame, 9, 10, &[Verdict::Unregistered, Verdict::Done], &[11]);
+        let body = [&[3][..], &word(0), &[0], &word(11)].concat();
+        assert_eq!(frame, [&[7, 0, 0, 0, 18, 0, 0, 0][..], &word(9), &word(10), &body].concat());
+        assert_eq!(decode_hashes(&body).unwrap(), [Err(Verdict::Unregistered), Ok(11)]);
+
         let notice = Notice { name: b"a".into(), text: b"b\0".into() };
         frame.clear();
         encode_notice(&mut frame, &notice);
@@ -325,6 +362,7 @@ mod tests {
         assert!(decode_entries(&[1; ENTRY_BYTES - 1]).is_err());
         assert!(Header::decode(&field(&request(&[good; ENTRIES_MAX + 1]), 0)).is_err());
         assert!(Header::decode(&[9; HEADER_BYTES]).is_err());
+        assert!(decode_hashes(&[0; HASHED_BYTES + 1]).is_err());
         assert!(decode_notice(&[9, 0, 0, 0, 1]).is_err());
     }
 }

@@ -1,6 +1,6 @@
 //! Stands in for an accelerator. Its addresses are not mapped, so touching one crashes the test.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use weir::internal::base::error::{Error, ErrorKind, Result};
@@ -17,6 +17,8 @@ pub struct Accelerator {
     /// Those that have begun.
     pub calls: AtomicUsize,
     pub pins_to_refuse: AtomicUsize,
+    /// The next copy to the device has a bit flipped.
+    pub damages_a_store: AtomicBool,
     /// What it shows a NIC.
     pub pages: Option<DmaBuf>,
 }
@@ -60,7 +62,8 @@ unsafe impl Device for Accelerator {
             // SAFETY: the caller's contract.
             let host = unsafe { std::slice::from_raw_parts_mut(host as *mut u8, bytes) };
             if direction == Direction::ToDevice {
-                device.copy_from_slice(host)
+                device.copy_from_slice(host);
+                device[0] ^= u8::from(self.damages_a_store.swap(false, SeqCst));
             } else {
                 host.copy_from_slice(device)
             }

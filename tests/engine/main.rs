@@ -16,6 +16,7 @@ mod relay;
 mod replay;
 mod sealing;
 mod staging;
+mod verifying;
 mod versions;
 
 use std::sync::Arc;

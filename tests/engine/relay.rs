@@ -1,4 +1,4 @@
-//! Stands between a caller and an engine, and holds back, slows down or cuts off what the caller sends.
+//! Stands between a caller and an engine, and holds back, slows down, damages or cuts off what the caller sends.
 
 use std::io::{Read, Write, copy};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -17,6 +17,8 @@ pub struct Relay {
     pub pause: Mutex<Duration>,
     /// Steps that wait at the gate.
     pub held: AtomicUsize,
+    /// How many bytes pass before the one that has a bit flipped.
+    pub flip_after: Mutex<Option<usize>>,
     is_closed: AtomicBool,
     callers: Mutex<Vec<TcpStream>>,
 }
@@ -48,6 +50,10 @@ impl Relay {
             self.held.fetch_add(1, SeqCst);
             drop(self.gate.lock());
             self.held.fetch_sub(1, SeqCst);
+            let mut flip_after = self.flip_after.lock().unwrap();
+            flip_after.filter(|&at| at < bytes).inspect(|&at| step[at] ^= 1);
+            *flip_after = flip_after.and_then(|at| at.checked_sub(bytes));
+            drop(flip_after);
             if to.write_all(&step[..bytes]).is_err() {
                 break;
             }

@@ -224,6 +224,29 @@ fn a_fence_stops_old_writes_and_nothing_else() {
     every_link::a_fence_stops_old_writes_and_nothing_else(rdma, "rdma");
 }
 
+#[test]
+fn verifying_passes_right_bytes_and_names_the_nic_that_moved_wrong_ones() {
+    const BYTES: usize = 16 << 10;
+    let (mut near, far) = (rdma(pattern(1, BYTES)), Node::new(&[("WEIR_VERIFY", "1")], vec![0; BYTES]));
+    let discovered = Discovered { nics: vec![open("rxe0", &OPTIONS)], topology: Topology::default() };
+    far.engine.transports.install_nics(discovered).unwrap();
+    let (name, spans) = (far.engine.name(), near.blocks(&far, 4096));
+    assert_eq!(near.transfer(name, Op::Write, &spans), Ok(()));
+    near.memory().fill(0);
+    assert_eq!(near.transfer(name, Op::Read, &spans), Ok(()));
+    assert!(near.memory() == pattern(1, BYTES));
+    // The second overwrites the first before it is checked.
+    let why = near
+        .transfer(name, Op::Write, &[spans[0], Span { remote: spans[0].remote, ..spans[1] }])
+        .unwrap_err();
+    assert!(
+        why.kind() == ErrorKind::Mismatch && why.message().contains("rdma on rxe0 and the peer's rxe0"),
+        "{why}"
+    );
+    let counters = ["descriptors.verified", "descriptors.mismatched", "rdma.read_bytes", "tcp.read_bytes"];
+    assert_eq!(counters.map(|name| near.counter(name)), [9, 1, BYTES as u64, 0]);
+}
+
 /// Moves all of `host`'s buffer to or from the device memory at `start` of `owner`.
 fn exchange(
     owner: &Node,

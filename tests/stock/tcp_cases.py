@@ -62,6 +62,16 @@ def stock_to_weir(world: World, release: str) -> None:
     every_shape(*reversed(pair(world, release, 7 * MIB)))
 
 
+@case("tcp", release=[CURRENT])
+def nothing_counts_as_verified(world: World, release: str) -> None:
+    mine, theirs = world.weir(WEIR_VERIFY="1").buffer(SMALL), world.stock(release).buffer(SMALL)
+    for op in OPS:
+        Move(op, mine, theirs).run()
+    counts = [mine.node.counter(f"descriptors.{name}") for name in ("verified", "unverified")]
+    expect(counts, [0, 2], "the verified and the unverified descriptors")
+    expect(mine.node.output().count("are not verified"), 1, "the number of warnings")
+
+
 @case("tcp", release=RELEASES)
 def notices(world: World, release: str) -> None:
     notices_both_ways(*pair(world, release, SMALL))

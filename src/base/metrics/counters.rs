@@ -62,6 +62,9 @@ counters! {
     CallersLost = c"callers.lost",
     SlicesExpired = c"slices.expired",
     LogDroppedLines = c"log.dropped_lines",
+    DescriptorsVerified = c"descriptors.verified",
+    DescriptorsUnverified = c"descriptors.unverified",
+    DescriptorsMismatched = c"descriptors.mismatched",
 }
 
 /// Whether the counter of this name gives the number now, or a mark, and not a sum since the start.

@@ -1,5 +1,6 @@
 //! The kinds of link, and the figures of one link or NIC.
 
+use std::fmt;
 use std::sync::Mutex;
 use std::time::Instant;
 
@@ -32,6 +33,13 @@ pub struct LinkMetrics {
     pub nic: Option<String>,
     pub meter: Meter,
     rate: Mutex<Rate>,
+}
+
+impl fmt::Display for LinkMetrics {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.link.map_or("no link", LinkKind::name))?;
+        self.nic.iter().try_for_each(|nic| write!(out, " on {nic}"))
+    }
 }
 
 impl LinkMetrics {

@@ -10,7 +10,7 @@ use crate::base::error::ErrorKind;
 /// Each bound is twice the one before: 2 µs to 34 s. One more bucket takes the rest.
 pub const LATENCY_BOUNDS: usize = 25;
 
-pub const CAUSES: [&str; 14] = [
+pub const CAUSES: [&str; 15] = [
     "invalid",
     "limit",
     "unregistered",
@@ -24,6 +24,7 @@ pub const CAUSES: [&str; 14] = [
     "cancelled",
     "unsupported",
     "device",
+    "mismatch",
     "internal",
 ];
 
@@ -43,6 +44,7 @@ fn cause_of(kind: ErrorKind) -> &'static str {
         Cancelled => "cancelled",
         Unsupported => "unsupported",
         Device => "device",
+        Mismatch => "mismatch",
         Internal => "internal",
     }
 }

@@ -32,6 +32,8 @@ pub const WEIR_ERR_CANCELLED: c_int = -1004;
 pub const WEIR_ERR_PEER_LOST: c_int = -1005;
 /// The operating system refused, or Weir met a fault of its own.
 pub const WEIR_ERR_INTERNAL: c_int = -1006;
+/// WEIR_VERIFY found different bytes at the two ends of a transfer.
+pub const WEIR_ERR_MISMATCH: c_int = -1007;
 
 /// TransferSync's results, which are HIXL's.
 pub const WEIR_SYNC_SUCCESS: u32 = 0;

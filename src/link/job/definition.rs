@@ -12,7 +12,7 @@ use crate::base::error::Error;
 use crate::base::metrics::{LinkKind, PeerMeters};
 use crate::base::prefetch;
 use crate::flow::{Burst, Count, Cut, Flow, Outcome, PathId, Slice, Tracked};
-use crate::link::failures::not_listed;
+use crate::link::failures::{mismatch, not_listed};
 use crate::link::load::Ticket;
 use crate::link::remote::{RemoteMap, RemoteRegion};
 use crate::memory::{Binding, Bindings, Chunk};
@@ -63,6 +63,10 @@ pub struct Routing {
     pub remote_binding: OnceLock<Arc<Mutex<RemoteBinding>>>,
     /// While it is between two links.
     pub moving: Option<Arc<Move<Selection>>>,
+    /// On a rail: its router's id for the path.
+    pub alias: PathId,
+    /// Both its ends are in this engine.
+    pub is_local: bool,
 }
 
 /// Work to withdraw from a link.
@@ -75,6 +79,13 @@ pub enum Selection {
     /// Those of `WritesTo` that were submitted by then.
     WritesUntil(u64, Instant),
     ClosedRegions,
+}
+
+impl Descriptor {
+    /// For one whose two ends are in one address space.
+    pub fn overlaps_itself(&self) -> bool {
+        self.local.abs_diff(self.remote) < self.length
+    }
 }
 
 impl LinkKind {
@@ -145,6 +156,15 @@ impl Job {
         Entry { address: remote, length, offset: slice.offset, bytes: slice.bytes }
     }
 
+    /// What the hashes of a slice's two ends mean for its check.
+    pub fn compare(&self, slice: Slice, local_hash: u64, remote_hash: u64) -> Outcome {
+        if local_hash == remote_hash {
+            return Outcome::Done;
+        }
+        let Descriptor { local, remote, .. } = *self.descriptor(slice.descriptor);
+        Outcome::Failed(mismatch(local + slice.offset, remote + slice.offset, slice.bytes))
+    }
+
     /// A job of one block is about latency, so its memory is asked for before the copy needs it.
     pub fn fetch_lone_block(&self) {
         if let [only] = &self.descriptors[..] {
@@ -206,6 +226,10 @@ impl crate::flow::Job for Job {
 
     fn is_write(&self) -> bool {
         self.op == Op::Write
+    }
+
+    fn can_be_checked(&self, descriptor: u32) -> bool {
+        !(self.routing.is_local && self.descriptor(descriptor).overlaps_itself())
     }
 
     fn age(&self) -> Duration {

@@ -102,6 +102,14 @@ impl Channel {
         self.outgoing.remaining() == 0 && self.heads.len() < HEADS_MAX_BYTES && self.sent_bytes < TURN_BYTES
     }
 
+    /// Hashes `outgoing` in place of sending it. That uses up the turn's allowance as sending would.
+    pub fn hash_outgoing(&mut self, lengths: impl Iterator<Item = u32>) -> Vec<u64> {
+        self.sent_bytes += self.outgoing.remaining();
+        let hashes = self.outgoing.hashes(lengths);
+        self.outgoing.clear();
+        hashes
+    }
+
     pub fn is_flushed(&self) -> bool {
         self.heads.is_empty() && self.outgoing.remaining() == 0
     }

@@ -23,6 +23,8 @@ pub struct Reply {
     pub verdicts: Vec<Verdict>,
     /// For a write that has not expired yet.
     pub expires_at: Option<Instant>,
+    /// It is served as a read is, but its payload is hashed and not sent.
+    pub is_check: bool,
     pending: Pending,
 }
 
@@ -48,7 +50,18 @@ pub struct Replies {
 
 impl Reply {
     pub fn to_request(horizon: u64, entries: Vec<Entry>) -> Self {
-        Self { horizon, entries, verdicts: Vec::new(), expires_at: None, pending: Pending::Nothing }
+        Self {
+            horizon,
+            entries,
+            verdicts: Vec::new(),
+            expires_at: None,
+            is_check: false,
+            pending: Pending::Nothing,
+        }
+    }
+
+    pub fn for_check(self) -> Self {
+        Self { is_check: true, ..self }
     }
 
     pub fn to_notice(taken: bool) -> Self {
@@ -86,9 +99,10 @@ impl Reply {
         }
     }
 
-    pub fn served_bytes(&self) -> u64 {
+    /// Of the entries that are `Done`.
+    pub fn served_lengths(&self) -> impl Iterator<Item = u32> {
         let done = self.entries.iter().zip(&self.verdicts).filter(|(_, verdict)| **verdict == Verdict::Done);
-        done.map(|(entry, _)| u64::from(entry.bytes)).sum()
+        done.map(|(entry, _)| entry.bytes)
     }
 
     /// Moves its device copy on. Gives whether the reply can go.

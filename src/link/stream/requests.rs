@@ -11,7 +11,7 @@ use super::greeting::Welcomed;
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
-use crate::flow::{Burst, Cut, Flow, Outcome, PathId, Slice, Turn};
+use crate::flow::{Burst, Cut, Flow, Outcome, PathId, Slice, Turn, Verifying};
 use crate::link::failures::{locally_unregistered, refusal, unmapped};
 use crate::link::job::{Clearance, Job, Selection, SharedHorizon};
 use crate::link::path::Listener;
@@ -56,7 +56,7 @@ pub struct Stream {
     /// Why it is to close, once all that was sent has been answered.
     pub hang_up: Option<Error>,
     wire_bytes: u64,
-    /// Reads and writes sent so far, and answered.
+    /// Reads, writes and checks sent so far, and answered.
     requests: u64,
     answers: u64,
     /// The newest generation that the target is known to have had.
@@ -65,6 +65,8 @@ pub struct Stream {
 
 enum Awaited {
     Burst(Burst, Sent),
+    /// With the hash of each slice's local end.
+    Check(Burst, Vec<u64>),
     Notice(Delivery),
 }
 
@@ -76,6 +78,10 @@ struct Sent {
 
 fn wire_bytes(round_trip: Duration) -> u64 {
     (round_trip.as_micros() as u64).saturating_mul(WIRE_BYTES_PER_MICROSECOND).min(WIRE_MAX_BYTES)
+}
+
+fn unasked() -> Error {
+    error!(Protocol, "it sent a frame that answers no request")
 }
 
 impl Stream {
@@ -130,6 +136,27 @@ impl Stream {
         }
     }
 
+    fn end_check(
+        &mut self,
+        now: Instant,
+        flow: &mut Flow<Job>,
+        remote: &[std::result::Result<u64, Verdict>],
+    ) -> Result<()> {
+        let fits =
+            |awaited: &mut _| matches!(awaited, Awaited::Check(_, local) if local.len() == remote.len());
+        let Some(Awaited::Check(burst, local)) = self.awaited.pop_front_if(fits) else {
+            return Err(unasked());
+        };
+        self.answers += 1;
+        let outcome = |(place, &slice): (usize, _)| match remote[place] {
+            Ok(hash) => flow.job(&burst).job.compare(slice, local[place], hash),
+            Err(verdict) => Outcome::Failed(refusal(verdict)),
+        };
+        let outcomes: Vec<_> = burst.slices().iter().enumerate().map(outcome).collect();
+        flow.retire(now, burst, |place| outcomes[place].clone());
+        Ok(())
+    }
+
     fn window_room(&self) -> u64 {
         self.expiries.room().saturating_sub(self.loading.bytes())
     }
@@ -148,6 +175,7 @@ impl Stream {
             if matches!(selection, Selection::ClosedRegions) { Selection::All } else { selection };
         let requests = self.awaited.iter().filter_map(|awaited| match awaited {
             Awaited::Burst(burst, sent) => Some((burst, &sent.stamp)),
+            Awaited::Check(burst, _) => Some((burst, &None)),
             Awaited::Notice(_) => None,
         });
         for (number, (burst, stamp)) in (self.answers..).zip(requests) {
@@ -216,6 +244,7 @@ impl Connection<Stream> {
                         if culprit == Some(place) { Outcome::Failed(unmapped()) } else { Outcome::Again }
                     });
                 }
+                Awaited::Check(burst, _) => flow.retire(now, burst, |_| Outcome::Again),
                 // It may have arrived, and a notice is delivered at most once.
                 Awaited::Notice(delivery) => delivery.set(Err(why.clone())),
             }
@@ -237,7 +266,12 @@ impl Connection<Stream> {
     }
 
     pub fn post(&mut self, now: Instant, flow: &mut Flow<Job>, turn: Turn) -> Result<()> {
-        flow.allow_for_wire(&turn, self.state.wire_bytes);
+        // Its checks hold credit for a round trip too.
+        let trips = if flow.job_of(&turn).verifying() == Verifying::On { 2 } else { 1 };
+        flow.allow_for_wire(&turn, trips * self.state.wire_bytes);
+        if flow.job_of(&turn).has_checks_due() {
+            return self.post_checks(now, flow, turn);
+        }
         let job = &flow.job_of(&turn).job;
         let window = if job.op == Op::Write { self.state.window_room() } else { u64::MAX };
         self.state.is_window_full |= window == 0;
@@ -269,9 +303,20 @@ impl Connection<Stream> {
         self.send_loaded(now, flow)
     }
 
+    /// Their local ends are loaded as a write's payload is.
+    fn post_checks(&mut self, now: Instant, flow: &mut Flow<Job>, turn: Turn) -> Result<()> {
+        let chunk = &mut self.state.loading.next;
+        let burst = flow.cut(now, turn, |job, slice| match job.add_local(chunk, 0, slice) {
+            true => Cut::Take(slice.bytes),
+            false => Cut::Refuse(locally_unregistered()),
+        });
+        burst.into_iter().for_each(|burst| self.state.loading.push(burst));
+        self.send_loaded(now, flow)
+    }
+
     pub fn send_loaded(&mut self, now: Instant, flow: &mut Flow<Job>) -> Result<()> {
         while let Some(burst) = self.state.loading.pop(now, flow, &mut self.channel) {
-            self.send(now, flow, burst)?;
+            if burst.is_check() { self.send_check(flow, burst) } else { self.send(now, flow, burst) }?;
         }
         Ok(())
     }
@@ -297,6 +342,20 @@ impl Connection<Stream> {
         if self.channel.takes_frames() && !keeps_target_waiting { Ok(()) } else { self.channel.flush() }
     }
 
+    fn send_check(&mut self, flow: &Flow<Job>, burst: Burst) -> Result<()> {
+        let (job, slices) = (&flow.job(&burst).job, burst.slices().iter());
+        self.state.requests += 1;
+        let entries = slices.clone().map(|&slice| job.entry(slice));
+        wire::encode_request(&mut self.channel.heads, Kind::Check, job.horizon, 0, entries);
+        // The request leaves first, so that both sides hash at once.
+        let local_ends = std::mem::take(&mut self.channel.outgoing);
+        let flushed = self.channel.flush();
+        self.channel.outgoing = local_ends;
+        let hashes = self.channel.hash_outgoing(slices.map(|slice| slice.bytes));
+        self.state.awaited.push_back(Awaited::Check(burst, hashes));
+        flushed
+    }
+
     fn receive(&mut self, now: Instant, flow: &mut Flow<Job>, counters: &Counters) -> Result<()> {
         loop {
             self.retire_stored(now, flow, counters);
@@ -314,6 +373,10 @@ impl Connection<Stream> {
     /// Gives whether there was a reply.
     fn begin_reply(&mut self, now: Instant, flow: &mut Flow<Job>) -> Result<bool> {
         let Some((header, body)) = next_frame(&mut self.channel)? else { return Ok(false) };
+        if header.kind == Kind::Hashes {
+            let remote = wire::decode_hashes(body)?;
+            return self.state.end_check(now, flow, &remote).map(|()| true);
+        }
         let verdicts: Vec<Verdict> = body.iter().map(|&code| Verdict::decode(code)).collect();
         // The last request cannot have been served while a part of it is still here.
         let premature = self.state.awaited.len() == 1 && self.channel.outgoing.remaining() > 0;
@@ -356,7 +419,7 @@ impl Connection<Stream> {
                     });
                 self.state.receiving = Some(outcomes.collect());
             }
-            _ => return Err(error!(Protocol, "it sent a frame that answers no request")),
+            _ => return Err(unasked()),
         }
         Ok(true)
     }

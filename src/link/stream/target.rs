@@ -171,6 +171,7 @@ impl Connection<Stream> {
                 |body| wire::decode_entries(body).map(|entries| Reply::to_request(horizon, entries));
             match header.kind {
                 Kind::Read => self.state.replies.push(request(body)?),
+                Kind::Check => self.state.replies.push(request(body)?.for_check()),
                 Kind::Write => {
                     let reply = self.state.receiving.insert(request(body)?);
                     reply.expires_at = Some(self.state.began + Duration::from_micros(header.time_us));
@@ -184,7 +185,9 @@ impl Connection<Stream> {
                     });
                     result?;
                 }
-                Kind::Reply => return Err(error!(Protocol, "it sent a reply where a request belongs")),
+                Kind::Reply | Kind::Hashes => {
+                    return Err(error!(Protocol, "it sent a reply where a request belongs"));
+                }
             }
         }
     }
@@ -197,11 +200,22 @@ impl Connection<Stream> {
         };
         loop {
             while let Some(reply) = self.state.replies.pop(&served.regions, &mut self.channel) {
-                let bytes = reply.served_bytes();
+                let time_us = now.saturating_duration_since(self.state.began).as_micros() as u64;
+                if reply.is_check {
+                    let hashes = self.channel.hash_outgoing(reply.served_lengths());
+                    wire::encode_hashes(
+                        &mut self.channel.heads,
+                        reply.horizon,
+                        time_us,
+                        &reply.verdicts,
+                        &hashes,
+                    );
+                    continue;
+                }
+                let bytes = reply.served_lengths().map(u64::from).sum();
                 served.counters.add(counter, bytes);
                 self.state.guest.meters().on(Some(self.channel.pipe.kind())).count_served(bytes);
                 self.state.nic.iter().for_each(|nic| nic.meter.count_served(bytes));
-                let time_us = now.saturating_duration_since(self.state.began).as_micros() as u64;
                 wire::encode_reply(&mut self.channel.heads, reply.horizon, time_us, &reply.verdicts);
             }
             let was_full = !self.channel.takes_frames();

@@ -5,6 +5,7 @@
 //!
 //! A chunk is built, staged and moved, in that order. A step that would reach memory out of turn panics.
 
+mod hash;
 #[cfg(test)]
 mod misuse;
 mod staged;

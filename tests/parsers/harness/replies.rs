@@ -1,12 +1,13 @@
 //! What a target answers to a read and a write: on the Weir stream, or in Mooncake's TCP protocol.
 //!
-//! The first byte chooses the protocol, and into how many pieces the rest is cut.
+//! The first byte chooses the protocol, whether the stream verifies, and into how many pieces the rest is cut.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use weir::internal::base::counters::Counters;
 use weir::internal::base::error::Error;
+use weir::internal::flow::{Tracked, Verifying};
 use weir::internal::link::job::{Descriptor, HoldId, Job, Outcomes};
 use weir::internal::link::machine::Carrier;
 use weir::internal::link::mooncake_tcp::{self, Dialect};
@@ -16,7 +17,7 @@ use weir::internal::link::stream::initiator::Initiator;
 use weir::internal::link::tcp::TcpPipe;
 use weir::internal::memory::{Bindings, Staging};
 use weir::internal::wire::mooncake_tcp::ACCEPTED;
-use weir::internal::wire::stream::{NO_HORIZON, Verdict, encode_reply};
+use weir::internal::wire::stream::{NO_HORIZON, Verdict, encode_hashes, encode_reply};
 use weir::internal::wire::{Identity, Op, metadata};
 
 use super::arena::{Arena, OPEN, OPEN_BYTES};
@@ -27,6 +28,9 @@ const PATH: u64 = 1;
 const BYTES: u64 = 8;
 /// Each job has a descriptor at both edges of the open memory.
 const LOCAL: [u64; 2] = [OPEN, OPEN + OPEN_BYTES - BYTES];
+
+/// The XXH3 of that many sevens.
+const PAYLOAD_HASH: u64 = 0x6473_761b_0013_dd58;
 
 /// Each task that has ended, and whether it completed.
 #[derive(Default)]
@@ -44,7 +48,7 @@ impl Outcomes for Ended {
     fn release(&self, _: HoldId) {}
 }
 
-fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
+fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>, verifying: Verifying) {
     for (first, op) in [(0, Op::Read), (2, Op::Write)] {
         let mut bindings = Bindings::default();
         let describe = |(task, local)| {
@@ -65,7 +69,9 @@ fn submit(initiator: &mut impl Carrier, arena: &Arena, ended: &Arc<Ended>) {
             outcomes: ended.clone(),
             routing: Default::default(),
         };
-        initiator.enqueue(PATH, Box::new(job).into());
+        let mut job = Tracked::from(Box::new(job));
+        job.set_verifying(verifying);
+        initiator.enqueue(PATH, job);
     }
     settle(initiator);
 }
@@ -81,7 +87,7 @@ pub fn run(input: &[u8]) -> bool {
         let pipe = Box::new(TcpPipe::new(socket).unwrap());
         let welcomed = Welcomed { pipe, identity: Identity(2), epoch: 0, fenced_by: None, horizon: 0 };
         initiator.attach(PATH, welcomed, listener);
-        submit(&mut initiator, &arena, &ended);
+        submit(&mut initiator, &arena, &ended, if choice & 2 == 0 { Verifying::Off } else { Verifying::On });
         peer.say(bytes, pieces, || settle(&mut initiator));
     } else {
         let mut initiator = mooncake_tcp::initiator::Initiator::new(&SETTINGS, staging, counters).unwrap();
@@ -89,7 +95,7 @@ pub fn run(input: &[u8]) -> bool {
         let found = found(metadata::SegmentMetadata { buffers, ..Default::default() });
         let dialect = if choice & 2 == 0 { Dialect::V2 } else { Dialect::V1 };
         initiator.attach(PATH, wire::address(), dialect, &found, listener);
-        submit(&mut initiator, &arena, &ended);
+        submit(&mut initiator, &arena, &ended, Verifying::Off);
         let mut peer = Peer::accept();
         peer.say(bytes, pieces, || settle(&mut initiator));
         // Before the initiator closes, so that its port is not left waiting.
@@ -110,7 +116,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
     encode_reply(&mut stream, 3, 9, &[Verdict::Done, Verdict::NotRegistered]);
     stream.extend(payload);
     encode_reply(&mut stream, 3, 9, &[Verdict::Done, Verdict::Expired]);
+    // In many pieces, so that each check is sent before its answer comes.
+    let mut verified = [&[30], &stream[1..]].concat();
+    encode_hashes(&mut verified, 3, 9, &[Verdict::Done], &[PAYLOAD_HASH]);
+    encode_hashes(&mut verified, 3, 9, &[Verdict::Unregistered], &[]);
     let with_statuses =
         [&[9][..], &[ACCEPTED, payload, ACCEPTED, payload, ACCEPTED, ACCEPTED].concat()].concat();
-    vec![stream, with_statuses, [&[11][..], &payload, &payload, &[7]].concat()]
+    vec![stream, verified, with_statuses, [&[11][..], &payload, &payload, &[7]].concat()]
 }

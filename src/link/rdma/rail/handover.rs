@@ -1,5 +1,6 @@
 //! A router's use of a path: attaching it, giving it work, and taking work off it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,7 +12,7 @@ use super::table::PathTable;
 use crate::base::error::{Result, error};
 use crate::base::sync::lock;
 use crate::directory::Found;
-use crate::flow::{PathId, Tracked};
+use crate::flow::{PathId, Tracked, Verifying};
 use crate::link::failures::fenced;
 use crate::link::job::Job;
 use crate::link::machine::may_still_land;
@@ -72,8 +73,33 @@ pub fn enqueue(path: &mut Path, rail: &mut Shared, alias: PathId, mut job: Track
     if job.job.op == Op::Write && path.route.as_ref().is_some_and(is_behind) {
         job.fail(&fenced(), |_, _| true);
     }
+    job.job.routing.alias = alias;
+    if job.verifying() == Verifying::On {
+        job.name_far_nic(path.key.split().1);
+    }
     rail.flow.enqueue(path.id, job);
     path.tend(rail);
+}
+
+/// Gives the jobs that have moved back to their routers, because only the stream can ask the target for a hash.
+/// Each leaves with the horizon of the registrations that it has reached, so it needs no new metadata.
+pub fn hand_on_for_checks(path: Option<&mut Path>, jobs: Vec<Tracked<Job>>) {
+    let mut by_alias = BTreeMap::<_, Vec<_>>::new();
+    for mut job in jobs {
+        let horizon = lock(job.job.remote_binding()).newest_landed();
+        job.job.horizon = horizon;
+        by_alias.entry(job.job.routing.alias).or_default().push(job);
+    }
+    let users = path.and_then(|path| path.route.as_ref()).map(|route| &route.users);
+    for (alias, mut jobs) in by_alias {
+        match users.and_then(|users| users.get(&alias)) {
+            Some(user) => user.listener.tell(PathEvent::Unsent(jobs)),
+            None => {
+                let why = error!(PeerLost, "its path was given up before it could be checked (WEIR_VERIFY)");
+                jobs.iter_mut().for_each(|job| job.fail(&why, |_, _| true));
+            }
+        }
+    }
 }
 
 /// On the stream it is the target that keeps a job out of later registrations, and only metadata from after the

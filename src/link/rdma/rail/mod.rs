@@ -118,7 +118,8 @@ impl Rail {
         };
         let shared = Shared {
             flow: Flow::new(limits, settings.timeout, counters.clone(), gauges)
-                .over(LinkKind::Rdma, Some(cq.name())),
+                .over(LinkKind::Rdma, Some(cq.name()))
+                .checking_elsewhere(),
             cq,
             copying: Vec::new(),
             unsealed: Unsealed::default(),
@@ -267,7 +268,11 @@ impl Rail {
 impl StateMachine for Rail {
     fn turn(&mut self, now: Instant) -> Pace {
         self.shared.unsealed.seal_void(now);
-        self.work(now).until(now, self.shared.unsealed.due())
+        let pace = self.work(now);
+        while let Some((path, jobs)) = self.shared.flow.take_moved() {
+            handover::hand_on_for_checks(self.paths.get(path), jobs);
+        }
+        pace.until(now, self.shared.unsealed.due())
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
