@@ -14,6 +14,8 @@ pub const DEVICE_START: u64 = 1 << 60;
 pub struct Accelerator {
     /// Holding the lock holds the copies up.
     pub memory: Mutex<Vec<u8>>,
+    /// The same, for copies from the device alone.
+    pub loads: Mutex<()>,
     /// Those that have begun.
     pub calls: AtomicUsize,
     pub pins_to_refuse: AtomicUsize,
@@ -56,6 +58,7 @@ unsafe impl Device for Accelerator {
 
     unsafe fn copy(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()> {
         self.calls.fetch_add(1, SeqCst);
+        let _load = (direction == Direction::FromDevice).then(|| self.loads.lock());
         let mut memory = self.memory.lock().unwrap();
         for &DeviceCopy { device, host, bytes } in copies {
             let device = &mut memory[(device - DEVICE_START) as usize..][..bytes];

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use weir::internal::base::error::{Error, ErrorKind};
 use weir::internal::base::metrics::LinkKind;
@@ -209,4 +210,24 @@ fn a_check_ends_with_a_cancel_a_timeout_or_either_region() {
     let why = during_check(&|_| near.engine.registrar.unregister(&[near.address]).unwrap());
     assert_says(&why, ErrorKind::NotRegistered, &["its local region"]);
     assert_eq!(counts(&near), [1, 0, 0]);
+}
+
+#[test]
+fn a_cancel_waits_for_the_device_copy_of_a_check() {
+    let (device, host) = (Arc::new(Accelerator::holding(vec![0; BLOCK])), tcp(vec![1; BLOCK]));
+    let owner = verifying(vec![1; BLOCK]);
+    device.register_with(&owner);
+    for source in [&host, &owner] {
+        let (gate, calls) = (device.loads.lock().unwrap(), device.calls.load(SeqCst));
+        let span = Span { local: DEVICE_START, remote: source.address, length: BLOCK as u64 };
+        let batch = owner.start(source.engine.name(), Op::Read, &[span]);
+        eventually("the store, and then the load", || device.calls.load(SeqCst) == calls + 2);
+        std::thread::scope(|scope| {
+            let cancel = scope.spawn(|| owner.engine.batches.cancel(batch));
+            std::thread::sleep(Duration::from_millis(20));
+            assert!(!cancel.is_finished(), "the device still reads the memory");
+            drop(gate);
+        });
+        assert_ne!(owner.engine.batches.task_state(batch, 0), Ok(TaskState::Waiting));
+    }
 }
