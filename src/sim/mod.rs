@@ -36,6 +36,8 @@ const QUICK_SEEDS: Range<u64> = 0..200;
 const QUICK_VERIFIED_SEEDS: Range<u64> = 200..440;
 /// Each is the first to fail without some guard, or to have something happen, that no quick seed shows.
 const RARE_SEEDS: [u64; 11] = [309, 370, 378, 540, 769, 1883, 4826, 10867, 15692, 55068, 77581];
+/// It fails unless checks count among a stream's requests when writes are sealed.
+const RARE_VERIFIED_SEED: u64 = 5503;
 /// A run stops after this many, because a failed seed leaks its world.
 const FAILURES_MAX: usize = 5;
 
@@ -114,7 +116,8 @@ fn the_promises_hold_under_every_fault() {
 
 #[test]
 fn checks_find_each_flipped_bit_and_nothing_else() {
-    let tally = run_all(QUICK_VERIFIED_SEEDS.filter(|&seed| is_verified(seed)), false);
+    let tally =
+        run_all(QUICK_VERIFIED_SEEDS.filter(|&seed| is_verified(seed)).chain([RARE_VERIFIED_SEED]), false);
     for what in ["a NIC flips a bit", "a check finds wrong bytes", "work leaves a rail for its checks"] {
         assert!(tally.contains_key(what), "no seed had this happen: {what}");
     }

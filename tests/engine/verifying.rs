@@ -157,18 +157,19 @@ fn a_copy_onto_its_own_source_completes_as_unverified() {
 
 #[test]
 fn a_nic_that_loses_bytes_is_named_and_a_descriptor_counts_once() {
-    const BYTES: usize = 1 << 20;
+    const BYTES: usize = 2 << 20;
     let mut near = with_nics(tcp(vec![0; BYTES]), &["near0", "near1"]);
-    let far = with_nics(verifying(vec![0; BYTES]), &["far0"]);
+    let far = with_nics(verifying(vec![0; BYTES]), &["far0", "far1"]);
     let spans = near.blocks(&far, BYTES);
     assert_eq!(near.transfer(far.engine.name(), Op::Write, &spans), Ok(()));
     near.memory().fill(1);
     let why = near.transfer(far.engine.name(), Op::Write, &spans).unwrap_err();
-    assert_says(&why, ErrorKind::Mismatch, &[far.engine.name(), "over rdma on near", "the peer's far0"]);
+    assert_says(&why, ErrorKind::Mismatch, &[far.engine.name(), "over rdma on near", "the peer's far"]);
     assert_eq!(counts(&near), [1, 0, 1]);
     assert_eq!(["rdma.write_bytes", "tcp.write_bytes"].map(|name| near.counter(name)), [2 * BYTES as u64, 0]);
     let metrics = near.engine.counters().metrics();
     let on = |nic| metrics.link_metrics(Some(LinkKind::Rdma), Some(nic)).meter.read();
+    assert!(on("near0").write_bytes > 0 && on("near1").write_bytes > 0, "the descriptor was not cut");
     assert_eq!(
         ["near0", "near1"].iter().filter_map(|nic| on(nic).failures.get("mismatch").copied()).sum::<u64>(),
         1
