@@ -1,6 +1,6 @@
 //! Stands in for an accelerator. Its addresses are not mapped, so touching one crashes the test.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use weir::internal::base::error::{Error, ErrorKind, Result};
@@ -14,9 +14,13 @@ pub const DEVICE_START: u64 = 1 << 60;
 pub struct Accelerator {
     /// Holding the lock holds the copies up.
     pub memory: Mutex<Vec<u8>>,
+    /// The same, for copies from the device alone.
+    pub loads: Mutex<()>,
     /// Those that have begun.
     pub calls: AtomicUsize,
     pub pins_to_refuse: AtomicUsize,
+    /// The next copy to the device has a bit flipped.
+    pub damages_a_store: AtomicBool,
     /// What it shows a NIC.
     pub pages: Option<DmaBuf>,
 }
@@ -54,13 +58,15 @@ unsafe impl Device for Accelerator {
 
     unsafe fn copy(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()> {
         self.calls.fetch_add(1, SeqCst);
+        let _load = (direction == Direction::FromDevice).then(|| self.loads.lock());
         let mut memory = self.memory.lock().unwrap();
         for &DeviceCopy { device, host, bytes } in copies {
             let device = &mut memory[(device - DEVICE_START) as usize..][..bytes];
             // SAFETY: the caller's contract.
             let host = unsafe { std::slice::from_raw_parts_mut(host as *mut u8, bytes) };
             if direction == Direction::ToDevice {
-                device.copy_from_slice(host)
+                device.copy_from_slice(host);
+                device[0] ^= u8::from(self.damages_a_store.swap(false, SeqCst));
             } else {
                 host.copy_from_slice(device)
             }

@@ -17,6 +17,7 @@ mod replay;
 mod sealing;
 mod staging;
 mod tls;
+mod verifying;
 mod versions;
 
 use std::sync::Arc;
