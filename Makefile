@@ -7,7 +7,7 @@ unexport MAKEFLAGS MFLAGS
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation headers
-.PHONY: test-python wheels test-wheels prepare-tests build-tests test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-rdma soak-cluster soak-scale
+.PHONY: test-python wheels test-wheels prepare-tests build-tests test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -87,7 +87,7 @@ test-upgrade: setup ## Upgrade a cluster one node at a time from an earlier rele
 bench: setup ## Compare with Mooncake, NIXL and the machine's limits, and write docs/performance.md and its chart
 	tools/compare.py --write
 
-soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-rdma soak-cluster soak-scale ## Run the long tests
+soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale ## Run the long tests
 
 soak-simulation: SEEDS ?= 0..100000
 soak-simulation: ## Simulate routers, rails and streams on SEEDS: a range, or one seed to print its run
@@ -102,6 +102,9 @@ soak-sanitizer: ## Run the C suite under AddressSanitizer
 
 soak-lanes: ## Run the C suite with four lanes to each peer, as on a host with 32 cores
 	LANES=4 c_tests/run tcp tls shm tcp+cuda
+
+soak-verify: ## Run the C suite with WEIR_VERIFY
+	VERIFY=1 c_tests/run tcp tls shm
 
 soak-rdma: setup ## Run the C suite on Soft-RoCE with two CPUs and the real clock
 	GUEST_REAL_TIME=1 c_tests/run rdma

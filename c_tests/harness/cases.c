@@ -59,6 +59,7 @@ static void set_environment(void) {
   // Some cases count connections, whatever the number of cores.
   const char *lanes = getenv("LANES");
   setenv("WEIR_LANES", lanes ? lanes : "1", 1);
+  if (getenv("VERIFY")) setenv("WEIR_VERIFY", "1", 1);
   // Away from the default range and the kernel's, so that no stranger takes a dead peer's port.
   setenv("MC_MIN_RPC_PORT", "21000", 1);
   setenv("MC_MAX_RPC_PORT", "29000", 1);

@@ -22,8 +22,10 @@ use crate::link::worker::Link;
 pub const BATCH_TASKS_MAX: usize = 1 << 24;
 /// Unfinished tasks over all of an engine's batches.
 const WAITING_MAX: u64 = 1 << 26;
-/// Different reasons that one batch remembers. Tasks that fail for yet others show the first.
+/// Different reasons that one batch remembers. Tasks that fail after that keep only their kind.
 const CAUSES_MAX: usize = 1024;
+const UNKEPT: &str =
+    "its batch has too many different failures to keep this one's details; see an earlier task's";
 /// How long a wait goes on taking turns after the last one that moved something.
 const SPIN: Duration = Duration::from_micros(200);
 
@@ -111,10 +113,16 @@ impl Tasks {
         if self.causes.is_empty() {
             self.first_failed = task;
         }
-        let place = self.causes.iter().rposition(|known| *known == why).or_else(|| {
-            (self.causes.len() < CAUSES_MAX).then(|| self.causes.push(why)).map(|()| self.causes.len() - 1)
-        });
-        FIRST_CAUSE + place.unwrap_or(0) as u16
+        let (first, why) = match self.causes.len() {
+            ..CAUSES_MAX => (0, why),
+            _ => (CAUSES_MAX, Error::new(why.kind(), UNKEPT)),
+        };
+        let known = self.causes[first..].iter().rposition(|known| *known == why).map(|place| first + place);
+        FIRST_CAUSE
+            + known.unwrap_or_else(|| {
+                self.causes.push(why);
+                self.causes.len() - 1
+            }) as u16
     }
 
     fn result(&self) -> Result<()> {

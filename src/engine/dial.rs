@@ -93,7 +93,7 @@ pub async fn connect(
         channel: channel.finish().wrapping_add(lane as u64),
         attempt,
         extra: is_spare,
-        auth: Vec::new(),
+
         ring,
     };
 

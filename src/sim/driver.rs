@@ -186,8 +186,8 @@ async fn connect(
     let mut stream = None;
     if world.has_stream && engine.is_running() {
         let (name, identity) = (engine.own.name.clone(), engine.own.identity);
-        let (versions, channel, auth) = (vec![VERSION], lane as u64, Vec::new());
-        let hello = Hello { versions, name, identity, channel, attempt, extra: is_spare, auth, ring: None };
+        let (versions, channel) = (vec![VERSION], lane as u64);
+        let hello = Hello { versions, name, identity, channel, attempt, extra: is_spare, ring: None };
         let welcomed = stream.insert(greet(world, engine.host, peer, hello).await.map_err(injected)?);
         if Some(welcomed.identity) != found.metadata.identity() {
             return Err(error!(PeerLost, "it restarted while it was being opened"));

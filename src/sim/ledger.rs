@@ -311,7 +311,7 @@ impl Ledger {
         self.waiting -= 1;
         fate.state = if failure.is_some() { State::Failed } else { State::Completed };
         if let Some(why) = failure.filter(|why| why.kind() == ErrorKind::Mismatch) {
-            assert!(fate.is_damaged, "descriptor {id} is said to have wrong bytes: {why}");
+            assert!(fate.is_damaged || fate.wiped, "descriptor {id} is said to have wrong bytes: {why}");
             assert!(why.message().contains("rdma on nic"), "no NIC is named: {why}");
         } else if let Some(why) = failure {
             let is_due = order.deadline.is_some_and(|deadline| now >= deadline);

@@ -217,7 +217,7 @@ proptest! {
 
     #[test]
     fn greetings(
-        (versions, auth) in (vec(any::<u32>(), 0..3), vec(text(), 0..2)),
+        versions in vec(any::<u32>(), 0..3),
         (name, identity, ring) in (text(), identity(), maybe(ring())),
         (version, channel, attempt, epoch_age_us) in (any::<u32>(), number(), number(), maybe(number())),
         damage in damage(),
@@ -226,7 +226,7 @@ proptest! {
         for answer in [welcome, Answer::Refusal { reason: name.clone() }] {
             check_json(greeting_in(&stream::encode_greeting(&answer), stream::MAGIC), &answer, &damage)?;
         }
-        let hello = Hello { versions, name, identity, channel, attempt, extra: attempt % 2 == 0, auth, ring };
+        let hello = Hello { versions, name, identity, channel, attempt, extra: attempt % 2 == 0, ring };
         check_json(greeting_in(&stream::encode_greeting(&hello), stream::MAGIC), &hello, &damage)?;
     }
 

@@ -35,9 +35,7 @@ pub struct Hello {
     /// The caller has another connection, so a busy target may refuse this one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub extra: bool,
-    /// Reserved, and empty. A key is proved before the hello.
-    #[serde(default)]
-    pub auth: Vec<String>,
+
     /// Asks for the stream to run over RDMA.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ring: Option<RingOffer>,

@@ -81,6 +81,33 @@ fn right_bytes_pass_on_each_link_whichever_side_asks() {
 }
 
 #[test]
+fn a_region_that_is_registered_again_under_the_same_key_passes() {
+    let [near, far] = [(); 2].map(|()| with_nics(verifying(pattern(1, BLOCK)), &["nic0"]));
+    for _ in 0..2 {
+        assert_eq!(near.transfer(far.engine.name(), Op::Write, &near.blocks(&far, BLOCK)), Ok(()));
+        far.engine.registrar.unregister(&[far.address]).unwrap();
+        let again = RegionSpec::host(far.address, BLOCK as u64, "cpu:0", true);
+        // SAFETY: the node destroys its engine before the memory goes.
+        unsafe { far.engine.registrar.register(vec![again]) }.unwrap();
+    }
+    assert_eq!((counts(&near), near.counter("rdma.write_bytes")), ([2, 0, 0], 2 * BLOCK as u64));
+}
+
+#[test]
+fn among_thousands_of_mismatches_none_names_another_ones_range() {
+    let [near, far] = [1, 2].map(|seed| with_nics(verifying(pattern(seed, 2000)), &["nic0"]));
+    let batch = near.start(far.engine.name(), Op::Write, &near.blocks(&far, 1));
+    assert!(near.finish(batch).is_err());
+    for task in 0..2000 {
+        let Ok(TaskState::Failed(why)) = near.engine.batches.task_state(batch, task) else {
+            panic!("{task}")
+        };
+        let own = format!("local bytes at {:#x} ", near.address + task as u64);
+        assert_says(&why, ErrorKind::Mismatch, &[if task < 1024 { &own } else { "see an earlier task" }]);
+    }
+}
+
+#[test]
 fn nothing_is_checked_or_counted_unless_a_side_asks() {
     let [near, far] = [1, 2].map(|seed| with_nics(tcp(pattern(seed, BLOCK)), &["nic0"]));
     assert_eq!(near.transfer(far.engine.name(), Op::Write, &near.blocks(&far, BLOCK)), Ok(()));
@@ -199,14 +226,11 @@ fn a_check_ends_with_a_cancel_a_timeout_or_either_region() {
     let why = during_check(&|batch| near.engine.batches.cancel_because(batch, &timeout).unwrap());
     assert_says(&why, ErrorKind::Timeout, &["4096 of 4096 bytes over rdma on nic0, had checks left"]);
 
-    // The same bytes are there, but a later registration is not what the write meant.
-    let why = during_check(&|_| {
-        far.engine.registrar.unregister(&[far.address]).unwrap();
-        let region = RegionSpec::host(far.address, BLOCK as u64, "cpu:0", true);
-        // SAFETY: as when the node registered it.
-        unsafe { far.engine.registrar.register(vec![region]) }.unwrap();
-    });
-    assert_says(&why, ErrorKind::NotRegistered, &["failed its check", "the peer unregistered"]);
+    let why = during_check(&|_| far.engine.registrar.unregister(&[far.address]).unwrap());
+    assert_says(&why, ErrorKind::Refused, &["failed its check", "that the peer has registered"]);
+    let region = RegionSpec::host(far.address, BLOCK as u64, "cpu:0", true);
+    // SAFETY: as when the node registered it.
+    unsafe { far.engine.registrar.register(vec![region]) }.unwrap();
 
     let why = during_check(&|_| near.engine.registrar.unregister(&[near.address]).unwrap());
     assert_says(&why, ErrorKind::NotRegistered, &["its local region"]);

@@ -106,12 +106,6 @@ impl RemoteBinding {
         self.in_order().filter(is_lost).map(|claim| (claim.start, claim.end)).collect()
     }
 
-    /// The horizon for the checks of what has moved so far.
-    pub fn newest_landed(&self) -> u64 {
-        let landed = self.in_order().filter(|claim| claim.has_landed);
-        landed.map(|claim| claim.registration).max().unwrap_or(0).min(HORIZON_OF_REQUEST - 1)
-    }
-
     /// Gives the horizon for a piece that goes on over the stream. `map` is from after the submit.
     pub fn seal(&mut self, map: &RemoteMap) -> u64 {
         *self.horizon.get_or_insert_with(|| map.newest_registration().min(HORIZON_OF_REQUEST - 1))

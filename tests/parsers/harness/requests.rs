@@ -62,8 +62,8 @@ pub fn run(input: &[u8]) -> bool {
 }
 
 pub fn hello() -> Hello {
-    let (versions, name, auth) = (vec![VERSION], "caller".into(), Vec::new());
-    Hello { versions, name, identity: Identity(2), channel: 0, attempt: 1, extra: false, auth, ring: None }
+    let (versions, name) = (vec![VERSION], "caller".into());
+    Hello { versions, name, identity: Identity(2), channel: 0, attempt: 1, extra: false, ring: None }
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -18,6 +18,7 @@ use crate::link::job::Job;
 use crate::link::machine::may_still_land;
 use crate::link::path::{Listener, PathEvent, Pick, Picker};
 use crate::wire::Op;
+use crate::wire::stream::HORIZON_OF_REQUEST;
 
 /// The far end of a path, as a router knows it.
 pub struct FarNic {
@@ -82,12 +83,12 @@ pub fn enqueue(path: &mut Path, rail: &mut Shared, alias: PathId, mut job: Track
 }
 
 /// Gives the jobs that have moved back to their routers, because only the stream can ask the target for a hash.
-/// Each leaves with the horizon of the registrations that it has reached, so it needs no new metadata.
 pub fn hand_on_for_checks(path: Option<&mut Path>, jobs: Vec<Tracked<Job>>) {
     let mut by_alias = BTreeMap::<_, Vec<_>>::new();
     for mut job in jobs {
-        let horizon = lock(job.job.remote_binding()).newest_landed();
-        job.job.horizon = horizon;
+        // A NIC may give a later registration the same key, so it is not known which one the job has reached.
+        // This horizon ties it to the stream, and leaves the answer to the hashes.
+        job.job.horizon = HORIZON_OF_REQUEST - 1;
         by_alias.entry(job.job.routing.alias).or_default().push(job);
     }
     let users = path.and_then(|path| path.route.as_ref()).map(|route| &route.users);
