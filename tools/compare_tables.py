@@ -9,9 +9,10 @@ WEIR = "target/release/libweir.so"
 SHAPES = [(4, 1024), (16, 1024), (128, 256), (1024, 32)]  # KiB a block, blocks a batch
 TUNED = {"MC_TCP_LANES_PER_PEER": "16", "MC_TCP_SLICE_SIZE": "262144"}
 TUNED_IN_PYTHON = TUNED | {"MC_NUM_TCP_IO_THREADS": "2"}
+TUNED_NIXL = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 PYTHON = "target/python-bench/bin/python"
 KEY = "target/bench.key"
-PEERS = ("Mooncake", "Mooncake tuned", "NIXL")
+PEERS = ("Mooncake", "Mooncake tuned", "NIXL", "NIXL tuned")
 
 Figures = dict[str, float]
 
@@ -104,13 +105,14 @@ def all_tables(stock: str) -> dict[str, Table]:
     tcp, same_host = kvbench(WEIR, WEIR_SAME_HOST="off"), kvbench(WEIR, WEIR_SAME_HOST="on")
     tls, everyone = with_variables(tcp, WEIR_KEY_FILE=KEY), with_variables(tcp, WEIR_ALLOW="all")
     socket, mooncake, tuned = kvbench("socket"), kvbench(stock), kvbench(stock, **TUNED)
+    peers = {"Mooncake tuned": tuned, "NIXL": nixl("tcp"), "NIXL tuned": with_variables(nixl("tcp"), **TUNED_NIXL)}
     rdma = kvbench(WEIR, "rdma:rxe0", KVBENCH_POOL_MIB="64")
     latency = {"field": "p50_us", "unit": "Median, µs", "decimals": 1}
     in_guest = {"unit": "MB/s", "scale": 1000, "decimals": 1, "in_guest": True}
     return {
         "tcp": Table(
             rows(*SHAPES),
-            {"Weir": tcp, "socket loop": socket, "Mooncake": mooncake, "Mooncake tuned": tuned, "NIXL": nixl("tcp")},
+            {"Weir": tcp, "socket loop": socket, "Mooncake": mooncake, **peers},
             [
                 over("Weir", "socket loop", at_least(1)),
                 Ratio("Weir ÷ best peer", "Weir", PEERS, lambda row, ratio: ratio >= (10 if row.kib == 4 else 1.3)),
@@ -131,13 +133,12 @@ def all_tables(stock: str) -> dict[str, Table]:
                 "default": tcp,
                 "TLS": tls,
                 "verified": with_variables(tcp, WEIR_VERIFY="1"),
-                "Mooncake tuned": tuned,
-                "NIXL": nixl("tcp"),
+                **peers,
             },
             [
                 over("default", "open to all"),
                 over("TLS", "default", at_least(0.6)),
-                Ratio("TLS ÷ better peer", "TLS", PEERS[1:], lambda row, ratio: row.kib > 16 or ratio > 1),
+                Ratio("TLS ÷ best peer", "TLS", PEERS[1:], lambda row, ratio: row.kib > 16 or ratio > 1),
                 over("verified", "default", at_least(0.7)),
             ],
         ),

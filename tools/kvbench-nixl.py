@@ -5,7 +5,8 @@
     kvbench-nixl.py tcp|same-host read|write BLOCK_BYTES BLOCKS_PER_BATCH SECONDS
 
 Descriptor lists are prepared once, as vLLM does, so Python costs a few calls per batch.
-The exit status is 0 only if the destination holds the right bytes. GB means 10^9 bytes.
+Only the target has a progress thread: the initiator polls, and one there would halve NIXL's rate.
+The exit status is 0 only if each block ends with the right bytes. GB means 10^9 bytes.
 """
 
 import multiprocessing
@@ -23,7 +24,7 @@ POOL_BYTES = 1 << 30
 def start(name: str, is_source: bool) -> tuple[Any, np.ndarray]:
     from nixl_cu12 import nixl_agent, nixl_agent_config
 
-    agent = nixl_agent(name, nixl_agent_config(backends=["UCX"]))
+    agent = nixl_agent(name, nixl_agent_config(backends=["UCX"], enable_prog_thread=name == "target"))
     pool = np.frombuffer(bytearray(POOL_BYTES), np.uint64)
     pool[:] = np.arange(1, pool.size + 1, dtype=np.uint64) if is_source else 0
     agent.register_memory([(pool.ctypes.data, POOL_BYTES, 0, "")], "DRAM")
@@ -43,6 +44,9 @@ def serve(pipe: Connection, is_source: bool, block: int) -> None:
 
 def main(path: str, operation: str, block: int, depth: int, seconds: float) -> None:
     os.environ.update(UCX_NET_DEVICES="lo", UCX_TLS="tcp,self" if path == "tcp" else "all", NIXL_LOG_LEVEL="ERROR")
+    if path == "same-host":
+        # Without it, NIXL cannot use UCX's shared-memory transports.
+        os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")
     pipe, far_end = multiprocessing.Pipe()
     multiprocessing.Process(target=serve, args=(far_end, operation == "read", block), daemon=True).start()
     far_end.close()
