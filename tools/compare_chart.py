@@ -41,7 +41,7 @@ def panel(left: int, title: str, names: list[str], rows: list[Row], figures: lis
 
 
 def draw(rows: list[Row], tcp: list[Figures], same_host: list[Figures]) -> str:
-    tcp = [figures | {"Mooncake": max(figures["Mooncake"], figures["Mooncake tuned"])} for figures in tcp]
+    tcp = [figures | {peer: max(figures[peer], figures[f"{peer} tuned"]) for peer in ("Mooncake", "NIXL")} for figures in tcp]
     height = TOP + len({row.shape for row in rows}) * (4 * BAR + GAP)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" height="{height}" '
