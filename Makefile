@@ -7,7 +7,7 @@ unexport MAKEFLAGS MFLAGS
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation headers
-.PHONY: test-python wheels test-wheels prepare-tests build-tests test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale
+.PHONY: test-python wheels test-wheels prepare-tests build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -40,9 +40,12 @@ build-tests:
 test-rust: setup ## Run the Rust tests
 	cargo test --locked
 
-test-rdma: setup ## Run the verbs tests and the C suite on Soft-RoCE, in a QEMU guest
+test-rdma: setup ## Run the verbs tests, and those of device memory, on Soft-RoCE in a QEMU guest
 	cargo test --locked --test soft_roce --config 'target."cfg(unix)".runner="tools/rdma-guest"'
-	c_tests/run rdma rdma+cuda
+	c_tests/run rdma+cuda
+
+test-c-rdma: setup ## Run the C suite on Soft-RoCE
+	c_tests/run rdma
 
 test-c: setup ## Run the C suite over TCP, TLS and shared memory, and a part of it with four lanes
 	c_tests/run host
