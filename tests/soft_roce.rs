@@ -36,6 +36,39 @@ fn a_device_opens_on_its_ipv4_gid() {
 }
 
 #[test]
+fn a_pod_takes_its_own_gid_and_not_its_neighbours() {
+    in_guest(
+        "ip link add pods0 up type veth peer name pods1; ip link set pods1 up
+         rdma link add pods type rxe netdev pods0",
+    );
+    // Each pod calls its interface net1. The first lives until the second has chosen.
+    fn in_pod<T: Send>(host: u8, run: impl FnOnce() -> T + Send) -> T {
+        let enter = || {
+            // SAFETY: the call changes only this thread's namespace.
+            assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
+            in_guest(&format!(
+                "nsenter -t 1 -n ip link add link pods0 name pod netns $$ type macvlan
+                 ip link set pod name net1 up; ip addr add 203.0.113.{host}/24 dev net1"
+            ));
+            run()
+        };
+        std::thread::scope(|scope| scope.spawn(enter).join().unwrap())
+    }
+    let gid_at =
+        |gid_index| verbs::open("pods", &NicOptions { gid_index, ..OPTIONS }).map(|nic| nic.info().gid);
+    let await_gid = |host| {
+        let gid = Ipv4Addr::new(203, 0, 113, host).to_ipv6_mapped().octets();
+        wait_until("the pod's GID", || (0..6).any(|index| gid_at(Some(index)) == Ok(gid)));
+        gid
+    };
+    let (own, chosen) = in_pod(1, || {
+        await_gid(1);
+        in_pod(2, || (await_gid(2), gid_at(None)))
+    });
+    assert_eq!(chosen, Ok(own));
+}
+
+#[test]
 fn a_refused_open_names_the_cure() {
     for (name, options, cure) in [
         ("absent0", OPTIONS, "rxe0"),

@@ -38,13 +38,13 @@ pub async fn find(context: &Context, name: &str) -> Result<Found> {
     context.directory.find(name, &introduction(context)).await
 }
 
-/// `ring_path` gives the rail and the peer's NIC for a stream over RDMA, if any path may work.
+/// `ring_paths` gives the rails and the peer's NICs that may work for a stream over RDMA, best first.
 pub async fn connect(
     context: &Context,
     peer: u64,
     name: &str,
     Dial { lane, attempt, only, is_spare, is_for_packing }: Dial,
-    ring_path: impl FnOnce(&Rdma, &Found) -> Option<(usize, String)>,
+    ring_paths: impl FnOnce(&Rdma, &Found) -> Vec<(usize, String)>,
 ) -> Result<(Connected, Option<Choice>)> {
     if is_spare && !context.has_room_for_lanes() {
         return Err(error!(Limit, "this engine has too many streams for an extra lane"));
@@ -85,9 +85,11 @@ pub async fn connect(
     // Without a ring, tiny pieces are still moved by RDMA.
     let level = if is_for_packing { log::Level::Info } else { log::Level::Warn };
     let no_ring = |why: &Error| log::log!(level, "cannot offer {name} a ring: {why}");
-    let (rings, ring) = for_ring
-        .and_then(|rdma| rdma.offer_ring(ring_path(rdma, &found)?, is_for_packing).inspect_err(no_ring).ok())
-        .unzip();
+    let offered = match for_ring {
+        Some(rdma) => rdma.offer_ring(ring_paths(rdma, &found), is_for_packing).await,
+        None => Ok(None),
+    };
+    let (rings, ring) = offered.inspect_err(no_ring).unwrap_or_default().unzip();
     if is_for_packing && ring.is_none() {
         return Err(error!(Unsupported, "this engine could not offer it a ring"));
     }

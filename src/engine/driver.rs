@@ -238,8 +238,9 @@ impl Peer {
     }
 
     async fn dial(self: Arc<Self>, dial: u64, request: Dial, ring: Option<(usize, String)>) {
-        let ring_path = |rdma: &Rdma, found: &Found| ring.or_else(|| self.ring_path(rdma, found));
-        let connecting = connect(&self.context, self.key, &self.name, request, ring_path);
+        let ring_paths =
+            |rdma: &Rdma, found: &Found| ring.map_or_else(|| self.ring_paths(rdma, found), |ring| vec![ring]);
+        let connecting = connect(&self.context, self.key, &self.name, request, ring_paths);
         let result = self.context.directory.in_time(connecting).await.map(|(connected, choice)| {
             if let Some(choice) = choice.filter(|_| lock(&self.state).fallback.is_none()) {
                 log_choice(&self.context, &self.name, &choice);
@@ -250,11 +251,10 @@ impl Peer {
         self.handle(Input::Dialled { lane: request.lane, dial, result });
     }
 
-    fn ring_path(self: &Arc<Self>, rdma: &Rdma, found: &Found) -> Option<(usize, String)> {
+    fn ring_paths(self: &Arc<Self>, rdma: &Rdma, found: &Found) -> Vec<(usize, String)> {
         let (known, turn) = self.drive(|router, now| (router.ring_paths(now, found), router.turn()));
         let names: Vec<_> = rdma.nics().map(|nic| nic.name.as_str()).collect();
-        let paths = known.unwrap_or_else(|| pairs_by_name(&names, &found.metadata, turn));
-        paths.into_iter().find(|&(rail, _)| rdma.is_active(rail))
+        known.unwrap_or_else(|| pairs_by_name(&names, &found.metadata, turn))
     }
 
     fn note(&self, state: &mut State, report: Report) {

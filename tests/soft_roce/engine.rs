@@ -135,6 +135,9 @@ impl Nic for FaultyNic {
             }
         }
     }
+    fn apart(&self) -> Result<Arc<dyn Nic>> {
+        Ok(Arc::new(Self(self.0.apart()?, self.1)))
+    }
     fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
         Ok(Box::new(FaultyCompletionQueue {
             real: self.0.open_cq(depth)?,
@@ -379,23 +382,39 @@ fn an_overrun_of_another_queue_on_the_device_is_counted_and_spares_the_rail() {
     assert_eq!((write(), writer.counter("rdma.handshakes")), (Ok(()), 1));
 }
 
+/// As a stock peer on rxe0 would.
+fn shake(node: &Node, nic_path: &str, qp_num: Vec<u32>, ready_ack: Option<bool>) -> Handshake {
+    let request = Handshake {
+        local_nic_path: nic_path.into(),
+        peer_nic_path: format!("{}@rxe0", node.engine.name()),
+        qp_num,
+        local_gid: encode_gid(&open("rxe0", &OPTIONS).info().gid),
+        ready_ack,
+        ..Handshake::default()
+    };
+    let (mut socket, mut reply) = (TcpStream::connect(node.engine.name()).unwrap(), Vec::new());
+    socket.write_all(&rpc::encode(rpc::Kind::Handshake, &request)).unwrap();
+    socket.read_to_end(&mut reply).unwrap();
+    rpc::decode_json(&reply[9..]).unwrap()
+}
+
+/// Gives the node's own ring, or null.
+fn offer_ring(node: &Node, channel: u32, ring: serde_json::Value) -> (serde_json::Value, TcpStream) {
+    let hello = serde_json::json!({"versions": [weir::internal::wire::stream::VERSION], "name": "hog", "identity": "1", "channel": channel,
+        "attempt": 1, "ring": ring});
+    let (mut socket, mut welcome) = (TcpStream::connect(node.engine.name()).unwrap(), [0; 1024]);
+    socket.write_all(&weir::internal::wire::stream::encode_greeting(&hello)).unwrap();
+    let bytes = socket.read(&mut welcome).unwrap();
+    (rpc::decode_json::<serde_json::Value>(&welcome[12..bytes]).unwrap()["ring"].take(), socket)
+}
+
 /// Pairs that kept their sequence numbers would acknowledge the reset side's writes without making them.
 #[test]
 fn old_stock_that_dials_again_gets_new_queue_pairs() {
     let node = rdma(vec![0]);
     let pairs_for = |ready_ack| {
-        let request = Handshake {
-            local_nic_path: format!("{ready_ack:?}@rxe0"),
-            peer_nic_path: format!("{}@rxe0", node.engine.name()),
-            qp_num: vec![900_001, 900_002],
-            local_gid: encode_gid(&open("rxe0", &OPTIONS).info().gid),
-            ready_ack,
-            ..Handshake::default()
-        };
-        let (mut socket, mut reply) = (TcpStream::connect(node.engine.name()).unwrap(), Vec::new());
-        socket.write_all(&rpc::encode(rpc::Kind::Handshake, &request)).unwrap();
-        socket.read_to_end(&mut reply).unwrap();
-        <[u32; 2]>::try_from(rpc::decode_json::<Handshake>(&reply[9..]).unwrap().qp_num).unwrap()
+        let reply = shake(&node, &format!("{ready_ack:?}@rxe0"), vec![900_001, 900_002], ready_ack);
+        <[u32; 2]>::try_from(reply.qp_num).unwrap()
     };
     assert_ne!(pairs_for(None), pairs_for(None));
     assert_eq!(pairs_for(Some(false)), pairs_for(Some(false)));
@@ -405,42 +424,54 @@ fn old_stock_that_dials_again_gets_new_queue_pairs() {
 fn a_peer_with_all_its_queue_pairs_and_rings_leaves_room_for_its_neighbours() {
     let (mut node, neighbour) = (rdma(vec![0; 4096]), rdma(pattern(1, 4096)));
     let gid = encode_gid(&open("rxe0", &OPTIONS).info().gid);
-    let call = |request: &[u8]| {
-        let mut socket = TcpStream::connect(node.engine.name()).unwrap();
-        socket.write_all(request).unwrap();
-        socket
-    };
     let refusal_of = |device: u32| {
-        let request = Handshake {
-            local_nic_path: format!("hog@nic{device}"),
-            peer_nic_path: format!("{}@rxe0", node.engine.name()),
-            qp_num: (900_000..900_256).collect(),
-            local_gid: gid.clone(),
-            ready_ack: Some(false),
-            ..Handshake::default()
-        };
-        let mut reply = Vec::new();
-        call(&rpc::encode(rpc::Kind::Handshake, &request)).read_to_end(&mut reply).unwrap();
-        rpc::decode_json::<Handshake>(&reply[9..]).unwrap().reply_msg
+        shake(&node, &format!("hog@nic{device}"), (900_000..900_256).collect(), Some(false)).reply_msg
     };
     assert_eq!([0, 1, 2, 3, 3].map(refusal_of), [""; 5]);
     assert!(refusal_of(4).contains("one peer 1024 queue pairs"));
 
     Arc::new(Accelerator::holding(vec![0])).register_with(&node);
-    let offer_ring = |channel: u32| {
-        let ring = serde_json::json!({"nic": "rxe0", "far_nic": "rxe0", "gid": gid, "lid": 0, "mtu": 1024,
-            "pair": 900_000, "psn": 0, "address": 0, "key": 0});
-        let hello = serde_json::json!({"versions": [2], "name": "hog", "identity": "1", "channel": channel,
-            "attempt": 1, "ring": ring});
-        let (mut socket, mut welcome) =
-            (call(&weir::internal::wire::stream::encode_greeting(&hello)), [0; 1024]);
-        let bytes = socket.read(&mut welcome).unwrap();
-        (rpc::decode_json::<serde_json::Value>(&welcome[12..bytes]).unwrap()["ring"].is_object(), socket)
-    };
-    let streams: Vec<_> = (0..9).map(offer_ring).collect();
-    assert_eq!(streams.iter().position(|(has_ring, _)| !has_ring), Some(8));
+    let ring = serde_json::json!({"nic": "rxe0", "far_nic": "rxe0", "gid": gid, "lid": 0, "mtu": 1024,
+        "pair": 900_000, "psn": 0, "address": 0, "key": 0});
+    let streams: Vec<_> = (0..9).map(|channel| offer_ring(&node, channel, ring.clone())).collect();
+    assert_eq!(streams.iter().position(|(ring, _)| ring.is_null()), Some(8));
     assert_eq!(neighbour.transfer(node.engine.name(), Op::Write, &neighbour.blocks(&node, 4096)), Ok(()));
     assert!(node.memory() == pattern(1, 4096));
+}
+
+#[test]
+fn the_key_of_a_ring_works_on_its_own_queue_pair_and_not_on_a_rails() {
+    let node = rdma(vec![0]);
+    Arc::new(Accelerator::holding(vec![0])).register_with(&node);
+    let [for_ring, for_rail] = [(); 2].map(|()| Side::new(open("rxe0", &OPTIONS), 16, vec![0; 8], false));
+    let gid = encode_gid(&for_ring.far_end.gid);
+    let ring = serde_json::json!({"nic": "rxe0", "far_nic": "rxe0", "gid": gid, "lid": 0, "mtu": 4096,
+        "pair": for_ring.pair.number, "psn": 0, "address": 0, "key": 0});
+    let (ring, _stream) = offer_ring(&node, 0, ring);
+    let number = |field: &str| ring[field].as_u64().unwrap();
+    let handshake = shake(&node, "peer@rxe0", vec![for_rail.pair.number], None);
+    let read_ring = |mut side: Side, qp: u32, psn: u64| {
+        let first_packets = FirstPackets { sent: 0, received: psn as u32 };
+        side.queues.connect(side.pair.number, &FarEnd { number: qp, first_packets, ..side.far_end }).unwrap();
+        let request = WorkRequest {
+            id: 0,
+            write: false,
+            local_address: side.memory.as_mut_ptr() as u64,
+            local_key: side.local_key,
+            remote_address: number("address"),
+            remote_key: number("key") as u32,
+            length: 8,
+        };
+        // SAFETY: the range is the side's memory, which outlives its queues.
+        unsafe { side.queues.post(side.pair.number, &[request]) }.unwrap();
+        let mut completions = Vec::new();
+        node::eventually("the READ", || {
+            side.queues.poll(&mut completions).is_ok() && !completions.is_empty()
+        });
+        completions[0].status
+    };
+    assert_eq!(read_ring(for_ring, number("pair") as u32, number("psn")), Status::Success);
+    assert_eq!(read_ring(for_rail, handshake.qp_num[0], 0), Status::Rejected("remote access error"));
 }
 
 #[test]

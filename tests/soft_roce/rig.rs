@@ -52,7 +52,7 @@ pub struct Side {
     pub pair: QueuePair,
     pub local_key: u32,
     pub remote_key: u32,
-    far_end: FarEnd,
+    pub far_end: FarEnd,
 }
 
 impl Side {

@@ -1,7 +1,7 @@
-//! Having the kernel find the way to a peer's NIC, before a rail connects a queue pair to it.
+//! The calls on a NIC that control tasks need, made on other threads.
 //!
-//! Connecting does that too, but waits a second for a neighbour that is silent, and would hold the
-//! rail and the control thread meanwhile. After a look-up it finds the answer in the kernel's cache.
+//! The chief one has the kernel find the way to a peer's NIC. Connecting does that too, but waits a second for a
+//! neighbour that is silent, and would hold up other queue pairs. After a look-up it finds the answer in a cache.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -29,6 +29,16 @@ pub struct Lookup {
 impl Lookup {
     pub fn new(nic: Arc<dyn Nic>) -> Self {
         Self { nic, threads: Arc::default(), silent: Arc::default() }
+    }
+
+    /// For what takes the device's firmware, which may hang.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&dyn Nic) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let nic = self.nic.clone();
+        let made = self.threads[0].run(move || call(&*nic).map(|made| Arc::new(Mutex::new(Some(made)))))?;
+        Ok(lock(&*made.get().await?).take().expect("it is taken once"))
     }
 
     /// Fails if the message offers queue pairs on a NIC that does not answer.

@@ -18,6 +18,7 @@ pub mod survey;
 pub mod sysfs;
 pub mod verbs;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -57,6 +58,20 @@ pub struct Rdma {
     /// Each stream over RDMA holds a copy.
     streams: Arc<()>,
     packs: bool,
+}
+
+/// Rings that wait for the peer's.
+pub struct Offered(Rings, Lookup);
+
+impl Offered {
+    pub async fn connect(self, far: RingOffer) -> Result<Rings> {
+        let Self(mut rings, lookup) = self;
+        // So that silent NICs hold up only each other.
+        if let Some(gid) = decode_gid(&far.gid) {
+            lookup.find(gid, far.lid).await?;
+        }
+        lookup.call(move |_| rings.connect(&far).map(|()| rings)).await
+    }
 }
 
 impl Rdma {
@@ -112,35 +127,46 @@ impl Rdma {
         self.nics.iter().map(|nic| nic.info())
     }
 
-    pub fn is_active(&self, rail: usize) -> bool {
-        self.nics[rail].is_active()
-    }
-
     pub fn devices(&self) -> Vec<Device> {
         self.nics()
             .map(|nic| Device { name: nic.name.clone(), lid: nic.lid.into(), gid: encode_gid(&nic.gid) })
             .collect()
     }
 
-    fn open_rings(&self, nic: &dyn Nic, far_nic: &str, is_for_packing: bool) -> Result<(Rings, RingOffer)> {
+    async fn open_rings(
+        &self,
+        rail: usize,
+        far_nic: String,
+        is_for_packing: bool,
+    ) -> Result<(Rings, RingOffer)> {
         let limit = if is_for_packing { STREAMS_MAX / 2 } else { STREAMS_MAX };
         if Arc::strong_count(&self.streams) > limit {
             return Err(error!(Limit, "this engine already has {limit} streams over RDMA"));
-        } else if !nic.is_active() {
-            return Err(error!(Device, "the port of {} is down", nic.info().name));
         }
         // A rail takes its device's events, which concern rings too.
         self.start_threads()?;
-        Rings::open(nic, far_nic, self.streams.clone())
+        let counted = self.streams.clone();
+        let open = move |nic: &dyn Nic| match nic.is_active() {
+            true => Rings::open(&*nic.apart()?, &far_nic, counted),
+            false => Err(error!(Device, "the port of {} is down", nic.info().name)),
+        };
+        self.lookups[rail].call(open).await
     }
 
-    /// This side of a stream over RDMA, between a rail and a NIC of the peer.
-    pub fn offer_ring(
+    /// This side of a stream over RDMA, on the first of `paths` that gives one. Each is a rail and a NIC of the peer.
+    pub async fn offer_ring(
         &self,
-        (rail, far_nic): (usize, String),
+        paths: Vec<(usize, String)>,
         is_for_packing: bool,
-    ) -> Result<(Rings, RingOffer)> {
-        self.open_rings(&*self.nics[rail], &far_nic, is_for_packing)
+    ) -> Result<Option<(Offered, RingOffer)>> {
+        let (mut tried, mut failure) = (BTreeSet::new(), None);
+        for (rail, far_nic) in paths.into_iter().filter(|path| tried.insert(path.0)) {
+            match self.open_rings(rail, far_nic, is_for_packing).await {
+                Ok((rings, offer)) => return Ok(Some((Offered(rings, self.lookups[rail].clone()), offer))),
+                Err(why) => failure = failure.or(Some(why)),
+            }
+        }
+        failure.map_or(Ok(None), Err)
     }
 
     pub async fn take_up_ring(&self, far: &RingOffer, is_for_packing: bool) -> Result<(Rings, RingOffer)> {
@@ -151,12 +177,8 @@ impl Rdma {
         }
         let rail = self.nics().position(|nic| nic.name == far.far_nic);
         let rail = rail.ok_or_else(|| error!(Invalid, "{:?} is no NIC of this engine", far.far_nic))?;
-        // Connecting would hold up the control thread if that NIC is silent.
-        if let Some(gid) = decode_gid(&far.gid) {
-            self.lookups[rail].find(gid, far.lid).await?;
-        }
-        let (mut rings, ours) = self.open_rings(&*self.nics[rail], &far.nic, is_for_packing)?;
-        rings.connect(far).map(|()| (rings, ours))
+        let (rings, ours) = self.open_rings(rail, far.nic.clone(), is_for_packing).await?;
+        Ok((Offered(rings, self.lookups[rail].clone()).connect(far.clone()).await?, ours))
     }
 
     fn rail_asked_for(&self, request: &Handshake) -> Option<usize> {

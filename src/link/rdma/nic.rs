@@ -1,6 +1,7 @@
 //! What the RDMA link needs from a NIC. libibverbs implements it, and so can a simulation.
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::base::error::{Error, Result, error};
@@ -57,6 +58,12 @@ pub trait Nic: Send + Sync {
     /// Readies the way to a far NIC for `CompletionQueue::connect`. It may block, and fails only if that would too.
     fn find_route(&self, _gid: Gid, _lid: u16) -> Result<()> {
         Ok(())
+    }
+
+    /// The same port with a protection domain of its own, so that no key of either works on the other's queue pairs.
+    /// Its completion queues take none of the device's events.
+    fn apart(&self) -> Result<Arc<dyn Nic>> {
+        Err(error!(Unsupported, "{} has only one protection domain", self.info().name))
     }
 
     /// The clock of this NIC's rail. A simulated NIC keeps its own time.

@@ -14,8 +14,8 @@ use crate::directory::shares::{Resource, Sender};
 use crate::directory::tls::Venue;
 use crate::directory::{Directory, PeerSocket, read_greeting, socket_error};
 use crate::link::pipe::Pipe;
-use crate::link::rdma::Rdma;
-use crate::link::rdma::pipe::{RdmaPipe, Rings};
+use crate::link::rdma::pipe::RdmaPipe;
+use crate::link::rdma::{Offered, Rdma};
 use crate::link::shm::{self, ShmPipe};
 use crate::link::tls::pipe_over;
 use crate::wire::Identity;
@@ -65,12 +65,9 @@ fn check_magic(start: &[u8]) -> Result<()> {
     if start == MAGIC { Ok(()) } else { Err(error!(Protocol, "it does not speak the Weir stream")) }
 }
 
-async fn read_answer(
-    mut peer: PeerSocket,
-    pipe: impl FnOnce(PeerSocket, Option<RingOffer>) -> Result<Box<dyn Pipe>>,
-) -> Result<Welcomed> {
+async fn read_answer(peer: &mut PeerSocket) -> Result<Answer> {
     check_magic(&peer.receive(MAGIC.len()).await.map_err(socket_error)?)?;
-    Welcomed::by(read_greeting(&mut peer).await?, |ring| pipe(peer, ring))
+    read_greeting(peer).await
 }
 
 /// `rings` are those that the hello offers.
@@ -78,18 +75,21 @@ pub async fn dial_tcp(
     directory: &Directory,
     address: SocketAddr,
     hello: &Hello,
-    rings: Option<Rings>,
+    rings: Option<Offered>,
 ) -> Result<Welcomed> {
     let mut peer = directory.connect(address).await?;
     peer.send(&encode_greeting(hello)).await.map_err(socket_error)?;
-    read_answer(peer, |peer, far| {
+    let answer = read_answer(&mut peer).await?;
+    let rings = match (&answer, rings) {
+        (Answer::Welcome { ring: Some(far), .. }, Some(rings)) => Some(rings.connect(far.clone()).await?),
+        _ => None,
+    };
+    Welcomed::by(answer, |far| {
         let tcp = pipe_over(peer).map_err(socket_error)?;
-        let Some(far) = far else { return Ok(tcp) };
-        let mut rings = rings.ok_or_else(|| error!(Protocol, "it took up a ring that was not offered"))?;
-        rings.connect(&far)?;
+        let Some(_) = far else { return Ok(tcp) };
+        let rings = rings.ok_or_else(|| error!(Protocol, "it took up a ring that was not offered"))?;
         Ok(Box::new(RdmaPipe::new(rings, tcp)))
     })
-    .await
 }
 
 pub async fn dial_shm(directory: &Directory, target: Identity, hello: &Hello) -> Result<Welcomed> {
@@ -104,8 +104,8 @@ pub async fn offer_memory(mut peer: PeerSocket, hello: &Hello) -> Result<Welcome
     peer.send(&encode_greeting(hello)).await.map_err(socket_error)?;
     let pass = || sys::send(peer.socket.as_raw_fd(), &[0], Some(memory.as_raw_fd()));
     when_ready(&peer.socket, pass).await.map_err(socket_error)?;
-    read_answer(peer, |peer, _| Ok(Box::new(ShmPipe::initiator(peer.socket, &memory).map_err(socket_error)?)))
-        .await
+    let answer = read_answer(&mut peer).await?;
+    Welcomed::by(answer, |_| Ok(Box::new(ShmPipe::initiator(peer.socket, &memory).map_err(socket_error)?)))
 }
 
 /// The port's server has already screened the visitor, and read the magic.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::base::error::{Result, error};
 use crate::base::sys;
 use crate::link::rdma::nic::{
-    Completion, CompletionQueue, FarEnd, FirstPackets, MemoryRegion, Nic, Status, WorkRequest,
+    Completion, CompletionQueue, Event, FarEnd, FirstPackets, MemoryRegion, Nic, Status, WorkRequest,
 };
 use crate::wire::metadata::{decode_gid, encode_gid};
 use crate::wire::stream::{RING_BYTES, RingOffer};
@@ -79,7 +79,8 @@ impl Ring {
 }
 
 impl Rings {
-    /// `far_nic` names the peer's NIC that is to be the other end.
+    /// `nic` is one from `Nic::apart`. A ring may get both the address and the key of a region that has gone, so in
+    /// the regions' domain a peer's stale write could reach it. `far_nic` names the peer's NIC at the other end.
     pub fn open(nic: &dyn Nic, far_nic: &str, _counted: Arc<()>) -> Result<(Self, RingOffer)> {
         let (outgoing, incoming) = (Ring::new(nic, true)?, Ring::new(nic, false)?);
         let mut cq = nic.open_cq(READS_MAX)?;
@@ -138,7 +139,11 @@ impl Rings {
 
     /// Takes the wake-up that has come, and asks for the next. `fetch` must follow.
     pub fn arm(&mut self) -> Result<()> {
-        self.cq.take_events(&mut Vec::new());
+        let mut events = Vec::new();
+        self.cq.take_events(&mut events);
+        if events.contains(&Event::DeviceFailed) {
+            return Err(error!(Device, "{} has failed; see the kernel log", self.nic));
+        }
         self.cq.arm()
     }
 

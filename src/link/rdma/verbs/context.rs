@@ -4,9 +4,12 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::RawFd;
 use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::abi;
 use super::library::{Verbs, check, created, verbs};
+use super::removal::Sentinel;
 use crate::base::error::{Error, Result, error};
 use crate::base::sys::opening;
 
@@ -66,15 +69,40 @@ fn listing_failure(cause: io::Error) -> Error {
     }
 }
 
+/// An open device, which its protection domains share.
+struct Opened {
+    verbs: &'static Verbs,
+    raw: *mut abi::Context,
+    /// NULL only while `Context::open` is at work.
+    sentinel: *mut abi::CompChannel,
+}
+
+// SAFETY: libibverbs allows calls on a context from any thread.
+unsafe impl Send for Opened {}
+// SAFETY: it also allows them from several threads at once.
+unsafe impl Sync for Opened {}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        // SAFETY: both are ours, and nothing uses them again. Neither call can fail, as the channel has no queue.
+        unsafe {
+            if !self.sentinel.is_null() {
+                (self.verbs.ibv_destroy_comp_channel)(self.sentinel);
+            }
+            (self.verbs.ibv_close_device)(self.raw);
+        }
+    }
+}
+
 /// Everything made on a device holds an `Arc` of this, so it is always the last to go.
 pub struct Context {
     pub verbs: &'static Verbs,
     pub name: String,
-    raw: *mut abi::Context,
+    opened: Arc<Opened>,
     domain: *mut abi::Pd,
 }
 
-// SAFETY: libibverbs allows calls on a context and a protection domain from any thread.
+// SAFETY: libibverbs allows calls on a protection domain from any thread.
 unsafe impl Send for Context {}
 // SAFETY: it also allows them from several threads at once.
 unsafe impl Sync for Context {}
@@ -87,16 +115,34 @@ impl Context {
         let raw = opening(|| created(unsafe { (verbs.ibv_open_device)(device) })).map_err(|cause| {
             error!(Device, "{cause}: check that this user may read and write /dev/infiniband/uverbs*")
         })?;
-        let mut context = Self { verbs, name: name.into(), raw, domain: ptr::null_mut() };
+        let mut opened = Opened { verbs, raw, sentinel: ptr::null_mut() };
         // SAFETY: the context is open.
-        context.domain = created(unsafe { (verbs.ibv_alloc_pd)(raw) })
-            .map_err(|cause| error!(Device, "cannot allocate a protection domain: {cause}"))?;
-        prepare_for_event_loop(context.event_fd())?;
+        opened.sentinel = opening(|| created(unsafe { (verbs.ibv_create_comp_channel)(raw) }))
+            .map_err(|cause| error!(Device, "cannot create a completion channel: {cause}"))?;
+        let context = Self::with_new_domain(name, Arc::new(opened))?;
+        [context.event_fd(), context.sentinel().0].into_iter().try_for_each(prepare_for_event_loop)?;
         Ok(context)
     }
 
+    fn with_new_domain(name: &str, opened: Arc<Opened>) -> Result<Self> {
+        // SAFETY: the context is open.
+        let domain = created(unsafe { (opened.verbs.ibv_alloc_pd)(opened.raw) })
+            .map_err(|cause| error!(Device, "cannot allocate a protection domain on {name}: {cause}"))?;
+        Ok(Self { verbs: opened.verbs, name: name.into(), opened, domain })
+    }
+
+    /// The same device, with a new protection domain.
+    pub fn apart(&self) -> Result<Self> {
+        Self::with_new_domain(&self.name, self.opened.clone())
+    }
+
     pub fn raw(&self) -> *mut abi::Context {
-        self.raw
+        self.opened.raw
+    }
+
+    pub fn sentinel(&self) -> Sentinel {
+        // SAFETY: the channel is alive, and this field never changes.
+        Sentinel(unsafe { (*self.opened.sentinel).fd })
     }
 
     pub fn domain(&self) -> *mut abi::Pd {
@@ -106,25 +152,25 @@ impl Context {
     /// Turns readable when an asynchronous event waits.
     pub fn event_fd(&self) -> RawFd {
         // SAFETY: the context is open, and this field never changes.
-        unsafe { (*self.raw).async_fd }
+        unsafe { (*self.raw()).async_fd }
     }
 
     pub fn operations(&self) -> abi::ContextOps {
         // SAFETY: the context is open, and this field never changes.
-        unsafe { (*self.raw).ops }
+        unsafe { (*self.raw()).ops }
     }
 
     pub fn limits(&self) -> Result<abi::DeviceAttr> {
         let mut limits = abi::DeviceAttr::default();
         // SAFETY: the context is open, and `limits` outlives the call.
-        check(unsafe { (self.verbs.ibv_query_device)(self.raw, &mut limits) })
+        check(unsafe { (self.verbs.ibv_query_device)(self.raw(), &mut limits) })
             .map_err(|cause| error!(Device, "cannot read the device's limits: {cause}"))?;
         Ok(limits)
     }
 
     /// Reports the return code of a call that frees something, where there is no caller to tell.
     pub fn log_if_leaked(&self, what: &str, code: i32) {
-        if let Err(cause) = check(code) {
+        if let Err(cause) = self.sentinel().check_freed(code, Duration::ZERO) {
             log::error!("{}: cannot free {what}: {cause}", self.name);
         }
     }
@@ -132,12 +178,8 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if !self.domain.is_null() {
-            // SAFETY: the domain is ours, and whatever was made in it has been dropped.
-            self.log_if_leaked("the protection domain", unsafe { (self.verbs.ibv_dealloc_pd)(self.domain) });
-        }
-        // SAFETY: the context is ours, and nothing uses it again.
-        self.log_if_leaked("the device", unsafe { (self.verbs.ibv_close_device)(self.raw) });
+        // SAFETY: the domain is ours, and whatever was made in it has been dropped.
+        self.log_if_leaked("the protection domain", unsafe { (self.verbs.ibv_dealloc_pd)(self.domain) });
     }
 }
 

@@ -23,7 +23,7 @@ impl Device {
     pub fn open(name: &str, options: &NicOptions) -> Result<Self> {
         let context = Arc::new(Context::open(name)?);
         let limits = context.limits()?;
-        let info = port::describe(&context, &limits, options)?;
+        let info = port::describe(&context, &limits, options, None)?;
         Ok(Self { context, info, options: options.clone(), limits, queues_open: Arc::default() })
     }
 }

@@ -13,6 +13,8 @@ pub struct Entry {
     /// InfiniBand or RoCE v2, as against RoCE v1 or a type that could not be read.
     pub preferred_type: bool,
     pub interface: Option<String>,
+    /// That interface has the address in this network namespace. The table shows those of every namespace.
+    pub is_own: bool,
 }
 
 /// Container networks, whose addresses other hosts' NICs seldom reach.
@@ -30,10 +32,15 @@ enum Rank {
     OtherType,
 }
 
-/// The entry at `wanted`, or else the best one. An all-zero GID marks an empty row.
-pub fn select(table: &[Entry], wanted: Option<u8>) -> Result<&Entry> {
+/// The entry at `wanted`, or else the best one, and of equals the `present` one. An all-zero GID marks an empty row.
+pub fn select(table: &[Entry], wanted: Option<u8>, present: Option<Gid>) -> Result<&Entry> {
     let filled = || table.iter().filter(|entry| entry.gid != [0; 16]);
-    let best = filled().min_by_key(|entry| (rank(entry), entry.index)).ok_or_else(|| {
+    let order = |entry: &&Entry| {
+        // A container with only a link-local address of its own is better off with the host's.
+        let is_fit = entry.is_own && rank(entry) < Rank::Local;
+        (!is_fit, rank(entry), !entry.is_own, Some(entry.gid) != present, entry.index)
+    };
+    let best = filled().min_by_key(order).ok_or_else(|| {
         error!(
             Device,
             "the port has no GID: give its network interface an address, in this network namespace"
@@ -89,12 +96,13 @@ mod tests {
             gid: address.parse::<Ipv6Addr>().unwrap().octets(),
             preferred_type,
             interface: interface.map(String::from),
+            is_own: false,
         };
         (0..).zip(rows).map(entry).collect()
     }
 
     fn chosen(rows: &[Row], wanted: Option<u8>) -> Result<u8> {
-        select(&table(rows), wanted).map(|entry| entry.index)
+        select(&table(rows), wanted, None).map(|entry| entry.index)
     }
 
     #[test]
@@ -135,6 +143,24 @@ mod tests {
                 assert_eq!(chosen(&[first, second], None), Ok(expected), "{first:?} against {second:?}");
             }
         }
+    }
+
+    #[test]
+    fn an_address_of_this_namespace_wins_unless_it_is_only_local() {
+        let rows = ["::ffff:192.0.2.1", "fe80::1", "::ffff:10.0.0.1", "::ffff:192.0.2.2"];
+        let chosen = |own: usize| {
+            let mut table = table(&rows.map(|address| (address, Some("net1"), true)));
+            table[own].is_own = true;
+            select(&table, None, None).unwrap().index
+        };
+        assert_eq!([1, 2, 3].map(chosen), [0, 2, 3]);
+    }
+
+    #[test]
+    fn the_present_address_is_left_only_for_a_better_one() {
+        let table =
+            table(&["::ffff:192.0.2.1", "::ffff:192.0.2.2", "fe80::1"].map(|gid| (gid, Some("eth0"), true)));
+        assert_eq!([1, 2].map(|row| select(&table, None, Some(table[row].gid)).unwrap().index), [1, 0]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::device::Device;
-use super::library::{check, created};
+use super::library::created;
 use super::{abi, memlock};
 use crate::base::error::{Error, Result, error};
 use crate::link::rdma::nic::{MemoryRegion, NicInfo};
@@ -104,7 +104,8 @@ impl VerbsMemoryRegion {
             return Ok(());
         }
         // SAFETY: the region is ours, a failed call leaves it valid, and none follows a success.
-        let deregister = || check(unsafe { (self.context.verbs.ibv_dereg_mr)(raw) });
+        let code = || unsafe { (self.context.verbs.ibv_dereg_mr)(raw) };
+        let deregister = || self.context.sentinel().check_freed(code(), Duration::ZERO);
         let outcome = retry(deregister, |cause, wait| {
             log::error!(
                 "{name}: cannot deregister the region with key {key:#x}, and will try again: {cause}"
@@ -141,6 +142,7 @@ fn retry(
 
 #[cfg(test)]
 mod tests {
+    use super::super::library::check;
     use super::*;
 
     /// Whether it succeeded, and after how many attempts.

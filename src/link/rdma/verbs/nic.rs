@@ -1,5 +1,7 @@
 //! An open port as a [`Nic`].
 
+use std::sync::Arc;
+
 use super::cq::VerbsCompletionQueue;
 use super::device::Device;
 use super::library::created;
@@ -52,6 +54,11 @@ impl Nic for Device {
             Err(_) => {}
         }
         Ok(())
+    }
+
+    fn apart(&self) -> Result<Arc<dyn Nic>> {
+        let (context, queues_open) = (Arc::new(self.context.apart()?), Arc::new(true.into()));
+        Ok(Arc::new(Self { context, queues_open, ..self.clone() }))
     }
 
     fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {

@@ -1,13 +1,15 @@
 //! Checks a port against the operator's options, and describes it.
 
 use std::ffi::c_uint;
+use std::net::Ipv6Addr;
 
 use super::abi::{self, DeviceAttr, PortAttr};
 use super::context::Context;
 use super::gid;
 use super::library::check;
 use crate::base::error::{Result, error};
-use crate::link::rdma::nic::{NicInfo, NicOptions};
+use crate::base::sys;
+use crate::link::rdma::nic::{Gid, NicInfo, NicOptions};
 use crate::link::rdma::sysfs::Sysfs;
 
 const MTUS: [(c_uint, u32); 5] = [
@@ -23,7 +25,13 @@ pub fn mtu_code(bytes: u32) -> Option<c_uint> {
     MTUS.iter().find(|mtu| mtu.1 == bytes).map(|mtu| mtu.0)
 }
 
-pub fn describe(context: &Context, limits: &DeviceAttr, options: &NicOptions) -> Result<NicInfo> {
+/// `present` is the GID that is in use, if one is.
+pub fn describe(
+    context: &Context,
+    limits: &DeviceAttr,
+    options: &NicOptions,
+    present: Option<Gid>,
+) -> Result<NicInfo> {
     let (number, count) = (options.port, limits.phys_port_cnt);
     if !(1..=count).contains(&number) {
         return Err(error!(Device, "it has no port {number}: set MC_IB_PORT between 1 and {count}"));
@@ -35,7 +43,8 @@ pub fn describe(context: &Context, limits: &DeviceAttr, options: &NicOptions) ->
         return Err(error!(Device, "it has no partition at index {index}: set MC_PKEY_INDEX below {length}"));
     }
     let table = gid_table(context, number, &port);
-    let entry = gid::select(&table, options.gid_index)?;
+    let entry = gid::select(&table, options.gid_index, present)?;
+    let rate = sysfs(context, &format!("ports/{number}/rate"));
     Ok(NicInfo {
         name: context.name.clone(),
         port: number,
@@ -44,7 +53,7 @@ pub fn describe(context: &Context, limits: &DeviceAttr, options: &NicOptions) ->
         gid_index: entry.index,
         mtu_bytes: mtu_bytes(port.active_mtu, options.mtu_bytes)?,
         numa_node: Sysfs::default().nic(&context.name).node,
-        speed_gbps: speed_gbps(port.active_width, port.active_speed),
+        speed_gbps: speed_gbps(port.active_width, port.active_speed, rate.as_deref()),
         region_max_bytes: limits.max_mr_size,
         message_max_bytes: port.max_msg_sz,
     })
@@ -82,8 +91,9 @@ fn mtu_bytes(active_code: c_uint, bound_bytes: u32) -> Result<u32> {
     })
 }
 
-/// An unknown code counts as the slowest, so that the result is never zero.
-fn speed_gbps(width_code: u8, speed_code: u8) -> f64 {
+/// An unknown code counts as the slowest, so that the result is never zero. The code has no room for XDR, which
+/// reads as NDR, so a higher `rate` from sysfs counts.
+fn speed_gbps(width_code: u8, speed_code: u8, rate: Option<&str>) -> f64 {
     let width = match width_code {
         2 => 4.0,
         4 => 8.0,
@@ -100,22 +110,31 @@ fn speed_gbps(width_code: u8, speed_code: u8) -> f64 {
         128 => 100.0,
         _ => 2.5,
     };
-    width * unit_gbps
+    let stated = rate.and_then(|rate| rate.split(' ').next()?.parse().ok());
+    f64::max(width * unit_gbps, stated.unwrap_or_default())
 }
 
 /// Types and interfaces come from sysfs, which has them under every version of libibverbs.
 fn gid_table(context: &Context, number: u8, port: &PortAttr) -> Vec<gid::Entry> {
+    let own = sys::interface_addresses();
     let entry = |index: u8| {
         let mut gid = abi::Gid::default();
         // SAFETY: the context is open, and `gid` outlives the call.
         let code = unsafe { (context.verbs.ibv_query_gid)(context.raw(), number, index.into(), &mut gid) };
         let attribute = |name| sysfs(context, &format!("ports/{number}/gid_attrs/{name}/{index}"));
-        (code == 0 && gid.raw != [0; 16]).then(|| gid::Entry {
+        if code != 0 || gid.raw == [0; 16] {
+            return None;
+        }
+        let (address, interface) = (Ipv6Addr::from(gid.raw).to_canonical(), attribute("ndevs"));
+        Some(gid::Entry {
             index,
             gid: gid.raw,
             preferred_type: port.link_layer != abi::IBV_LINK_LAYER_ETHERNET
                 || attribute("types").is_some_and(|name| name == "RoCE v2"),
-            interface: attribute("ndevs"),
+            is_own: own.iter().any(|own| {
+                own.net.addr() == address && own.interface.split(':').next() == interface.as_deref()
+            }),
+            interface,
         })
     };
     // A queue pair names its GID in one byte, so later rows are of no use.
@@ -141,6 +160,10 @@ mod tests {
 
     #[test]
     fn speed_is_width_times_rate() {
-        assert_eq!([speed_gbps(2, 32), speed_gbps(16, 128), speed_gbps(0, 0)], [100.0, 200.0, 2.5]);
+        assert_eq!(
+            [(2, 32), (16, 128), (0, 0)].map(|(width, code)| speed_gbps(width, code, None)),
+            [100.0, 200.0, 2.5]
+        );
+        assert_eq!(speed_gbps(2, 128, Some("800 Gb/sec (4X XDR)")), 800.0);
     }
 }
