@@ -101,6 +101,12 @@ pub struct RdmaSettings {
     pub pack_bytes: u32,
     /// A larger region is registered as several MRs.
     pub pin_max_bytes: u64,
+    /// A region of this size or more is pinned on all NICs at once.
+    pub parallel_pin_min_bytes: u64,
+    /// Device memory is offered to a NIC by its address first, and not as a dma-buf.
+    pub prefers_peermem: bool,
+    /// A NIC sends to its namesake at the peer, even if the peer's memory prefers another.
+    pub keeps_to_rails: bool,
     /// Queue pairs offered to a stock peer, which refuses any count but its own.
     pub stock_qps: usize,
     pub device_filter: NicFilter,
@@ -321,6 +327,18 @@ impl RdmaSettings {
             pin_max_bytes: source
                 .lenient_number("MC_MAX_MR_SIZE", 4096..=u64::MAX, Default, "the NICs' limit")
                 .unwrap_or(u64::MAX),
+            parallel_pin_min_bytes: match source.number_or(
+                "MC_ENABLE_PARALLEL_REG_MR",
+                -1..=1,
+                LeadingDigits,
+                -1,
+            ) {
+                -1 => 4 << 30,
+                0 => u64::MAX,
+                _ => 0,
+            },
+            prefers_peermem: source.lenient_switch("WITH_NVIDIA_PEERMEM", true),
+            keeps_to_rails: source.is_set("MC_ENABLE_DEST_DEVICE_AFFINITY"),
             stock_qps: source.number_or("MC_NUM_QP_PER_EP", 1..=256, LeadingDigits, 2),
             device_filter: NicFilter::parse(
                 "MC_TE_FILTERS",
@@ -450,6 +468,8 @@ mod tests {
             ("MC_GID_INDEX", "3 # RoCE v2", "3", "3"),
             ("MC_GID_INDEX", "auto", "the best GID", ""),
             ("MC_IB_PORT", "0", "1", ""),
+            ("MC_ENABLE_PARALLEL_REG_MR", "2", "-1", ""),
+            ("WITH_NVIDIA_PEERMEM", "never", "1", "ON"),
             ("MC_IB_SL", "16", "0", ""),
             ("MC_IB_PCI_RELAXED_ORDERING", "false", "0", "0"),
             ("MC_IB_PCI_RELAXED_ORDERING", "3", "1", ""),

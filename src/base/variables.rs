@@ -42,6 +42,14 @@ pub fn within<T: FromStr + PartialOrd>(text: &str, range: &RangeInclusive<T>) ->
     text.parse().ok().filter(|value| range.contains(value))
 }
 
+fn on_or_off(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "on" | "1" | "true" | "yes" | "auto" => Some(true),
+        "off" | "0" | "false" | "no" => Some(false),
+        _ => None,
+    }
+}
+
 pub fn whole_number(range: &RangeInclusive<impl Display>) -> String {
     format!("a whole number from {} to {}", range.start(), range.end())
 }
@@ -89,11 +97,12 @@ impl<'a> Source<'a> {
     }
 
     pub fn switch(&self, name: &str) -> Result<Option<bool>> {
-        self.parsed(name, "on or off", |text| match text.to_ascii_lowercase().as_str() {
-            "on" | "1" | "true" | "yes" | "auto" => Some(true),
-            "off" | "0" | "false" | "no" => Some(false),
-            _ => None,
-        })
+        self.parsed(name, "on or off", on_or_off)
+    }
+
+    pub fn lenient_switch(&self, name: &'static str, default: bool) -> bool {
+        let parse = |text: &str| on_or_off(text).map(u8::from);
+        self.lenient(name, "0 or 1", u8::from(default), parse, |_| None).map_or(default, |value| value == 1)
     }
 
     pub fn pass_over(&self, variable: &'static str, instead: impl Display, wanted: &str) {

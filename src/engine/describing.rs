@@ -20,7 +20,7 @@ fn buffers_of(region: &Region, nics: usize, reader: Reader) -> impl Iterator<Ite
     let (keys, length) = (region.keys.get().filter(|_| nics > 0), region.spec.length);
     let is_for_weir = reader == Reader::WeirRdma;
     let part_bytes = keys.map_or(length, |keys| keys.part_bytes);
-    let location = match region.spec.location.as_str() {
+    let location = match region.location() {
         // Stock voids metadata with an unnamed buffer.
         "" => "*",
         // These are shares of the whole region.
@@ -33,9 +33,11 @@ fn buffers_of(region: &Region, nics: usize, reader: Reader) -> impl Iterator<Ite
         length: part_bytes.min(length - offset),
         lkey: vec![0; nics],
         // Stock voids metadata with a buffer that lacks keys.
-        rkey: (0..nics).map(|nic| keys.map_or(0, |keys| keys.at(offset).0[nic].remote)).collect(),
+        rkey: (0..nics)
+            .map(|nic| keys.and_then(|keys| keys.at(offset, nic)).map_or(0, |at| at.0.remote))
+            .collect(),
         weir_generation: is_for_weir.then_some(region.generation),
-        weir_staged: is_for_weir && nics > 0 && keys.is_none(),
+        weir_staged: is_for_weir && nics > 0 && region.is_staged(),
     })
 }
 

@@ -10,6 +10,7 @@ use crate::base::runtime::destroyed;
 use crate::base::sync::{read, write};
 use crate::base::sys;
 use crate::link::rdma::Rdma;
+use crate::link::rdma::nic::Nic;
 use crate::link::rdma::regions::Registered;
 use crate::memory::{Bindings, Device, Lent, Miss, Protection, Region, RegionSpec};
 
@@ -107,9 +108,15 @@ impl Registrar {
     /// Lets go of regions that are in no table and have no lease.
     fn release(&self, regions: &[Arc<Region>]) -> Result<()> {
         self.context.counters.subtract(Counter::Regions, regions.len() as u64);
-        let deregister =
-            |rdma: &Rdma| Vec::from_iter(regions.iter().map(|region| rdma.regions.deregister(region)));
-        self.context.rdma().into_iter().flat_map(deregister).collect()
+        self.context.rdma().map_or(Ok(()), |rdma| rdma.regions.deregister(regions))
+    }
+
+    /// As `NicRegions::set_nic`, and peers get the new keys.
+    pub fn set_nic(&self, place: usize, nic: Option<Arc<dyn Nic>>) {
+        let Some(rdma) = self.context.rdma() else { return };
+        rdma.regions.set_nic(place, nic);
+        self.context.regions.note_change();
+        self.publication.note_change();
     }
 
     /// Whether any byte of the range is registered.

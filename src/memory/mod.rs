@@ -11,6 +11,7 @@
 mod bindings;
 mod chunk;
 mod device;
+mod keys;
 mod leases;
 #[cfg(test)]
 mod models;
@@ -25,10 +26,11 @@ pub use device::{
     ACL, AscendContext, CUDA, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory,
     wait_for_cuda_stream,
 };
+pub use keys::{KeyTable, Keys};
 pub use leases::Leases;
 pub use protection::Protection;
 use protection::Restrictions;
-pub use region::{KeyTable, Keys, Lease, Lent, Region, RegionSpec};
+pub use region::{Lease, Lent, Region, RegionSpec};
 pub use staging::{BLOCK_BYTES, Stage, Staging, StagingHandle};
 pub use table::{Binder, Miss, RUN_REGIONS_MAX, RegionTable, check_region_count};
 

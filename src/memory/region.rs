@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::sync::{AtomicU64, sleep};
-use super::{Device, Restrictions};
+use super::{Device, KeyTable, Restrictions};
 use crate::base::error::{Result, error};
 
 #[derive(Clone)]
@@ -22,41 +22,14 @@ pub struct RegionSpec {
 /// A range that Weir may use. Only `unsafe` code can make one.
 pub struct Lent(RegionSpec);
 
-/// A region's keys on one NIC.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Keys {
-    pub local: u32,
-    pub remote: u32,
-}
-
-/// A region's keys on all NICs. One that is too large for a single key has several MRs of one size.
-#[derive(Debug)]
-pub struct KeyTable {
-    pub part_bytes: u64,
-    pub nics: usize,
-    /// MR by MR, one for each NIC.
-    pub keys: Box<[Keys]>,
-}
-
-impl KeyTable {
-    /// The keys for the byte at `offset` in the region, and how far from there its MR can go on.
-    #[inline]
-    pub fn at(&self, offset: u64) -> (&[Keys], u64) {
-        // Nearly every region has one MR, and a division is slow.
-        let mr = if offset < self.part_bytes { 0 } else { offset / self.part_bytes };
-        (
-            &self.keys[mr as usize * self.nics..][..self.nics],
-            self.part_bytes - (offset - mr * self.part_bytes),
-        )
-    }
-}
-
 pub struct Region {
     pub spec: Lent,
     /// Rises with each registration in the engine.
     pub generation: u64,
-    /// Once the region has its MRs.
+    /// Once the RDMA link has it, unless no NIC can be asked to take it.
     pub keys: OnceLock<KeyTable>,
+    /// Where it was found to be, if it was registered at `*`.
+    pub found_at: OnceLock<String>,
     /// From its first use on, if it is host memory without an MR.
     pub(super) restrictions: OnceLock<Restrictions>,
     /// `CLOSED`, and the number of leases.
@@ -116,6 +89,7 @@ impl Region {
             spec,
             generation,
             keys: OnceLock::new(),
+            found_at: OnceLock::new(),
             restrictions: OnceLock::new(),
             state: AtomicU64::new(0),
         }
@@ -123,6 +97,15 @@ impl Region {
 
     pub fn start(&self) -> u64 {
         self.spec.start
+    }
+
+    pub fn location(&self) -> &str {
+        self.found_at.get().unwrap_or(&self.spec.location)
+    }
+
+    /// Whether an engine with RDMA serves it only on the stream.
+    pub fn is_staged(&self) -> bool {
+        self.keys.get().is_none_or(KeyTable::is_staged)
     }
 
     pub fn end(&self) -> u64 {

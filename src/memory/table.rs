@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 
 use super::bindings::{LOOSE, REGION_BYTES_MAX};
-use super::{Binding, Bindings, Lent, Protection, Region, Restrictions};
+use super::{Binding, Bindings, KeyTable, Lent, Protection, Region, Restrictions};
 use crate::base::allocation;
 use crate::base::error::{Result, error};
 use crate::base::sync::{lock, read, write};
@@ -125,6 +125,11 @@ impl RegionTable {
         self.changes.load(Acquire)
     }
 
+    /// For a change in what the metadata says of the regions, such as their keys.
+    pub fn note_change(&self) {
+        self.changes.fetch_add(1, Release);
+    }
+
     pub fn binder(&self) -> Binder<'_> {
         Binder(read(&self.regions), self)
     }
@@ -132,7 +137,7 @@ impl RegionTable {
     /// `None` where there can be none.
     fn restrictions_of<'a>(&self, region: &'a Region) -> Option<&'a Restrictions> {
         // A NIC registers only what is writable.
-        if region.spec.device.is_some() || region.keys.get().is_some() {
+        if region.spec.device.is_some() || region.keys.get().is_some_and(KeyTable::has_any) {
             return None;
         }
         if let Some(known) = region.restrictions.get() {

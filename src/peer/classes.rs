@@ -90,7 +90,7 @@ impl Sorting for Classes {
         if !self.last[0].0.contains(&local) {
             self.last[0] =
                 job.bindings.under(descriptor.binding, local, 1).next().map_or(unknown.clone(), |region| {
-                    self.topology.place_of(&region.spec.location, region.start()..region.end(), local)
+                    self.topology.place_of(region.location(), region.start()..region.end(), local)
                 });
         }
         if !self.last[1].0.contains(&remote) {

@@ -17,12 +17,11 @@ use crate::directory::{Found, shares};
 use crate::flow::PathId;
 use crate::link::job::Withdrawals;
 use crate::link::own::Own;
-use crate::link::rdma::mrs::keys_of;
 use crate::link::rdma::nic::{MemoryRegion, Nic};
 use crate::link::rdma::rail::{Context, Errand, Rail};
 use crate::link::stream::initiator::Initiator;
 use crate::link::stream::target::{Inbox, Served, Target};
-use crate::memory::{Lent, RegionSpec, RegionTable, Staging};
+use crate::memory::{KeyTable, Keys, Lent, RegionSpec, RegionTable, Staging};
 use crate::peer::{Config, Input, Packing, Router};
 use crate::wire::metadata::{Buffer, Device, Extension, SegmentMetadata, encode_gid};
 use crate::wire::topology::Topology;
@@ -227,7 +226,10 @@ impl Engine {
             // SAFETY: each MR holds the fabric, whose ledger owns the range.
             let register = |nic: &Arc<dyn Nic>| unsafe { nic.pin(range.start, ZONE_BYTES, true) }.unwrap();
             let mrs: Vec<_> = self.nics.iter().map(register).collect();
-            new[0].keys.set(keys_of(&mrs, mrs.len(), ZONE_BYTES)).unwrap();
+            let table = new[0].keys.get_or_init(|| KeyTable::new(ZONE_BYTES, ZONE_BYTES, mrs.len()));
+            for (nic, mr) in mrs.iter().enumerate() {
+                table.set(nic, [Keys { local: mr.local_key(), remote: mr.remote_key() }].into_iter());
+            }
             self.mrs.borrow_mut().insert(zone, mrs);
         }
         self.regions.insert(&new).unwrap();
@@ -244,7 +246,7 @@ impl Engine {
             addr: region.start(),
             length: region.spec.length,
             rkey: match region.keys.get() {
-                Some(table) => table.keys.iter().map(|keys| keys.remote).collect(),
+                Some(table) => (0..self.nics.len()).map(|nic| table.at(0, nic).unwrap().0.remote).collect(),
                 None => vec![0; self.nics.len()],
             },
             weir_staged: region.keys.get().is_none(),

@@ -22,7 +22,11 @@ pub struct Variables {
 pub fn names() -> Vec<String> {
     let mut names: Vec<String> = env::vars_os()
         .filter_map(|(name, _)| name.into_string().ok())
-        .filter(|name| name.starts_with("MC_") || name.starts_with("WEIR_") || name == "NCCL_IB_GID_INDEX")
+        .filter(|name| {
+            name.starts_with("MC_")
+                || name.starts_with("WEIR_")
+                || ["NCCL_IB_GID_INDEX", "WITH_NVIDIA_PEERMEM"].contains(&name.as_str())
+        })
         .collect();
     names.sort();
     names

@@ -1,8 +1,9 @@
 //! A NIC that moves no byte, and has completed each chain by the time that posting it returns.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use weir::internal::base::error::{Error, ErrorKind, Result};
 use weir::internal::link::rdma::nic::*;
@@ -10,6 +11,8 @@ use weir::internal::memory::DmaBuf;
 
 pub struct InstantNic {
     info: NicInfo,
+    /// An address gets the same key each time, as on mlx5.
+    keys: Mutex<BTreeMap<u64, u32>>,
     pub panel: Arc<Panel>,
 }
 
@@ -25,9 +28,21 @@ pub struct Panel {
     /// What it has held up succeeds just as the queue pair is failed.
     pub succeeds_at_last: AtomicBool,
     pub far_ends: Mutex<Vec<FarEnd>>,
+    /// Its MRs by key, each with its address.
+    pub mrs: Mutex<BTreeMap<u32, u64>>,
+    /// How each registration was asked for, in order.
+    pub pins: Mutex<Vec<&'static str>>,
+    /// It takes no memory that peers may reach.
+    pub refuses: AtomicBool,
+    /// Holding one of these holds those calls up.
+    pub pinning: Mutex<()>,
+    pub releasing: Mutex<()>,
+    pub fails_to_release: AtomicBool,
+    /// Once it is set: the local and the remote key of each request.
+    pub posted_keys: OnceLock<Mutex<BTreeSet<(u32, u32)>>>,
 }
 
-struct InstantMemoryRegion;
+struct InstantMemoryRegion(Arc<Panel>, u32);
 
 struct InstantCompletionQueue {
     depth: u32,
@@ -48,7 +63,7 @@ impl InstantNic {
             message_max_bytes: 1 << 30,
             ..NicInfo::default()
         };
-        Self { info, panel: Arc::default() }
+        Self { info, keys: Mutex::default(), panel: Arc::default() }
     }
 
     pub fn posted_bytes(&self) -> u64 {
@@ -65,12 +80,22 @@ impl Nic for InstantNic {
         &self.info
     }
 
-    unsafe fn pin(&self, _: u64, _: u64, _: bool) -> Result<Box<dyn MemoryRegion>> {
-        Ok(Box::new(InstantMemoryRegion))
+    unsafe fn pin(&self, address: u64, _: u64, remote: bool) -> Result<Box<dyn MemoryRegion>> {
+        static LAST_KEY: AtomicU32 = AtomicU32::new(0);
+        self.panel.pins.lock().unwrap().push("address");
+        drop(self.panel.pinning.lock());
+        if remote && self.panel.refuses.load(Relaxed) {
+            return Err(Error::new(ErrorKind::Device, "it refuses"));
+        }
+        let key =
+            *self.keys.lock().unwrap().entry(address).or_insert_with(|| LAST_KEY.fetch_add(1, Relaxed) + 1);
+        self.panel.mrs.lock().unwrap().insert(key, address);
+        Ok(Box::new(InstantMemoryRegion(self.panel.clone(), key)))
     }
 
     unsafe fn pin_dmabuf(&self, _: &DmaBuf, _: u64, _: u64, _: bool) -> Result<Box<dyn MemoryRegion>> {
-        Err(Error::new(ErrorKind::Unsupported, "it takes no device memory"))
+        self.panel.pins.lock().unwrap().push("dmabuf");
+        Err(Error::new(ErrorKind::Unsupported, "it takes no dmabuf"))
     }
 
     fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
@@ -88,15 +113,23 @@ impl Nic for InstantNic {
 // SAFETY: this NIC touches no memory.
 unsafe impl MemoryRegion for InstantMemoryRegion {
     fn local_key(&self) -> u32 {
-        1
+        self.1
     }
 
     fn remote_key(&self) -> u32 {
-        1
+        self.1
     }
 
     fn release(self: Box<Self>) -> Result<()> {
-        Ok(())
+        drop(self.0.releasing.lock());
+        let fails = self.0.fails_to_release.load(Relaxed);
+        if fails { Err(Error::new(ErrorKind::Device, "it does not let go")) } else { Ok(()) }
+    }
+}
+
+impl Drop for InstantMemoryRegion {
+    fn drop(&mut self) {
+        self.0.mrs.lock().unwrap().remove(&self.1);
     }
 }
 
@@ -121,6 +154,10 @@ impl CompletionQueue for InstantCompletionQueue {
         let Panel { posted_bytes, posted_requests, is_hung, is_stuck, .. } = &*self.panel;
         posted_bytes.store(posted_bytes.load(Relaxed) + bytes, Relaxed);
         posted_requests.store(posted_requests.load(Relaxed) + chain.len() as u64, Relaxed);
+        if let Some(keys) = self.panel.posted_keys.get() {
+            let with_bytes = chain.iter().filter(|request| request.length > 0);
+            keys.lock().unwrap().extend(with_bytes.map(|request| (request.local_key, request.remote_key)));
+        }
         while is_stuck.load(Relaxed) {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }

@@ -12,6 +12,7 @@ mod panics;
 mod port;
 mod protection;
 mod rails;
+mod regions;
 mod relay;
 mod replay;
 mod sealing;

@@ -85,6 +85,17 @@ pub fn keep_on(thread: &JoinHandle<()>, cpus: &[usize]) -> io::Result<()> {
     }
 }
 
+/// The NUMA node of the page at each address. `None` for one that nobody has touched, or if the kernel does not say.
+pub fn nodes_of_pages(addresses: &[usize]) -> Vec<Option<u32>> {
+    let mut nodes: Vec<libc::c_int> = vec![-1; addresses.len()];
+    let (count, no_move) = (addresses.len(), std::ptr::null::<libc::c_int>());
+    // SAFETY: both lists have `count` entries. With no target nodes the call moves nothing and touches no page.
+    unsafe {
+        libc::syscall(libc::SYS_move_pages, 0, count, addresses.as_ptr(), no_move, nodes.as_mut_ptr(), 0)
+    };
+    nodes.into_iter().map(|node| node.try_into().ok()).collect()
+}
+
 /// A file in memory that only shows under /proc, and that no child process inherits.
 pub struct MemoryFile(File);
 

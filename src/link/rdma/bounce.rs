@@ -95,11 +95,12 @@ impl BouncePool {
             *claim = Some(stage);
             return Ok(None);
         };
-        let key = stage.key_on(self.index, |address, bytes| {
+        let key = stage.key_on(self.index, Arc::as_ptr(&self.nic).addr(), |address, bytes| {
             // SAFETY: the staging block keeps the pin, and drops it before its memory.
             let pin = unsafe { self.nic.pin(address, bytes, false) };
             let pin = pin.map_err(|why| why.context("cannot pin a staging block"))?;
-            Ok((pin.local_key(), Box::new(pin)))
+            // While the block holds the NIC, no other can have its address.
+            Ok((pin.local_key(), Box::new((pin, self.nic.clone()))))
         })?;
         Ok(Some(Block { address, key, memory: Memory::Staging(Some(stage)) }))
     }

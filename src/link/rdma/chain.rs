@@ -253,7 +253,11 @@ impl ChainBuilder<'_> {
             (descriptor.local + slice.offset, (descriptor.remote + slice.offset, remote.key));
         let up_to = |end: u64| (end - address).min(slice.bytes.into()) as u32;
         let region = job.bindings.under(descriptor.binding, address, 1).next();
-        let Some((region, keys)) = region.and_then(|region| Some((region, region.keys.get()?))) else {
+        let keyed = region.and_then(|region| {
+            let table = region.keys.get()?;
+            Some((region, table.part_bytes, table.at(address - region.start(), self.nic)?))
+        });
+        let Some((region, part_bytes, (keys, part_left))) = keyed else {
             // The next region may be of another kind.
             let slice = Slice { bytes: region.map_or(slice.bytes, |region| up_to(region.end())), ..slice };
             return match self.bounce(job, slice, region.and_then(|region| region.spec.device.as_ref())) {
@@ -264,11 +268,10 @@ impl ChainBuilder<'_> {
         if !self.leases.take(region, &mut self.chain.leases) {
             return self.stop(Cut::Refuse(locally_unregistered()));
         }
-        let (part_keys, part_left) = keys.at(address - region.start());
         let local = Keyed {
-            start: address - (keys.part_bytes - part_left),
+            start: address - (part_bytes - part_left),
             end: address + part_left.min(region.end() - address),
-            key: part_keys[self.nic].local,
+            key: keys.local,
         };
         self.last.keyed = Some((
             descriptor.binding,

@@ -8,12 +8,13 @@ mod chain;
 pub mod discover;
 mod leases;
 mod lookup;
-pub mod mrs;
+mod mrs;
 pub mod nic;
 pub mod pipe;
 pub mod rail;
 mod reconnect;
 pub mod regions;
+mod releaser;
 pub mod survey;
 pub mod sysfs;
 pub mod verbs;
@@ -83,7 +84,7 @@ impl Rdma {
     ) -> Result<Self> {
         let mut rdma = Self {
             lookups: nics.iter().cloned().map(Lookup::new).collect(),
-            regions: NicRegions::new(nics.clone(), topology, context.settings.rdma.pin_max_bytes),
+            regions: NicRegions::new(nics.iter().cloned().map(Some), topology, &context.settings.rdma),
             nics,
             rails: Vec::new(),
             streams: Arc::default(),

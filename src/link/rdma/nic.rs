@@ -81,6 +81,10 @@ pub unsafe trait MemoryRegion: Send + Sync {
     fn remote_key(&self) -> u32;
     /// As dropping it, but says if the NIC would not let go.
     fn release(self: Box<Self>) -> Result<()>;
+    /// Whether `release` needs a thread of its own, because it may never return.
+    fn may_hang(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,6 +7,8 @@ use crate::base::nic_filter::NicFilter;
 use crate::base::settings::RdmaSettings;
 use crate::wire::topology::{Choice, Topology};
 
+const SAMPLED_PAGES: u64 = 32;
+
 pub struct Survey {
     pub topology: Topology,
     /// The first reason why a NIC is missing from it.
@@ -78,6 +80,19 @@ pub(super) fn near_device(sysfs: &Sysfs, address: &str, nics: &[&str]) -> Choice
     let closeness = |nic: &str| sysfs.nic(nic).closeness(&site);
     let closest = nics.iter().map(|nic| closeness(nic)).max();
     choice(nics, |nic| Some(closeness(nic)) == closest)
+}
+
+/// The NUMA node that holds all of a range of host memory, going by a sample of its pages.
+pub(super) fn node_of(
+    start: u64,
+    length: u64,
+    nodes_of: impl Fn(&[usize]) -> Vec<Option<u32>>,
+) -> Option<u32> {
+    // Steps of the golden ratio spread evenly, and keep time with no interleaving of small or huge pages.
+    let fractions = (0..SAMPLED_PAGES).map(|step| step.wrapping_mul(0x9e37_79b9_7f4a_7c15)).chain([u64::MAX]);
+    let address = |fraction| (start + ((u128::from(length) * u128::from(fraction)) >> 64) as u64) as usize;
+    let nodes = nodes_of(&Vec::from_iter(fractions.map(address)));
+    nodes[0].filter(|_| nodes.iter().all(|node| *node == nodes[0]))
 }
 
 #[cfg(test)]
@@ -154,6 +169,32 @@ mod tests {
         let near = |address| near_device(sysfs, address, &NICS).0.concat();
         let addresses = ["0000:1B:00.0", "0000:31:00.0", "0000:A1:00.0", "0000:ff:00.0"];
         assert_eq!(addresses.map(near), ["a", "ab", "cd", "abcdsoft"]);
+    }
+
+    #[test]
+    fn memory_has_a_node_only_if_all_of_it_is_there() {
+        const START: usize = 1 << 40;
+        let node = |length: usize, node_at: &dyn Fn(usize) -> Option<u32>| {
+            node_of(START as u64, length as u64, |addresses| {
+                assert!(addresses.iter().all(|address| (START..START + length).contains(address)));
+                addresses.iter().map(|address| node_at(address - START)).collect()
+            })
+        };
+        assert_eq!([1, 4096, 1 << 36].map(|length| node(length, &|_| Some(1))), [Some(1); 3]);
+        for length in (23..40).map(|bits| 1 << bits) {
+            for stripe in [4096, 64 << 10, 2 << 20, length / 2] {
+                assert_eq!(node(length, &|at| Some((at / stripe % 2) as u32)), None, "{length} {stripe}");
+            }
+            assert_eq!(node(length, &|at| (at < 4096).then_some(0)), None);
+        }
+        // The C library maps so large a block afresh.
+        let mut block = Vec::<u8>::with_capacity(64 << 20);
+        let (start, real) =
+            (block.as_ptr() as u64, |start, length| node_of(start, length, sys::nodes_of_pages));
+        block.push(1);
+        std::hint::black_box(&block);
+        assert!(real(start, 1).is_none_or(|node| Sysfs::default().nodes().contains(&node)));
+        assert_eq!(real(start, 64 << 20), None);
     }
 
     #[test]

@@ -12,9 +12,12 @@ use crate::memory::{Device, PinnedMemory};
 /// One device call moves at most this much: 64 descriptors of 16 KiB.
 pub const BLOCK_BYTES: usize = 1 << 20;
 
+/// A key, and what keeps it valid.
+pub type HeldKey = (u32, Box<dyn Send>);
+
 pub struct Block {
-    /// By NIC: a key, and what keeps it valid. Before `memory`, so that the NICs let go first.
-    pub keys: BTreeMap<usize, (u32, Box<dyn Send>)>,
+    /// By place: the NIC that was there, and its key. Before `memory`, so that the NICs let go first.
+    pub keys: BTreeMap<usize, (usize, HeldKey)>,
     memory: Box<dyn PinnedMemory>,
     counters: Counters,
 }

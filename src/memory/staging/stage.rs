@@ -5,7 +5,7 @@ use std::task::{Poll, ready};
 use std::time::Instant;
 
 use super::copier::Lists;
-use super::pool::{Block, Ticket};
+use super::pool::{Block, HeldKey, Ticket};
 use super::{BLOCK_BYTES, StagingHandle};
 use crate::base::error::Result;
 use crate::memory::{Device, Direction};
@@ -67,18 +67,20 @@ impl Stage {
         self.address().filter(|_| !matches!(self.progress, Progress::Ordered(_)))
     }
 
-    /// The block's key on a NIC. `register` is asked once in the block's life, and what it gives lives as long.
+    /// The block's key on the NIC at a place. `register` is asked once for each `nic` that comes to be there, and what
+    /// it gives lives until the next.
     pub fn key_on(
         &mut self,
+        place: usize,
         nic: usize,
-        register: impl FnOnce(u64, u64) -> Result<(u32, Box<dyn Send>)>,
+        register: impl FnOnce(u64, u64) -> Result<HeldKey>,
     ) -> Result<u32> {
         let block = self.block.as_mut().expect("the caller has polled for the block");
-        if !block.keys.contains_key(&nic) {
+        if block.keys.get(&place).is_none_or(|(holder, _)| *holder != nic) {
             let mr = register(block.address(), BLOCK_BYTES as u64)?;
-            block.keys.insert(nic, mr);
+            block.keys.insert(place, (nic, mr));
         }
-        Ok(block.keys[&nic].0)
+        Ok(block.keys[&place].1.0)
     }
 
     /// Whether it waits for a credit or for the copier, and so not for a peer.
