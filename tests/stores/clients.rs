@@ -154,7 +154,7 @@ fn http_refusals_name_their_cure() {
 fn etcd_fails_over_and_stays() {
     for_each(&[Kind::Etcd], |kind| {
         let (mut first, mut second, mut third) = (Server::new(kind), Server::new(kind), Server::new(kind));
-        let commands = [&first, &second, &third].map(|member| member.etcd(&[&first, &second, &third], true));
+        let commands = [&first, &second, &third].map(|member| member.etcd(&[&first, &second, &third], &[]));
         for (member, command) in [&mut first, &mut second, &mut third].into_iter().zip(commands) {
             let port = member.port;
             member.run(command, || TcpStream::connect(("127.0.0.1", port)).is_ok());
@@ -193,8 +193,36 @@ fn etcd_refusals_name_their_cure() {
 
         server.kill();
         let is_ready = || client.get(KEY).is_err_and(|why| why.message().contains("status"));
-        server.run(server.etcd(&[&server], false), is_ready);
+        server.run(server.etcd(&[&server], &[("enable-grpc-gateway", false.into())]), is_ready);
         assert_fails(client.get(KEY), ErrorKind::Store, &["enable-grpc-gateway: true"]);
+    });
+}
+
+#[test]
+fn etcd_at_its_quota_names_a_cure_that_works() {
+    for_each(&[Kind::Etcd], |kind| {
+        let mut server = Server::new(kind);
+        let (client, value) = (server.client(), vec![1; 100_000]);
+        let etcd = server.etcd(&[&server], &[("quota-backend-bytes", 1_000_000.into())]);
+        server.run(etcd, || client.get(KEY).is_ok());
+        let etcdctl = |words: &str| {
+            let words = format!("--endpoints 127.0.0.1:{} --command-timeout 60s {words}", server.port);
+            let output = with_words(Command::new("etcdctl"), &words).output().expect("etcdctl is installed");
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            output.stdout
+        };
+        eventually("the quota", || client.put(KEY, &value).is_err());
+        let cure =
+            ["etcdctl compact", "etcdctl defrag --cluster", "etcdctl alarm disarm", "--auto-compaction"];
+        assert_fails(client.put(KEY, b"1"), ErrorKind::Store, &cure);
+        assert_fails(client.create("mooncake/rpc_meta/n", b"1"), ErrorKind::Store, &cure);
+        assert!(client.get(KEY).unwrap().unwrap() == value);
+
+        let status: serde_json::Value = serde_json::from_slice(&etcdctl("endpoint status -w json")).unwrap();
+        etcdctl(&format!("compact --physical {}", status[0]["Status"]["header"]["revision"]));
+        etcdctl("defrag --cluster");
+        etcdctl("alarm disarm");
+        client.put(KEY, &value).unwrap();
     });
 }
 

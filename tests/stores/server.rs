@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
 
+use serde_json::Value;
 use weir::internal::directory::store::Store;
 
 use crate::process::{Process, folder, mooncake, reserve_ports, scratch};
@@ -131,7 +132,7 @@ impl Server {
                     port + 2
                 ),
             ),
-            Kind::Etcd => self.etcd(&[self], true),
+            Kind::Etcd => self.etcd(&[self], &[]),
             Kind::Redis => {
                 let options = format!("--bind 127.0.0.1 --port {port} --requirepass default-{PASSWORD}");
                 let mut redis = with_words(Command::new("redis-server"), &options);
@@ -146,13 +147,13 @@ impl Server {
         }
     }
 
-    /// This member of `cluster`. The gateway can be turned off only in a configuration file.
-    pub fn etcd(&self, cluster: &[&Server], gateway: bool) -> Command {
+    /// This member of `cluster`. It has a configuration file, because only that can turn the gateway off.
+    pub fn etcd(&self, cluster: &[&Server], settings: &[(&str, Value)]) -> Command {
         let peer_url = |member: &Server| format!("http://127.0.0.1:{}", member.ports.end - 1);
         let members: Vec<_> =
             cluster.iter().map(|member| format!("m{}={}", member.port, peer_url(member))).collect();
         let client_url = format!("http://127.0.0.1:{}", self.port);
-        let config = serde_json::json!({
+        let mut config = serde_json::json!({
             "name": format!("m{}", self.port),
             "data-dir": scratch("etcd"),
             "listen-client-urls": client_url,
@@ -162,8 +163,9 @@ impl Server {
             "initial-cluster": members.join(","),
             "heartbeat-interval": 50,
             "election-timeout": 500,
-            "enable-grpc-gateway": gateway,
+            "enable-grpc-gateway": true,
         });
+        settings.iter().for_each(|(name, value)| config[name] = value.clone());
         let path = scratch("etcd.yaml");
         fs::write(&path, config.to_string()).unwrap();
         let mut etcd = Command::new("etcd");

@@ -111,6 +111,10 @@ fn decode(Reply { status, body }: Reply) -> std::result::Result<Answer, String> 
             let Refusal { message } = serde_json::from_slice(&body).map_err(|_| foreign())?;
             let cure = if message.contains("too large") || message.contains("larger than max") {
                 "register fewer regions, or raise etcd's --max-request-bytes"
+            } else if message.contains("database space exceeded") {
+                "its history has filled its quota: run `etcdctl compact --physical REVISION`, \
+                 `etcdctl defrag --cluster` and `etcdctl alarm disarm`, and start etcd with \
+                 --auto-compaction-retention=1h"
             } else {
                 "check etcd's health and its log"
             };
