@@ -8,6 +8,7 @@ unexport MAKEFLAGS MFLAGS
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation headers
 .PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale
+.PHONY: test-device-rdma test-stock-tcp test-stock-rdma test-bridge-tcp test-bridge-rdma
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -42,8 +43,10 @@ build-tests:
 test-rust: setup ## Run the Rust tests
 	cargo test --locked
 
-test-rdma: setup ## Run the verbs tests, and those of device memory, on Soft-RoCE in a QEMU guest
-	cargo test --locked --test soft_roce --config 'target."cfg(unix)".runner="tools/rdma-guest"'
+test-rdma: setup ## Run the verbs tests on Soft-RoCE in a QEMU guest
+	GUEST_SECONDS=1200 cargo test --locked --test soft_roce --config 'target."cfg(unix)".runner="tools/rdma-guest"'
+
+test-device-rdma: setup ## Run the C suite's cases for device memory on Soft-RoCE
 	c_tests/run rdma+cuda
 
 test-c-rdma: setup ## Run the C suite on Soft-RoCE
@@ -62,11 +65,17 @@ test-cluster: setup ## Run 64 hosts in network namespaces, under a few seconds o
 test-stock: setup ## Run Weir against Mooncake's wheels, over TCP and RDMA
 	tests/stock/run
 
+test-stock-tcp test-stock-rdma: test-stock-%: setup
+	tests/stock/run $*
+
 test-ascend: setup ## Run the ADXL and HIXL faces, and Mooncake's NPU wheel on them
 	tests/ascend/run
 
 test-bridge: setup ## Run the C++ bridge, alone and under Mooncake's Store
 	tests/bridge/run
+
+test-bridge-tcp test-bridge-rdma: test-bridge-%: setup
+	tests/bridge/run $*
 
 test-python: setup ## Run the wheel, and one suite on both Weir and Mooncake 0.3.14
 	tests/python/run
