@@ -32,7 +32,7 @@ pub fn describe(peer: Arc<Peer>, afresh: bool) -> Result<Arc<Description>> {
     let (last, turn) = (described.last.clone(), described.take_turn());
     drop(described);
     if is_own {
-        let metadata = metadata(&context, Reader::StockRdma);
+        let metadata = metadata(&context, Reader::Own);
         return Ok(lock(&peer.described).remember(turn, metadata, now));
     }
     context.runtime.block_on(fetch_description(peer, turn)).or_else(|why| {

@@ -18,6 +18,7 @@ use crate::directory::Directory;
 use crate::link::own::Own;
 use crate::link::rdma::Rdma;
 use crate::memory::{Locator, RegionTable, Staging};
+use crate::peer::Isolation;
 use crate::wire::metadata::SegmentMetadata;
 use crate::wire::stream::VERSION;
 
@@ -59,6 +60,7 @@ pub struct Notes {
     pub last_attempt: AtomicU64,
     /// Has a clone for each extra lane that is being dialled.
     pub lane_dials: Arc<()>,
+    pub isolation: Arc<Isolation>,
     has_met_other_version: AtomicBool,
 }
 

@@ -4,7 +4,7 @@ use super::context::Context;
 use crate::directory::gate::NEEDS_KEY;
 use crate::memory::Region;
 use crate::wire::metadata::{Buffer, Extension, SegmentMetadata};
-use crate::wire::{mooncake_tcp, stream};
+use crate::wire::{mooncake_tcp, steering, stream};
 
 /// Who metadata is for. An engine without RDMA gives each reader that for TCP.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -13,6 +13,8 @@ pub enum Reader {
     StockRdma,
     /// The only one that gets Weir's fields for each region, because stock reads no more than 1 MiB.
     WeirRdma,
+    /// The engine's own program, which needs no steering.
+    Own,
 }
 
 /// `nics` is 0 for metadata without RDMA. With it, each MR of the region is an entry.
@@ -38,6 +40,7 @@ fn buffers_of(region: &Region, nics: usize, reader: Reader) -> impl Iterator<Ite
             .collect(),
         weir_generation: is_for_weir.then_some(region.generation),
         weir_staged: is_for_weir && nics > 0 && region.is_staged(),
+        weir_refusers: Some(region.refusers()).filter(|&refusers| is_for_weir && nics > 0 && refusers != 0),
     })
 }
 
@@ -70,11 +73,23 @@ pub fn introduction(context: &Context) -> SegmentMetadata {
 
 pub fn metadata(context: &Context, reader: Reader) -> SegmentMetadata {
     // The protocol is read before the keys, so that RDMA metadata never lacks them.
-    let common = without_buffers(context, reader != Reader::StockTcp);
-    let regions = context.regions.snapshot();
-    let open = regions.iter().filter(|region| region.spec.remote_accessible);
+    let mut common = without_buffers(context, reader != Reader::StockTcp);
+    let (SegmentMetadata { devices, priority_matrix: matrix, .. }, mut buffers) = (&mut common, Vec::new());
+    for region in context.regions.snapshot().iter().filter(|region| region.spec.remote_accessible) {
+        let first = buffers.len();
+        buffers.extend(buffers_of(region, devices.len(), reader));
+        let Some(keys) = region.keys.get().filter(|_| reader == Reader::StockRdma) else { continue };
+        let has_key = Vec::from_iter((0..devices.len()).map(|nic| keys.at(0, nic).is_some()));
+        if has_key.contains(&true) && has_key.contains(&false) {
+            let name = steering::restrict(matrix, devices, region.location(), &has_key);
+            buffers[first..].iter_mut().for_each(|buffer| buffer.name.clone_from(&name));
+        }
+    }
+    if reader == Reader::StockRdma {
+        steering::fix_numbers(matrix, devices);
+    }
     SegmentMetadata {
-        buffers: open.flat_map(|region| buffers_of(region, common.devices.len(), reader)).collect(),
+        buffers,
         // A lane beside RDMA may share memory too.
         weir_network: context.network.clone().filter(|_| reader == Reader::WeirRdma),
         ..common

@@ -77,6 +77,8 @@ impl Peer {
             lane_job_min_bytes: 64 << 10,
             nic_piece_min_bytes: (NIC_PIECE_MIN_SLICES * u64::from(settings.rdma.slice_bytes))
                 .min(NIC_PIECE_MIN_BYTES_MAX),
+            keeps_to_rails: settings.rdma.keeps_to_rails,
+            isolation: context.notes.isolation.clone(),
             packing: Packing {
                 read_max_bytes: settings.rdma.pack_bytes.into(),
                 requests_min: PACKED_REQUESTS_MIN,
@@ -300,6 +302,10 @@ impl Peer {
             Report::CannotVerify => log::warn!(
                 "transfers with {name} are not verified (WEIR_VERIFY), because it is stock Mooncake or another \
                  version of Weir; they count as descriptors.unverified"
+            ),
+            Report::RailsAreIsolated => log::warn!(
+                "at {name} a NIC reaches only its namesake, so for now other peers keep to namesakes too; if the \
+                 rails are isolated, set MC_ENABLE_DEST_DEVICE_AFFINITY=1"
             ),
             Report::BackOnRdma => {
                 log::warn!("using RDMA to {name} again");

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Instant;
 
 use crate::directory::Found;
-use crate::memory::RUN_REGIONS_MAX;
+use crate::memory::{RUN_REGIONS_MAX, only_nic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteRegion {
@@ -17,7 +17,8 @@ pub struct RemoteRegion {
     pub whole: (u64, u64),
     /// Its place in the metadata.
     pub listed_at: u32,
-    pub is_staged: bool,
+    /// It has no key on the map's NIC, because it is staged or that NIC has refused it.
+    pub is_keyless: bool,
 }
 
 pub struct RemoteMap {
@@ -53,7 +54,8 @@ impl RemoteMap {
                     .unwrap_or(0),
                 whole: (buffer.addr, end),
                 listed_at,
-                is_staged: buffer.weir_staged,
+                is_keyless: buffer.weir_staged
+                    || buffer.weir_refusers.unwrap_or(0) & column.flatten().map_or(0, only_nic) != 0,
             })
         });
         let mut regions: Vec<_> = usable.collect();

@@ -73,7 +73,7 @@ impl KeyTable {
         self.refusers.load(Relaxed)
     }
 
-    pub fn is_refused_by(&self, nic: usize) -> bool {
+    fn is_refused_by(&self, nic: usize) -> bool {
         self.slots[nic].load(Relaxed) == REFUSED
     }
 

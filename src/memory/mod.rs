@@ -26,7 +26,7 @@ pub use device::{
     ACL, AscendContext, CUDA, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory,
     wait_for_cuda_stream,
 };
-pub use keys::{KeyTable, Keys};
+pub use keys::{KeyTable, Keys, NicSet, only_nic};
 pub use leases::Leases;
 pub use protection::Protection;
 use protection::Restrictions;

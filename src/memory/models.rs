@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use loom::thread::spawn;
 
-use super::{Device, KeyTable, Restrictions};
+use super::{Device, KeyTable, NicSet, Restrictions};
 use crate::base::model::{self as sync, Byte};
 use region::{Lent, Region, RegionSpec};
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::sync::{AtomicU64, sleep};
-use super::{Device, KeyTable, Restrictions};
+use super::{Device, KeyTable, NicSet, Restrictions};
 use crate::base::error::{Result, error};
 
 #[derive(Clone)]
@@ -106,6 +106,12 @@ impl Region {
     /// Whether an engine with RDMA serves it only on the stream.
     pub fn is_staged(&self) -> bool {
         self.keys.get().is_none_or(KeyTable::is_staged)
+    }
+
+    /// The NICs that have refused it, unless it is staged.
+    #[inline]
+    pub fn refusers(&self) -> NicSet {
+        self.keys.get().filter(|keys| keys.refusers() != 0 && !keys.is_staged()).map_or(0, KeyTable::refusers)
     }
 
     pub fn end(&self) -> u64 {

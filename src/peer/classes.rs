@@ -5,36 +5,60 @@ use std::sync::Arc;
 
 use super::affinity::{Side, rank};
 use super::dealer::Ranks;
+use super::staged::Refusals;
 use crate::directory::Found;
 use crate::link::job::{Descriptor, Job, Sorting};
 use crate::link::remote::RemoteMap;
+use crate::memory::NicSet;
 use crate::wire::topology::Topology;
+
+/// With this many classes, a peer's refusals make no more. Its work then finds them out on the rails.
+const CLASSES_MAX: usize = 1024;
+
+/// Where one end of a descriptor is: a place in that side's matrix, and the NICs there that refuse the memory.
+type End = (usize, NicSet);
+
+const UNKNOWN: End = (usize::MAX, 0);
 
 pub struct Classes {
     nics: Vec<String>,
     topology: Arc<Topology>,
     pub found: Arc<Found>,
     regions: RemoteMap,
+    pub refusals: Arc<Refusals>,
     turn: usize,
+    keeps_to_rails: bool,
     /// Each path that some class may use: a rail, and the name of the peer's NIC. It only grows.
     pub paths: Vec<(usize, String)>,
     /// By class: places in `paths`, rank by rank. It only grows.
     pub ranks: Vec<Ranks>,
-    /// The class for a place in this side's matrix and one in the peer's.
-    by_places: Vec<((usize, usize), usize)>,
-    /// For each side, addresses that are known to have one place. Neighbours nearly always do.
-    last: [(Range<u64>, usize); 2],
+    /// The class for this side's end and the peer's.
+    by_ends: Vec<((End, End), usize)>,
+    /// For each side, addresses that are known to fare alike. Neighbours nearly always do.
+    last: [(Range<u64>, End); 2],
 }
 
 impl Classes {
     pub fn new(nics: Vec<String>, topology: Arc<Topology>, found: Arc<Found>, turn: usize) -> Self {
-        let (regions, (paths, ranks, by_places, last)) = (RemoteMap::new(&found, None), Default::default());
-        Self { nics, topology, found, regions, turn, paths, ranks, by_places, last }
+        let (regions, refusals) = (RemoteMap::new(&found, None), Refusals::of(&found.metadata).into());
+        let (keeps_to_rails, paths, ranks, by_ends, last) = Default::default();
+        Self { nics, topology, found, regions, refusals, turn, keeps_to_rails, paths, ranks, by_ends, last }
+    }
+
+    pub fn keep_to_rails(&mut self, keeps_to_rails: bool) {
+        if std::mem::replace(&mut self.keeps_to_rails, keeps_to_rails) != keeps_to_rails {
+            self.by_ends.clear();
+        }
+    }
+
+    /// Whether the path joins two NICs of one name.
+    pub fn is_along_rail(&self, path: usize) -> bool {
+        self.nics[self.paths[path].0] == self.paths[path].1
     }
 
     pub fn set_topology(&mut self, topology: Arc<Topology>) {
         if !Arc::ptr_eq(&self.topology, &topology) {
-            (self.topology, self.by_places) = (topology, Vec::new());
+            (self.topology, self.by_ends) = (topology, Vec::new());
         }
     }
 
@@ -46,33 +70,76 @@ impl Classes {
     pub fn set_peer(&mut self, found: &Arc<Found>) {
         if found.asked_at > self.found.asked_at && found.metadata.offers_rdma() {
             (self.regions, self.found) = (RemoteMap::new(found, None), found.clone());
-            (self.by_places, self.last) = Default::default();
+            self.refusals = Refusals::of(&found.metadata).into();
+            (self.by_ends, self.last) = Default::default();
         }
     }
 
     /// For memory that neither matrix knows.
     pub fn class_of_any(&mut self) -> usize {
-        self.class_at((usize::MAX, usize::MAX))
+        self.class_at((UNKNOWN, UNKNOWN))
     }
 
-    fn class_at(&mut self, places: (usize, usize)) -> usize {
-        if let Some(&(_, class)) = self.by_places.iter().find(|known| known.0 == places) {
-            return class;
+    /// For a job that cannot be cut any more: the class of its first descriptor, less the NICs that it avoids.
+    pub fn class_of_whole(&mut self, job: &Job) -> usize {
+        self.forget_neighbours();
+        let (near, far) = self.ends_of(job, &job.descriptors[0], 0);
+        self.class_at((near, (far.0, job.routing.avoids)))
+    }
+
+    #[inline]
+    fn class_at(&mut self, ends: (End, End)) -> usize {
+        self.by_ends
+            .iter()
+            .find(|known| known.0 == ends)
+            .map(|known| known.1)
+            .unwrap_or_else(|| self.add_class(ends))
+    }
+
+    #[cold]
+    fn add_class(&mut self, ends @ (near, far): (End, End)) -> usize {
+        if far.1 != 0 && self.ranks.len().max(self.by_ends.len()) >= CLASSES_MAX {
+            return self.class_at((near, (far.0, 0)));
         }
         let peer = &self.found.metadata;
         let ours: Vec<_> = self.nics.iter().map(String::as_str).collect();
         let theirs: Vec<_> = peer.devices.iter().map(|device| device.name.as_str()).collect();
-        let sides =
-            (Side::new(&ours, &self.topology, places.0), Side::new(&theirs, &peer.priority_matrix, places.1));
-        let ranks = rank(&sides.0, &sides.1, self.turn).map(|pairs| {
-            pairs
-                .into_iter()
-                .map(|(near, far)| intern(&mut self.paths, (near, theirs[far].to_owned())))
-                .collect()
-        });
-        let class = intern(&mut self.ranks, ranks);
-        self.by_places.push((places, class));
+        let near_side = Side::new(&ours, &self.topology, near.0);
+        let far_side = Side::new(&theirs, &peer.priority_matrix, far.0).without(far.1);
+        let ranks =
+            rank(&near_side, near.1, &far_side, self.keeps_to_rails, self.turn).into_iter().map(|pairs| {
+                pairs
+                    .into_iter()
+                    .map(|(near, far)| intern(&mut self.paths, (near, theirs[far].to_owned())))
+                    .collect()
+            });
+        let class = intern(&mut self.ranks, ranks.collect());
+        self.by_ends.push((ends, class));
         class
+    }
+
+    #[inline]
+    fn ends_of(&mut self, job: &Job, descriptor: &Descriptor, offset: u64) -> (End, End) {
+        let (local, remote) = (descriptor.local + offset, descriptor.remote + offset);
+        let unknown = (0..0, UNKNOWN);
+        if !self.last[0].0.contains(&local) {
+            self.last[0] =
+                job.bindings.under(descriptor.binding, local, 1).next().map_or(unknown.clone(), |region| {
+                    let (alike, place) =
+                        self.topology.place_of(region.location(), region.start()..region.end(), local);
+                    (alike, (place, region.refusers()))
+                });
+        }
+        if !self.last[1].0.contains(&remote) {
+            let peer = &self.found.metadata;
+            self.last[1] = self.regions.locate(remote, 1, 0).map_or(unknown, |region| {
+                let location = &peer.buffers[region.listed_at as usize].name;
+                let (alike, place) =
+                    peer.priority_matrix.place_of(location, region.start..region.end, remote);
+                (alike, (place, 0))
+            });
+        }
+        (self.last[0].1, self.last[1].1)
     }
 }
 
@@ -85,22 +152,12 @@ fn intern<T: PartialEq>(known: &mut Vec<T>, item: T) -> usize {
 
 impl Sorting for Classes {
     fn class_of(&mut self, job: &Job, descriptor: &Descriptor, offset: u64) -> usize {
-        let (local, remote) = (descriptor.local + offset, descriptor.remote + offset);
-        let unknown = (0..0, usize::MAX);
-        if !self.last[0].0.contains(&local) {
-            self.last[0] =
-                job.bindings.under(descriptor.binding, local, 1).next().map_or(unknown.clone(), |region| {
-                    self.topology.place_of(region.location(), region.start()..region.end(), local)
-                });
+        let (near, mut far) = self.ends_of(job, descriptor, offset);
+        // The range may go on into a region that other NICs refuse.
+        if !self.refusals.is_empty() {
+            far.1 = self.refusals.within(descriptor.remote + offset, descriptor.length - offset);
         }
-        if !self.last[1].0.contains(&remote) {
-            let peer = &self.found.metadata;
-            self.last[1] = self.regions.locate(remote, 1, 0).map_or(unknown, |region| {
-                let location = &peer.buffers[region.listed_at as usize].name;
-                peer.priority_matrix.place_of(location, region.start..region.end, remote)
-            });
-        }
-        self.class_at((self.last[0].1, self.last[1].1))
+        self.class_at((near, far))
     }
 
     fn may_cut(&self, descriptor: &Descriptor) -> bool {

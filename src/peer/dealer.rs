@@ -11,8 +11,8 @@ use crate::link::job::Job;
 use crate::link::load::PathLoad;
 use crate::link::path::{Outage, Pick};
 
-/// Places among the paths: those to use; those to use if none of them works; and the last resort.
-pub type Ranks = [Vec<usize>; 3];
+/// Places among the paths: those to use, then those to use if none of them works, and so on.
+pub type Ranks = Vec<Vec<usize>>;
 
 pub struct Dealer {
     /// It only grows.
@@ -71,7 +71,7 @@ impl Path {
 impl Dealer {
     /// Of one path, and one class.
     pub fn new(path: Path, piece_min_bytes: u64) -> Self {
-        Self { paths: vec![path], ranks: vec![[vec![0], Vec::new(), Vec::new()]], piece_min_bytes }
+        Self { paths: vec![path], ranks: vec![vec![vec![0]]], piece_min_bytes }
     }
 
     pub fn find(&mut self, place: Place) -> Option<&mut Path> {
@@ -222,7 +222,7 @@ mod tests {
     fn paths_get_work_as_they_drain_it_until_their_rates_are_old() {
         let began = Instant::now();
         let paths = (0..3).map(|path| Path::new(began, Place { link: LinkId::Local, path })).collect();
-        let dealer = Dealer { paths, ranks: vec![[vec![0, 1, 2], vec![], vec![]]], piece_min_bytes: 1 };
+        let dealer = Dealer { paths, ranks: vec![vec![vec![0, 1, 2]]], piece_min_bytes: 1 };
         assert_eq!(deal(&dealer, began), [40, 40, 40]);
         let (now, load) = (began + Duration::from_millis(1), |path: usize| &dealer.paths[path].load);
         load(0).admit(1, true).note_drained(1000, began, now);

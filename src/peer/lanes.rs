@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::dealer::{Dealer, Path};
 use super::lane::{Lane, State};
-use super::messages::{Action, LinkId, Place};
+use super::messages::{Action, Config, LinkId, Place};
 use super::outbox::Outbox;
 use crate::base::error::{Error, error};
 use crate::flow::Tracked;
@@ -170,13 +170,12 @@ impl Lanes {
         bound: impl FnOnce() -> Option<Identity>,
         out: &mut Outbox,
     ) {
-        let config = out.config;
+        let Config { lane_job_min_bytes, lane_piece_min_bytes, .. } = out.config;
         if self.count == 1 || !self.lanes[0].is_up() {
             return self.give_to_first(now, job, out);
         }
         let bytes = job.job.total_bytes();
-        let worth_bytes =
-            if self.dealer.has_work() { config.lane_job_min_bytes } else { 2 * config.lane_piece_min_bytes };
+        let worth_bytes = if self.dealer.has_work() { lane_job_min_bytes } else { 2 * lane_piece_min_bytes };
         if bytes < worth_bytes {
             return self.give_to_first(now, job, out);
         }
@@ -184,8 +183,7 @@ impl Lanes {
         let bound = bound();
         self.dealer.take_due(now, ANY_LANE).into_iter().for_each(|lane| self.dial(lane, bound, out));
         job.job.routing.class = ANY_LANE;
-        let count =
-            (bytes / config.lane_piece_min_bytes).clamp(1, self.dealer.usable(ANY_LANE).count() as u64);
+        let count = (bytes / lane_piece_min_bytes).clamp(1, self.dealer.usable(ANY_LANE).count() as u64);
         if count == 1 || job.job.descriptors.len() == 1 || !job.is_untouched() || is_tied_to_stream(&job.job)
         {
             return self.give(now, job, out);
@@ -209,7 +207,7 @@ impl Lanes {
                 path
             }));
             let classes = [(0..self.count).collect(), vec![RING_LANE]];
-            self.dealer.ranks.extend(classes.map(|lanes| [lanes, Vec::new(), Vec::new()]));
+            self.dealer.ranks.extend(classes.map(|lanes| vec![lanes]));
         }
     }
 }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::isolation::Isolation;
 use super::packing::Packing;
 use crate::base::error::{Error, Result};
 use crate::directory::Found;
@@ -17,7 +18,6 @@ use crate::wire::Identity;
 use crate::wire::topology::Topology;
 
 /// What stays the same for a router's life.
-#[derive(Clone, Copy)]
 pub struct Config {
     /// As in its jobs. Never reused.
     pub peer: u64,
@@ -31,6 +31,9 @@ pub struct Config {
     /// The same for a whole job, when it would have to queue behind others.
     pub lane_job_min_bytes: u64,
     pub nic_piece_min_bytes: u64,
+    /// The operator says that the rails are isolated.
+    pub keeps_to_rails: bool,
+    pub isolation: Arc<Isolation>,
     pub packing: Packing,
     /// How long unanswered requests may keep a connection from being replaced.
     pub timeout: Duration,
@@ -138,6 +141,8 @@ pub enum Report {
     /// No RDMA path works, for this reason, so work takes the stream.
     FellBack(Error),
     BackOnRdma,
+    /// Only namesakes reach each other, so the engine's other peers keep to them too.
+    RailsAreIsolated,
     /// The ring lane has broken under work, and what has begun there goes on without RDMA.
     RingLost(Error),
     /// Checks are wanted, and the peer cannot make them.

@@ -9,6 +9,7 @@
 mod affinity;
 mod classes;
 mod dealer;
+mod isolation;
 mod lane;
 mod lanes;
 mod messages;
@@ -20,6 +21,7 @@ mod session;
 mod staged;
 
 pub use affinity::pairs_by_name;
+pub use isolation::Isolation;
 pub use messages::{Action, Config, Connected, FarEnd, Input, LinkId, Place, Reach, Report, Way};
 pub use packing::Packing;
 pub use router::Router;

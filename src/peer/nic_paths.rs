@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::classes::Classes;
 use super::dealer::{Dealer, Evacuation, Path};
+use super::isolation::Witness;
 use super::messages::{Action, FarEnd, LinkId, Place, Report};
 use super::outbox::Outbox;
 use super::packing::HostMemory;
@@ -16,6 +17,7 @@ use crate::link::job::{Job, Sorting, split};
 use crate::link::machine::Command;
 use crate::link::path::{Outage, Pick};
 use crate::link::rdma::rail::FarNic;
+use crate::memory::only_nic;
 use crate::wire::topology::Topology;
 
 /// So that a path that runs dry finds pieces on the others that have not begun.
@@ -43,6 +45,9 @@ pub struct NicPaths {
     pub has_fallen_back: bool,
     /// At the last look.
     paths_down: usize,
+    witness: Witness,
+    /// The two paths along rails on which its testimony rests.
+    rails_in_evidence: Option<[usize; 2]>,
 }
 
 /// What has become of a job.
@@ -79,6 +84,8 @@ impl NicPaths {
             is_single,
             has_fallen_back: false,
             paths_down: 0,
+            witness: Witness::default(),
+            rails_in_evidence: None,
         }
     }
 
@@ -155,12 +162,23 @@ impl NicPaths {
         class
     }
 
+    /// Comes before a job is sorted.
+    fn begin_sorting(&mut self, now: Instant, out: &Outbox) {
+        self.classes.forget_neighbours();
+        self.classes
+            .keep_to_rails(out.config.keeps_to_rails || self.witness.is_warned(now, &out.config.isolation));
+    }
+
+    pub fn has_refusals(&self) -> bool {
+        !self.classes.refusals.is_empty()
+    }
+
     /// The class of the job's first descriptor, and whether all have it.
-    fn classify(&mut self, job: &Job) -> (usize, bool) {
+    fn classify(&mut self, now: Instant, job: &Job, out: &Outbox) -> (usize, bool) {
         if self.is_single {
             return (0, true);
         }
-        self.classes.forget_neighbours();
+        self.begin_sorting(now, out);
         let mut classes = job.descriptors.iter().map(|descriptor| self.classes.class_of(job, descriptor, 0));
         let first = classes.next().expect("a job has a descriptor");
         (first, classes.all(|class| class == first))
@@ -178,7 +196,7 @@ impl NicPaths {
         if beaten == 0 || !self.has_stream || job.routing.remote_binding.get().is_some() {
             return None;
         }
-        self.classes.forget_neighbours();
+        self.begin_sorting(now, out);
         let class = if self.is_single { 0 } else { self.classes.class_of(job, &job.descriptors[0], 0) };
         self.grow(now, out);
         self.probe_due(now, class, out);
@@ -190,12 +208,17 @@ impl NicPaths {
     pub fn submit(&mut self, now: Instant, mut job: Tracked<Job>, out: &mut Outbox) -> Routed {
         // One that has been cut, or had a turn, gets to the stream only from a rail, which gives it its horizon.
         if job.job.routing.remote_binding.get().is_some() {
+            if self.has_refusals() {
+                job.job.routing.avoids |= self.classes.refusals.of_job(&job.job);
+                job.job.routing.class = self.classes.class_of_whole(&job.job);
+                self.grow(now, out);
+            }
             return self.give(now, job, out);
         } else if self.staged.is_touched_by(&job.job) {
             (0..self.dealer.ranks.len()).for_each(|class| self.probe_due(now, class, out));
             return Routed::ForStream(job);
         }
-        let (class, is_uniform) = self.classify(&job.job);
+        let (class, is_uniform) = self.classify(now, &job.job, out);
         job.job.routing.class = class;
         self.grow(now, out);
         self.probe_due(now, class, out);
@@ -282,6 +305,9 @@ impl NicPaths {
         if paths_down > before.max(1) {
             self.doubt(out);
         }
+        if paths_down + before > 0 {
+            self.look_for_isolation(now, out);
+        }
         let mut classes = 0..self.dealer.ranks.len();
         classes.clone().for_each(|class| self.probe_due(now, class, out));
         let is_back = self.has_fallen_back && classes.all(|class| !self.dealer.is_cut_off(class));
@@ -292,14 +318,52 @@ impl NicPaths {
         (has_backlog, is_back || paths_down != before)
     }
 
-    /// Calls back the jobs that were dealt before their memory was known to be staged.
+    /// Tells the other peers if a path across two rails is silent, while the paths along both work.
+    fn look_for_isolation(&mut self, now: Instant, out: &mut Outbox) {
+        let (classes, paths) = (&self.classes, &self.dealer.paths);
+        let is_silent =
+            |path: usize| paths[path].outage.as_ref().is_some_and(|outage| outage.refused_at.is_none());
+        let working = |wanted: &dyn Fn(&(usize, String)) -> bool| {
+            (0..paths.len()).find(|&path| {
+                paths[path].outage.is_none() && classes.is_along_rail(path) && wanted(&classes.paths[path])
+            })
+        };
+        let rails = (0..paths.len())
+            .filter(|&path| is_silent(path) && !classes.is_along_rail(path))
+            .find_map(|path| {
+                let (near, far) = &classes.paths[path];
+                Some([working(&|other| other.0 == *near)?, working(&|other| other.1 == *far)?])
+            });
+        let was_known = out.config.isolation.holds(now);
+        if let Some(proved_at) = self.witness.testify(now, rails.is_some(), &out.config.isolation) {
+            out.rebalance_by(proved_at);
+        } else if !was_known && out.config.isolation.holds(now) && !out.config.keeps_to_rails {
+            out.report(Report::RailsAreIsolated);
+        }
+        // A path that has never been tried, or not of late, only seems to work.
+        if std::mem::replace(&mut self.rails_in_evidence, rails) != rails {
+            rails.into_iter().flatten().for_each(|path| self.probe(path, out));
+        }
+    }
+
+    /// Calls back the jobs that were dealt before their memory was known to be staged, or refused by their far NIC.
+    /// One that is on a NIC that it was to avoid has no other, and takes the stream.
     pub fn recall_staged(&mut self, out: &mut Outbox) {
-        for path in self.dealer.paths.iter_mut().filter(|path| path.has_work() && !self.staged.is_empty()) {
-            let staged = self.staged.clone();
-            path.recall(
-                out,
-                move |job| if staged.is_touched_by(&job.job) { Pick::TakeForStream } else { Pick::Leave },
-            );
+        if self.staged.is_empty() && !self.has_refusals() {
+            return;
+        }
+        let devices = &self.classes.found.metadata.devices;
+        for (path, (_, far)) in
+            self.dealer.paths.iter_mut().zip(&self.classes.paths).filter(|(path, _)| path.has_work())
+        {
+            let (staged, refusals) = (self.staged.clone(), self.classes.refusals.clone());
+            let far = devices.iter().position(|device| device.name == *far).map_or(0, only_nic);
+            path.recall(out, move |Tracked { job, .. }| match refusals.of_job(job) & far != 0 {
+                _ if staged.is_touched_by(job) => Pick::TakeForStream,
+                true if job.routing.avoids & far != 0 => Pick::TakeForStream,
+                true => Pick::Take,
+                false => Pick::Leave,
+            });
         }
     }
 

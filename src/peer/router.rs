@@ -11,6 +11,7 @@ use super::messages::{Action, Config, Connected, FarEnd, Input, LinkId, Place, R
 use super::nic_paths::{NicPaths, Routed};
 use super::outbox::Outbox;
 use super::session::{Incarnation, Nature, Session, Standing};
+use super::staged::Staged;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::metrics::LinkKind;
 use crate::directory::Found;
@@ -72,7 +73,7 @@ impl Router {
         let out = Outbox::new(config);
         let (session, other, is_awaited, is_own, refusal, pause) = Default::default();
         let (streams, reach) = (Lanes::new(now, &out), (Reach::Own, false));
-        let verifying = if config.verify { Verifying::On } else { Verifying::Off };
+        let verifying = if out.config.verify { Verifying::On } else { Verifying::Off };
         Self { session, streams, other, reach, is_awaited, is_own, refusal, pause, verifying, out }
     }
 
@@ -528,10 +529,10 @@ impl Router {
 
     /// A link has met memory that it knows nothing of, or that only the stream reaches.
     fn begin_renewal(&mut self, now: Instant, why: Error) {
-        let has_staged = self.nics().is_some_and(|nics| !nics.staged.is_empty());
+        let may_stay = self.nics().is_some_and(|nics| !nics.staged.is_empty() || nics.has_refusals());
         let first = &mut self.streams.lanes[0];
         let State::Up { renewal: renewal @ None, .. } = &mut first.state else { return };
-        if has_staged {
+        if may_stay {
             *renewal = Some(Renewal::Fetching(why));
             self.out.push(Action::Fetch { dial: first.dial });
         } else {
@@ -539,7 +540,7 @@ impl Router {
         }
     }
 
-    /// A stream that already runs over RDMA is kept. Any other is replaced, so that it can.
+    /// A stream that already runs over RDMA, or need not, is kept. Any other is replaced, so that it can.
     fn finish_renewal(&mut self, now: Instant, dial: u64, found: Option<Arc<Found>>) {
         let first = &mut self.streams.lanes[0];
         let State::Up { renewal, .. } = &mut first.state else { return };
@@ -548,7 +549,9 @@ impl Router {
             found.metadata.offers_rdma() && self.session.is_same_start(found) == Some(true)
         };
         match (found.filter(is_usable), &mut self.other, self.session.incarnation().weir()) {
-            (Some(found), Some(Other::Nics(nics)), Some((_, epoch))) if self.reach.1 => {
+            (Some(found), Some(Other::Nics(nics)), Some((_, epoch)))
+                if self.reach.1 || nics.staged.is_empty() && Staged::of(&found.metadata).is_empty() =>
+            {
                 nics.renew(now, &found, epoch, dial, &mut self.out);
                 self.sort_work();
             }

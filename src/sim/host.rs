@@ -123,6 +123,7 @@ impl Engine {
             Served { own: own.clone(), regions: regions.clone(), staging, inbox, counters: counters.clone() };
         let target = Thread::new(world, host, 0, Target::new(served).unwrap());
         let verify = world.verifiers.contains(&host);
+        let isolation = Arc::default();
         let peer = |peer: usize| {
             let config = Config {
                 peer: peer as u64,
@@ -133,6 +134,8 @@ impl Engine {
                 lane_piece_min_bytes: world.dice.pick(&[8, 100]),
                 lane_job_min_bytes: world.dice.pick(&[1, 200]),
                 nic_piece_min_bytes: world.dice.pick(&[8, 40, 1000]),
+                keeps_to_rails: settings.rdma.keeps_to_rails,
+                isolation: Arc::clone(&isolation),
                 packing: match world.has_small_pages {
                     true => Packing {
                         read_max_bytes: world.dice.pick(&[0, 64, 1000, 1000]),

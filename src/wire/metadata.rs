@@ -74,6 +74,9 @@ pub struct Buffer {
     /// No NIC reaches it, so its keys are void and it is served on the Weir stream.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub weir_staged: bool,
+    /// A bit for each device that has refused it while others have not. Their keys are void.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weir_refusers: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

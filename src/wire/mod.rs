@@ -9,6 +9,7 @@ mod properties;
 pub mod record;
 pub mod refusal;
 pub mod rpc;
+pub mod steering;
 pub mod stream;
 pub mod topology;
 

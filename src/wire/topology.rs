@@ -57,7 +57,7 @@ impl Topology {
         self.0.is_empty()
     }
 
-    /// Each device once, in order of first appearance: stock indexes keys by that order.
+    /// Each device once, in order of first appearance.
     pub fn devices(&self) -> Vec<&str> {
         let mut devices = Vec::new();
         for name in self.0.values().flat_map(|choice| choice.0.iter().chain(&choice.1)) {

@@ -86,6 +86,58 @@ fn pins(nic: &InstantNic) -> Vec<&'static str> {
     nic.panel.pins.lock().unwrap().clone()
 }
 
+/// Moves `length` bytes between the same addresses of both, and gives the NICs of each whose own keys were posted.
+fn nics_used(near: &Host, far: &Host, op: Op, start: u64, length: u64) -> [Vec<usize>; 2] {
+    let span = Span { local: start, remote: start, length };
+    assert_eq!(near.node.transfer(far.node.engine.name(), op, &[span]), Ok(()));
+    let posted = Vec::from_iter(near.nics.iter().flat_map(|nic| take_posted_keys(nic)));
+    [
+        (near, Vec::from_iter(posted.iter().map(|keys| keys.0))),
+        (far, posted.iter().map(|keys| keys.1).collect()),
+    ]
+    .map(|(host, keys)| {
+        let holder = |key| host.nics.iter().position(|nic| nic.panel.mrs.lock().unwrap().contains_key(key));
+        Vec::from_iter(BTreeSet::from_iter(
+            keys.iter().map(|key| holder(key).expect("a void key was posted")),
+        ))
+    })
+}
+
+#[test]
+fn work_takes_the_nics_that_accept_both_its_ends() {
+    let (near, far) = (Host::new(4, &[]), Host::new(4, &[]));
+    // The second is registered after the peer's metadata was fetched.
+    for (start, near_refusers, far_refusers, used) in [
+        (FIRST, &[0, 1][..], &[1, 2][..], [vec![2, 3], vec![0, 3]]),
+        (SECOND, &[0, 1, 2], &[0, 1, 3], [vec![3], vec![2]]),
+    ] {
+        near.register_without(start, near_refusers).unwrap();
+        far.register_without(start, far_refusers).unwrap();
+        assert_eq!(
+            [Op::Write, Op::Read].map(|op| nics_used(&near, &far, op, start, BYTES)),
+            [used.clone(), used]
+        );
+    }
+    assert_eq!(near.node.counter("rdma.write_bytes") + near.node.counter("rdma.read_bytes"), 4 * BYTES);
+    assert_eq!(near.node.counter("rdma.bounced_bytes"), 0);
+}
+
+#[test]
+fn a_range_that_no_one_nic_reaches_takes_the_stream() {
+    let (near, far, mut memory) = (Host::new(2, &[]), Host::new(2, &[]), vec![7u8; 4096]);
+    let start = memory.as_mut_ptr() as u64;
+    for half in 0..2 {
+        far.nics[half].panel.refuses.store(true, SeqCst);
+        far.register_bytes(start + 2048 * half as u64, 2048).unwrap();
+        far.nics[half].panel.refuses.store(false, SeqCst);
+    }
+    let span = Span { local: near.node.address, remote: start, length: 4096 };
+    assert_eq!(near.node.transfer(far.node.engine.name(), Op::Write, &[span]), Ok(()));
+    drop(far);
+    assert!(std::hint::black_box(memory).ends_with(&[0; 2048]));
+    assert_eq!(near.node.counter("rdma.write_bytes") + near.node.counter("tcp.write_bytes"), 4096);
+}
+
 #[test]
 fn a_host_region_fails_only_if_every_nic_refuses_it() {
     let host = Host::new(3, &[]);

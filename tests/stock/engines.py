@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import mmap
 import os
+import resource
 import socket
 import sys
 import time
@@ -196,6 +197,17 @@ class Weir(Engine):
 
     def register(self, address: int, size: int, location: str = "cpu:0", accessible: bool = True) -> None:
         self._require(self.api.registerLocalMemory(self.engine, address, size, location.encode(), accessible) == 0)
+
+    def register_on_first_nic(self, address: int, size: int, user: int) -> None:
+        """Each NIC's pin counts against the limit on locked memory, which does not bind root."""
+        with open("/proc/self/status") as status:
+            [pinned_kib] = [int(line.split()[1]) for line in status if line.startswith("VmPin:")]
+        limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (pinned_kib * 1024 + size * 3 // 2, limits[1]))
+        os.seteuid(user)
+        self.register(address, size)
+        os.seteuid(0)
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
 
     def allocate_on_device(self, double: str, size: int) -> tuple[int, str]:
         """Gives the address, and the file that the double keeps the bytes in."""

@@ -25,6 +25,7 @@ from harness import (
     scattered,
     until,
 )
+from hosts import NOBODY
 
 RELEASES = (OLDEST, CURRENT)
 SMALL = 100 * KIB
@@ -76,6 +77,19 @@ def chunked_buffer(world: World, release: str) -> None:
     for op in OPS:
         Move(op, mine, theirs, [(0, chunk - 1001, 3000)]).run()
         Move(op, mine, theirs, [(5, 3, 3 * chunk - 7)]).run()
+
+
+@case("rdma", release=RELEASES)
+def a_nic_refuses_the_buffer(world: World, release: str) -> None:
+    """Stock must take the other NIC, though by itself it would number them in the order of the last entry."""
+    matrix = json.dumps({"cpu:0": [["rxe0", "rxe1"], []], "cpu:1": [["rxe1"], ["rxe0"]]})
+    weir = world.weir(transports={"rdma": matrix})
+    mine = weir.unregistered(MIB)
+    weir.call("register_on_first_nic", mine.address, MIB, NOBODY)
+    assert "rxe1 cannot pin" in weir.output()
+    theirs = world.stock(release, nics="rxe0").buffer(MIB)
+    both_ways(theirs, mine)
+    expect(weir.counter("rdma.endpoints"), 1, "endpoints")
 
 
 def opposite_writes(world: World, stock: Node) -> tuple[Node, Move, Move]:

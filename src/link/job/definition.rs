@@ -18,7 +18,7 @@ use crate::flow::{Burst, Count, Cut, Flow, Outcome, PathId, Scope, Slice};
 use crate::link::failures::{mismatch, not_listed};
 use crate::link::load::Ticket;
 use crate::link::remote::{RemoteMap, RemoteRegion};
-use crate::memory::{Binding, Bindings, Chunk};
+use crate::memory::{Binding, Bindings, Chunk, NicSet};
 use crate::wire::Op;
 use crate::wire::stream::Entry;
 
@@ -60,6 +60,8 @@ pub struct Routing {
     pub resets: u64,
     /// The router's note of which paths suit it.
     pub class: usize,
+    /// The peer's NICs that it has been steered away from since it came back, because they refuse its memory.
+    pub avoids: NicSet,
     /// Its weight on its path, until it has ended.
     pub ticket: Option<Ticket>,
     /// Until its first reply, if its submit has other pieces on other lanes.

@@ -93,7 +93,7 @@ pub enum Wait {
     Block,
     /// For another rail to find out which registration the job means.
     Sibling,
-    /// To be taken to the Weir stream, because no NIC reaches the remote memory.
+    /// To be taken to the Weir stream or another path, because the far NIC does not reach the remote memory.
     Stream,
 }
 
@@ -245,7 +245,7 @@ impl ChainBuilder<'_> {
 
     #[inline(always)]
     fn add_request(&mut self, job: &Job, slice: Slice, remote: &RemoteRegion) -> Option<u32> {
-        if remote.is_staged {
+        if remote.is_keyless {
             return self.hold(Wait::Stream);
         }
         let descriptor = job.descriptor(slice.descriptor);
