@@ -320,22 +320,27 @@ fn a_region_above_the_limit_of_a_nic_is_pinned_in_parts() {
 }
 
 #[test]
-fn a_locked_memory_limit_that_only_one_nic_fits_in_leaves_nothing_pinned() {
+fn a_locked_memory_limit_that_only_one_nic_fits_in_leaves_the_region_to_that_nic() {
     if has_passed_with_memlock("a_locked_memory_limit_that_only_one_nic_fits_in", 1572864) {
         return;
     }
-    let mut memory = vec![0u8; BYTES];
-    let [mut near, mut far] = [(); 2].map(|()| node_with([Fault::None; 2], BOTH, &[], vec![0; 16384]));
-    let start = memory.as_mut_ptr() as u64;
+    let mut memory = pattern(3, 2 * BYTES);
+    let [mut near, mut far] =
+        [(); 2].map(|()| node_with([Fault::None; 2], BOTH, &[SMALL_SLICES], vec![0; 16384]));
+    let [first, second] = [0, BYTES].map(|offset| memory[offset..].as_mut_ptr() as u64);
     // SAFETY: the memory outlives the engine.
-    let register = |bytes| unsafe {
-        near.engine.registrar.register(vec![RegionSpec::host(start, bytes, "cpu:0", true)])
+    let register = |start| unsafe {
+        near.engine.registrar.register(vec![RegionSpec::host(start, BYTES as u64, "cpu:0", true)])
     };
-    let why = register(BYTES as u64).unwrap_err();
-    for part in ["rxe1 cannot pin 1048576 bytes", "(RLIMIT_MEMLOCK) is 1572864 bytes", "ulimit -l"] {
+    register(first).unwrap();
+    let why = register(second).unwrap_err();
+    for part in ["rxe0 cannot pin 1048576 bytes", "(RLIMIT_MEMLOCK) is 1572864 bytes", "ulimit -l"] {
         assert!(why.message().contains(part), "{why}");
     }
-    // This fits only if the first NIC has let go.
-    assert_eq!((register(BYTES as u64 / 2), near.counter("regions")), (Ok(()), 2));
+    // Enough to be spread over both NICs, if both could take it.
+    let reads = [Span { local: far.address, remote: first, length: 16384 }; 32];
+    assert_eq!(far.transfer(near.engine.name(), Op::Read, &reads), Ok(()));
+    assert!(far.memory() == pattern(3, 16384));
+    assert_eq!((far.counter("rdma.queue_pair_errors"), over_tcp(&far), near.counter("regions")), (0, 0, 2));
     round_trip(&mut near, &mut far, 1);
 }
