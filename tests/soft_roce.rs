@@ -108,9 +108,9 @@ fn a_port_that_goes_down_is_reported_and_cannot_be_opened() {
 #[test]
 fn depths_are_clamped_to_the_device_and_one_queue_takes_its_events() {
     let nic = open("rxe0", &OPTIONS);
-    let mut queues = nic.open_cq(u32::MAX).unwrap();
+    let queues = nic.open_cq(u32::MAX).unwrap();
     assert!((1024..1 << 24).contains(&queues.depth()), "{}", queues.depth());
-    let pair = queues.create_qp(u32::MAX).unwrap();
+    let pair = queues.qps().create_qp(u32::MAX).unwrap();
     assert!((1024..1 << 24).contains(&pair.depth), "{pair:?}");
     assert_eq!((queues.wake_fds().len(), nic.open_cq(16).unwrap().wake_fds().len()), (2, 1));
     drop(queues);
@@ -182,7 +182,7 @@ fn a_local_pin_is_closed_to_peers() {
 #[test]
 fn a_peer_that_is_gone_exhausts_the_retries() {
     let mut rig = Rig::new(16, 4096);
-    rig.far.queues.destroy_qp(rig.far.pair.number).unwrap();
+    rig.far.queues.qps().destroy_qp(rig.far.pair.number).unwrap();
     rig.post(&rig.small_writes(0..1));
     assert_eq!(rig.reap(1), completions(0..1, Status::RetryExceeded));
 }
@@ -191,9 +191,9 @@ fn a_peer_that_is_gone_exhausts_the_retries() {
 fn failing_a_pair_flushes_what_it_holds_and_what_comes_later() {
     let mut rig = Rig::new(512, 4096);
     // With nobody to answer, the requests stay in the send queue.
-    rig.far.queues.destroy_qp(rig.far.pair.number).unwrap();
+    rig.far.queues.qps().destroy_qp(rig.far.pair.number).unwrap();
     rig.post(&rig.small_writes(0..200));
-    rig.near.queues.fail_qp(rig.near.pair.number).unwrap();
+    rig.near.queues.qps().fail_qp(rig.near.pair.number).unwrap();
     let mut flushed = rig.reap(200);
     // On a stalled machine the first request can run out of retries before the pair is failed.
     if flushed[0].status == Status::RetryExceeded {
@@ -208,11 +208,11 @@ fn failing_a_pair_flushes_what_it_holds_and_what_comes_later() {
 fn a_chain_longer_than_the_send_queue_says_how_much_is_live() {
     let mut rig = Rig::new(4096, 4096);
     let chain = rig.small_writes(0..4096);
-    rig.far.queues.destroy_qp(rig.far.pair.number).unwrap();
+    rig.far.queues.qps().destroy_qp(rig.far.pair.number).unwrap();
     // SAFETY: the ranges are in `near.memory`, which outlives the queues.
     let accepted = unsafe { rig.near.queues.post(rig.near.pair.number, &chain) }.unwrap_err().accepted;
     assert!((rig.near.pair.depth as usize..chain.len()).contains(&accepted), "{accepted}");
-    rig.near.queues.fail_qp(rig.near.pair.number).unwrap();
+    rig.near.queues.qps().fail_qp(rig.near.pair.number).unwrap();
     assert!(rig.reap(accepted).iter().map(|completion| completion.id).eq(0..accepted as u64));
 }
 

@@ -107,8 +107,8 @@ pub struct RdmaSettings {
     pub prefers_peermem: bool,
     /// A NIC sends to its namesake at the peer, even if the peer's memory prefers another.
     pub keeps_to_rails: bool,
-    /// Queue pairs offered to a stock peer, which refuses any count but its own.
-    pub stock_qps: usize,
+    /// The queue pairs that carry a path's data. A stock peer refuses any count but its own.
+    pub data_qps: usize,
     pub device_filter: NicFilter,
     /// A file with the topology to use when `installTransport` is given none.
     pub topology_file: Option<String>,
@@ -339,7 +339,7 @@ impl RdmaSettings {
             },
             prefers_peermem: source.lenient_switch("WITH_NVIDIA_PEERMEM", true),
             keeps_to_rails: source.is_set("MC_ENABLE_DEST_DEVICE_AFFINITY"),
-            stock_qps: source.number_or("MC_NUM_QP_PER_EP", 1..=256, LeadingDigits, 2),
+            data_qps: source.number_or("MC_NUM_QP_PER_EP", 1..=256, LeadingDigits, 2),
             device_filter: NicFilter::parse(
                 "MC_TE_FILTERS",
                 &source.text("MC_TE_FILTERS").unwrap_or_default(),

@@ -72,6 +72,7 @@ pub struct Batch {
     tasks: Mutex<Tasks>,
     finished: Condvar,
     logged: AtomicBool,
+    has_notice: AtomicBool,
     freed: AtomicBool,
 }
 
@@ -169,7 +170,7 @@ impl BatchContext {
 
 impl Batch {
     pub fn new(context: &Arc<BatchContext>, capacity: usize) -> Arc<Self> {
-        let (context, (tasks, finished, logged, freed)) = (context.clone(), Default::default());
+        let (context, (tasks, finished, logged, has_notice, freed)) = (context.clone(), Default::default());
         Arc::new_cyclic(|me| Self {
             id: next_id(),
             capacity,
@@ -178,6 +179,7 @@ impl Batch {
             tasks,
             finished,
             logged,
+            has_notice,
             freed,
         })
     }
@@ -203,7 +205,10 @@ impl Batch {
 
         tasks.states.resize(first + count, WAITING);
         tasks.waiting += count;
-        tasks.notices.extend(notice);
+        if let Some(notice) = notice {
+            self.has_notice.store(true, Relaxed);
+            tasks.notices.push(notice);
+        }
         Ok(first as u32)
     }
 
@@ -464,6 +469,10 @@ impl Outcomes for Batch {
     fn count_and_complete(&self, tasks: Range<u32>, count: Count) {
         count(tasks.len(), None);
         self.end_tasks(tasks, None);
+    }
+
+    fn has_notice(&self) -> bool {
+        self.has_notice.load(Relaxed)
     }
 
     fn hold(&self) -> HoldId {

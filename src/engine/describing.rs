@@ -74,6 +74,7 @@ pub fn introduction(context: &Context) -> SegmentMetadata {
 pub fn metadata(context: &Context, reader: Reader) -> SegmentMetadata {
     // The protocol is read before the keys, so that RDMA metadata never lacks them.
     let mut common = without_buffers(context, reader != Reader::StockTcp);
+    common.weir_key_epoch = (reader == Reader::WeirRdma).then(|| context.own.keys.epoch());
     let (SegmentMetadata { devices, priority_matrix: matrix, .. }, mut buffers) = (&mut common, Vec::new());
     for region in context.regions.snapshot().iter().filter(|region| region.spec.remote_accessible) {
         let first = buffers.len();

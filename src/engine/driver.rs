@@ -24,15 +24,7 @@ use crate::link::machine::Command;
 use crate::link::path::Listener;
 use crate::link::rdma::Rdma;
 use crate::link::worker::Link;
-use crate::peer::{
-    Action, Config, FarEnd, Input, LinkId, Packing, Place, Reach, Report, Router, pairs_by_name,
-};
-
-/// A piece for one NIC has at least this many work requests of full size.
-const NIC_PIECE_MIN_SLICES: u64 = 4;
-const NIC_PIECE_MIN_BYTES_MAX: u64 = 1 << 20;
-/// About 0.4 ms of a queue pair's reads.
-const PACKED_REQUESTS_MIN: usize = 1024;
+use crate::peer::{Action, Config, FarEnd, Input, LinkId, Place, Reach, Report, Router, pairs_by_name};
 
 pub struct Peer {
     /// Never reused, and 0 for the engine itself.
@@ -67,25 +59,8 @@ impl Drop for Delivery {
 
 impl Peer {
     pub fn new(context: &Arc<Context>, key: u64, name: &str) -> Arc<Self> {
-        let settings = &context.settings;
-        let config = Config {
-            peer: key,
-            own: context.own.identity,
-            lanes: settings.lanes,
-            far_lanes: settings.far_lanes,
-            lane_piece_min_bytes: 2 << 20,
-            lane_job_min_bytes: 64 << 10,
-            nic_piece_min_bytes: (NIC_PIECE_MIN_SLICES * u64::from(settings.rdma.slice_bytes))
-                .min(NIC_PIECE_MIN_BYTES_MAX),
-            keeps_to_rails: settings.rdma.keeps_to_rails,
-            isolation: context.notes.isolation.clone(),
-            packing: Packing {
-                read_max_bytes: settings.rdma.pack_bytes.into(),
-                requests_min: PACKED_REQUESTS_MIN,
-            },
-            timeout: settings.timeout,
-            verify: settings.verify,
-        };
+        let config =
+            Config::new(key, context.own.identity, &context.settings, context.notes.isolation.clone());
         let router = if key == 0 { Router::own } else { Router::new }(Instant::now(), config);
         let (described, events, meters, waiters, bound, contact, fallback) = Default::default();
         let state = Mutex::new(State { router, waiters, bound, contact, fallback });

@@ -3,9 +3,10 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use crate::base::error::Error;
-use crate::base::runtime::destroyed;
+use crate::base::runtime::{Runtime, destroyed};
 use crate::base::settings::Settings;
 use crate::base::sys;
 use crate::link::failures::locally_unregistered;
@@ -14,7 +15,7 @@ use crate::link::local::Local;
 use crate::link::machine::StateMachine;
 use crate::link::mooncake_tcp;
 use crate::link::rdma::Rdma;
-use crate::link::rdma::rail::Rail;
+use crate::link::rdma::rail::{Announcer, Rail};
 use crate::link::rdma::sysfs::Sysfs;
 use crate::link::stream::initiator::Initiator;
 use crate::link::stream::target::{Served, Target};
@@ -104,6 +105,21 @@ impl Links {
         self.targets.keep_on(&cpus);
         self.stock_initiators.keep_on(&cpus);
         self.stock_targets.keep_on(&cpus);
+    }
+
+    /// A peer that sends over RDMA has a stream to this engine, and so hears of a close from a target.
+    pub fn announcer(self: &Arc<Self>, runtime: Runtime) -> Announcer {
+        let links = Arc::downgrade(self);
+        Arc::new(move |peer, attempt| {
+            let links = links.clone();
+            runtime.spawn(async move {
+                let announce =
+                    move |target: &mut Target| target.announce_close(Instant::now(), peer, attempt);
+                links
+                    .upgrade()
+                    .inspect(|links| links.targets.each().for_each(|target| target.post(announce)));
+            });
+        })
     }
 
     fn carriers(&self) -> impl Iterator<Item = &dyn Driven> {

@@ -88,7 +88,7 @@ impl Registrar {
         let _shared = read(&self.is_destroyed);
         let (mut closed, mut unknown) = (Vec::new(), None);
         for &start in starts {
-            match self.context.regions.remove(start) {
+            match self.context.own.keys.remove(&self.context.regions, start) {
                 Some(region) => closed.push(region),
                 None => unknown = unknown.or(Some(start)),
             }
@@ -138,6 +138,7 @@ impl Registrar {
     /// Gives the NICs all the regions or none. One with read-only pages is staged, where the target can refuse a
     /// write alone; a NIC would break the queue pair.
     fn register_with_nics(&self, rdma: &Rdma, regions: &[Arc<Region>]) -> Result<()> {
+        rdma.make_way_for(&self.context.own.keys, regions)?;
         let register = |region: &Arc<Region>| match rdma.regions.register(region) {
             Err(_) if self.context.regions.protection_of(region) == Protection::Read => {
                 Ok(Registered::staged(region))

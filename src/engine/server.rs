@@ -32,7 +32,8 @@ struct Server {
 }
 
 struct Reply {
-    region_changes: u64,
+    /// The regions' count of changes, and the key epoch.
+    edition: (u64, u64),
     frame: Arc<Vec<u8>>,
 }
 
@@ -86,6 +87,15 @@ impl Server {
         target.ask(|target| target.accept(socket, visitor)).get().await?
     }
 
+    fn reply_for(&self, reader: Reader) -> Arc<Vec<u8>> {
+        let edition = (self.context.regions.changes(), self.context.own.keys.epoch());
+        let cached = &mut lock(&self.replies)[reader as usize];
+        cached.take_if(|reply| reply.edition != edition);
+        let encode =
+            || Reply { edition, frame: rpc::encode(Kind::Metadata, &metadata(&self.context, reader)).into() };
+        cached.get_or_insert_with(encode).frame.clone()
+    }
+
     /// Before 0.3.11, stock gives its NIC's address only in its metadata.
     async fn fill_in_address(&self, origin: Origin, request: &mut Handshake) -> Result<()> {
         let (name, device) = split_nic_path(&request.local_nic_path).unwrap_or_default();
@@ -115,14 +125,10 @@ impl Handlers for Server {
             (false, true) => Reader::StockRdma,
             (false, false) => Reader::StockTcp,
         };
-        let (region_changes, cached) =
-            (self.context.regions.changes(), &mut lock(&self.replies)[reader as usize]);
-        cached.take_if(|reply| reply.region_changes != region_changes);
-        let encode = || Reply {
-            region_changes,
-            frame: rpc::encode(Kind::Metadata, &metadata(&self.context, reader)).into(),
-        };
-        cached.get_or_insert_with(encode).frame.clone()
+        match caller.identity() {
+            Some(peer) => self.context.own.keys.show(peer, &self.context.regions, || self.reply_for(reader)),
+            None => self.reply_for(reader),
+        }
     }
 
     async fn handshake(&self, origin: Origin, mut request: Handshake) -> Handshake {

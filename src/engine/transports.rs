@@ -113,6 +113,7 @@ impl Transports {
             settings: settings.clone(),
             staging: staging.clone(),
             counters: counters.clone(),
+            announce_close: self.context.links.announcer(runtime.clone()),
         };
         nics.nics.iter().for_each(|nic| subnets::admit_nic(directory, nic.info()));
         if self.registrar.add_rdma(|| Rdma::start(nics, &for_rails, runtime, directory))? {

@@ -92,6 +92,9 @@ pub trait Carrier: StateMachine {
     /// Finds out whether the path works.
     fn probe(&mut self, _path: PathId) {}
 
+    /// The peer has closed the queue pairs of its `attempt`, which may be this path's.
+    fn note_closed(&mut self, _now: Instant, _path: PathId, _attempt: u64) {}
+
     /// From now on ranges are checked against this metadata, if it is the newer.
     fn refresh(&mut self, _now: Instant, _path: PathId, _found: &Arc<Found>) {}
 
@@ -123,6 +126,7 @@ pub enum Command {
     /// For the jobs that have waited on a lane for its first connection.
     Verify(Verifying),
     Probe,
+    NoteClosed(u64),
     Refresh(Arc<Found>),
     Detach(Error),
     HangUp(Error),
@@ -148,6 +152,7 @@ impl Command {
             Self::GiveUp(why) => link.flow().visit(path, |job| job.fail(&why, |_, _| true)),
             Self::Verify(verifying) => link.flow().visit(path, |job| job.set_verifying(verifying)),
             Self::Probe => link.probe(path),
+            Self::NoteClosed(attempt) => link.note_closed(now(), path, attempt),
             Self::Refresh(found) => link.refresh(now(), path, &found),
             Self::Detach(why) => link.detach(now(), path, &why),
             Self::HangUp(why) => link.hang_up(now(), path, why),

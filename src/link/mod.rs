@@ -10,6 +10,7 @@ pub mod epochs;
 pub mod failures;
 mod guest;
 pub mod job;
+pub mod key_epochs;
 pub mod load;
 pub mod local;
 pub mod machine;

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use super::epochs::Epochs;
+use super::key_epochs::KeyEpochs;
 use crate::base::sync::lock;
 use crate::base::sys::random;
 use crate::wire::Identity;
@@ -12,6 +13,7 @@ pub struct Own {
     pub identity: Identity,
     /// Read an epoch under the lock of the link that admits the peer, so that a fence misses no path.
     pub epochs: Mutex<Epochs>,
+    pub keys: KeyEpochs,
 }
 
 impl Own {
@@ -20,7 +22,7 @@ impl Own {
     }
 
     pub fn new(name: String, identity: Identity) -> Self {
-        Self { name, identity, epochs: Mutex::default() }
+        Self { name, identity, epochs: Mutex::default(), keys: KeyEpochs::default() }
     }
 
     pub fn epoch_of(&self, peer: &str) -> u64 {

@@ -22,6 +22,8 @@ pub enum PathEvent {
     NeedsMetadata(Error),
     /// The link has fetched this for itself.
     Metadata(Arc<Found>),
+    /// From a stream: the peer has closed the queue pairs of this attempt of its own.
+    QpsClosed(u64),
     /// Jobs of which nothing can still land.
     Unsent(Vec<Tracked<Job>>),
 }

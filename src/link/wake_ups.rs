@@ -1,4 +1,4 @@
-//! Lets staging wake a machine, and tells the machine what for.
+//! Lets staging, or another thread, wake a machine, and tells the machine what for.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -43,7 +43,11 @@ impl WakeUps {
 
     /// A staging handle whose wake-ups come out of `take` as `id`.
     pub fn staging_handle(&self, id: u64) -> StagingHandle {
-        StagingHandle::new(self.staging.clone(), Waker::from(Arc::new(Call(self.shared.clone(), id))))
+        StagingHandle::new(self.staging.clone(), self.waker(id))
+    }
+
+    pub fn waker(&self, id: u64) -> Waker {
+        Waker::from(Arc::new(Call(self.shared.clone(), id)))
     }
 
     /// Readable while `take` has something to give.

@@ -86,6 +86,33 @@ fn fault() -> Error {
     error!(Internal, "a link stopped after a fault in Weir; please report it, and recreate the engine")
 }
 
+/// What a machine owes a task. If it is dropped instead, the task gets an error.
+pub struct Answer<T: Clone>(Promise<Result<T>>);
+
+impl<T: Clone> Default for Answer<T> {
+    fn default() -> Self {
+        Self(Promise::default())
+    }
+}
+
+impl<T: Clone> Answer<T> {
+    pub fn promise(&self) -> Promise<Result<T>> {
+        self.0.clone()
+    }
+
+    pub fn give(self, answer: Result<T>) {
+        self.0.set(answer);
+    }
+}
+
+impl<T: Clone> Drop for Answer<T> {
+    fn drop(&mut self) {
+        if !self.0.is_set() {
+            self.0.set(Err(fault()));
+        }
+    }
+}
+
 impl<M: StateMachine> Worker<M> {
     /// It has no thread yet, so `start` comes before it is given work.
     pub fn new(name: &'static str, machine: M) -> std::io::Result<Arc<Self>> {
@@ -248,17 +275,9 @@ impl<M: StateMachine> Worker<M> {
         &self,
         question: impl FnOnce(&mut M) -> T + Send + 'static,
     ) -> Promise<Result<T>> {
-        struct Answer<T: Clone>(Promise<Result<T>>);
-        impl<T: Clone> Drop for Answer<T> {
-            fn drop(&mut self) {
-                if !self.0.is_set() {
-                    self.0.set(Err(fault()));
-                }
-            }
-        }
-        let promise = Promise::default();
-        let answer = Answer(promise.clone());
-        let run = Box::new(move |machine: Result<&mut M>| answer.0.set(machine.map(question)));
+        let answer = Answer::default();
+        let promise = answer.promise();
+        let run = Box::new(move |machine: Result<&mut M>| answer.give(machine.map(question)));
         self.queue(&self.conversations, Order { is_quick: false, run });
         promise
     }

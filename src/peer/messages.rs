@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::isolation::Isolation;
 use super::packing::Packing;
 use crate::base::error::{Error, Result};
+use crate::base::settings::Settings;
 use crate::directory::Found;
 use crate::flow::PathId;
 use crate::link::machine::Command;
@@ -16,6 +17,12 @@ use crate::link::rdma::rail::FarNic;
 use crate::link::stream::greeting::Welcomed;
 use crate::wire::Identity;
 use crate::wire::topology::Topology;
+
+/// A piece for one NIC has at least this many work requests of full size.
+const NIC_PIECE_MIN_SLICES: u64 = 4;
+const NIC_PIECE_MIN_BYTES_MAX: u64 = 1 << 20;
+/// About 0.4 ms of a queue pair's reads.
+const PACKED_REQUESTS_MIN: usize = 1024;
 
 /// What stays the same for a router's life.
 pub struct Config {
@@ -39,6 +46,29 @@ pub struct Config {
     pub timeout: Duration,
     /// Whether this engine wants checks. The peer may want them too.
     pub verify: bool,
+}
+
+impl Config {
+    pub fn new(peer: u64, own: Identity, settings: &Settings, isolation: Arc<Isolation>) -> Self {
+        Self {
+            peer,
+            own,
+            lanes: settings.lanes,
+            far_lanes: settings.far_lanes,
+            lane_piece_min_bytes: 2 << 20,
+            lane_job_min_bytes: 64 << 10,
+            nic_piece_min_bytes: (NIC_PIECE_MIN_SLICES * u64::from(settings.rdma.slice_bytes))
+                .min(NIC_PIECE_MIN_BYTES_MAX),
+            keeps_to_rails: settings.rdma.keeps_to_rails,
+            isolation,
+            packing: Packing {
+                read_max_bytes: settings.rdma.pack_bytes.into(),
+                requests_min: PACKED_REQUESTS_MIN,
+            },
+            timeout: settings.timeout,
+            verify: settings.verify,
+        }
+    }
 }
 
 /// Which of the engine's links carries a path.

@@ -23,6 +23,7 @@ mod staged;
 pub use affinity::pairs_by_name;
 pub use isolation::Isolation;
 pub use messages::{Action, Config, Connected, FarEnd, Input, LinkId, Place, Reach, Report, Way};
+#[cfg(test)]
 pub use packing::Packing;
 pub use router::Router;
 pub use session::{Incarnation, Nature};

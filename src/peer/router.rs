@@ -154,9 +154,7 @@ impl Router {
             return self.reset(now, &restarted());
         }
         self.nics().into_iter().for_each(|nics| nics.take_metadata(found));
-        let attached =
-            self.other.iter_mut().flat_map(|other| &other.dealer().paths).filter(|path| path.is_attached);
-        attached.for_each(|path| self.out.command(path.place, Command::Refresh(found.clone())));
+        self.tell_other(|| Command::Refresh(found.clone()));
         if has_rdma && found.metadata.offers_rdma() {
             self.hang_up_if_idle(now);
         }
@@ -299,16 +297,15 @@ impl Router {
         self.out.report(Report::Unbound);
     }
 
+    fn tell_other(&mut self, command: impl Fn() -> Command) {
+        let attached =
+            self.other.iter_mut().flat_map(|other| &other.dealer().paths).filter(|path| path.is_attached);
+        attached.for_each(|path| self.out.command(path.place, command()));
+    }
+
     fn detach_other(&mut self, why: &Error) {
-        for path in self
-            .other
-            .take()
-            .iter_mut()
-            .flat_map(|other| &other.dealer().paths)
-            .filter(|path| path.is_attached)
-        {
-            self.out.command(path.place, Command::Detach(why.clone()));
-        }
+        self.tell_other(|| Command::Detach(why.clone()));
+        self.other = None;
     }
 
     /// Puts a lane's new connection to use.
@@ -489,6 +486,7 @@ impl Router {
             (PathEvent::Unsent(jobs), _) => self.deal_again(now, place, jobs),
             (PathEvent::Closed(why), _) if is_current => self.lose(now, lane, why),
             (PathEvent::NeedsMetadata(why), _) if is_current => self.begin_renewal(now, why),
+            (PathEvent::QpsClosed(attempt), _) => self.tell_other(|| Command::NoteClosed(attempt)),
             (PathEvent::Metadata(found), Some(nics)) => nics.take_metadata(&found),
             (PathEvent::Refused(why), Some(nics)) => {
                 nics.take_refusal(now, place, dial, why, &mut self.out);

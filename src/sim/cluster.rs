@@ -11,6 +11,9 @@ use super::world::World;
 /// Far more than any run takes, so that one that spins fails soon.
 const STEPS_MAX: usize = 4_000_000;
 
+/// In a run that is timed, the clock moves by at least this much, and only when nothing else can happen.
+const TICK: Duration = Duration::from_micros(1);
+
 /// Does what an engine's links have left for its control thread. Gives whether there was anything.
 pub type Control = fn(&Rc<Cluster>, &Rc<Engine>) -> bool;
 
@@ -53,7 +56,9 @@ impl Cluster {
         };
         let take_a_turn = |engine: &Rc<Engine>| {
             let (before, after) = engine.threads.split_at(self.dice.below(engine.threads.len()));
-            after.iter().chain(before).any(|thread| thread.turn_if_due(self, now))
+            let a_turn = || after.iter().chain(before).any(|thread| thread.turn_if_due(self, now));
+            let a_command = || engine.firmwares.iter().any(|firmware| firmware.step_if_due(self, now));
+            if before.len() % 2 == 0 { a_turn() || a_command() } else { a_command() || a_turn() }
         };
         let control = |engine: &Rc<Engine>| {
             now >= self.busy_until.borrow()[engine.host] && (self.control)(self, engine)
@@ -74,8 +79,15 @@ impl Cluster {
         let (now, engines) = (self.now(), self.engines.borrow());
         let threads =
             engines.iter().flat_map(|engine| &engine.threads).filter_map(|thread| thread.next_timer(now));
+        let firmwares = engines
+            .iter()
+            .flat_map(|engine| &engine.firmwares)
+            .filter_map(|firmware| firmware.next_timer(now));
         let control = self.busy_until.borrow().iter().copied().filter(|&until| until > now).min();
-        [threads.min(), control, self.next_task(), self.fabric().next_timer()].into_iter().flatten().min()
+        [threads.chain(firmwares).min(), control, self.next_task(), self.fabric().next_timer()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// The script's sleep. Its timer is a task like any other.
@@ -87,13 +99,16 @@ impl Cluster {
 
     /// Runs until `is_over`, which is asked before each step, or until nothing will ever happen again.
     pub fn run_until(self: &Rc<Self>, is_over: impl Fn() -> bool) {
+        let is_timed = self.fabric().is_hollow;
         for _ in 0..STEPS_MAX {
             if is_over() {
                 return;
             } else if self.step() {
-                self.fabric().now += Duration::from_micros(1 + self.dice.below(20) as u64);
+                let time = if is_timed { 0 } else { 1 + self.dice.below(20) as u64 };
+                self.fabric().now += Duration::from_micros(time);
             } else if let Some(timer) = self.next_timer() {
-                self.fabric().now = timer;
+                let soonest = self.now() + if is_timed { TICK } else { Duration::ZERO };
+                self.fabric().now = timer.max(soonest);
             } else {
                 return;
             }

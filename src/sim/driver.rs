@@ -32,12 +32,16 @@ pub fn control(world: &Rc<Cluster>, engine: &Rc<Engine>) -> bool {
         Call::Errand { rail, path, errand } => {
             let (later, engine) = (world.clone(), engine.clone());
             world.spawn(async move {
-                let answer = run(&later, errand).await.unwrap_or_else(Answer::Failed);
+                let answer = run(&later, &engine, errand).await.unwrap_or_else(Answer::Failed);
                 if let Answer::Failed(why) = &answer {
                     later.fabric().trace(format_args!("an errand of host {} fails: {why}", engine.host));
                 }
                 engine.rails[rail].post(move |rail| rail.handle_answer(path, answer));
             });
+        }
+        Call::Announce { peer, attempt } => {
+            let later = world.clone();
+            engine.target.post(move |target| target.announce_close(later.now(), peer, attempt));
         }
         Call::Gone(identity) if engine.is_present(identity) => {}
         Call::Gone(identity) => {
@@ -61,18 +65,19 @@ fn note_event(world: &Cluster, engine: &Engine, place: Place, event: &PathEvent)
         (PathEvent::Down(outage), _) => ("a path is down", Some(&outage.why)),
         (PathEvent::Closed(why) | PathEvent::Refused(why), _) => ("a path is closed", Some(why)),
         (PathEvent::NeedsMetadata(why), _) => ("a path needs metadata", Some(why)),
+        (PathEvent::QpsClosed(_), _) => ("a close is announced", None),
         (PathEvent::Metadata(_), _) => ("a rail has fetched metadata", None),
     };
     fabric.trace(format_args!("host {} hears of {place:x?}: {why:?}", engine.host));
     fabric.note(what);
 }
 
-async fn run(world: &Rc<Cluster>, errand: Errand) -> Result<Answer> {
+async fn run(world: &Rc<Cluster>, engine: &Engine, errand: Errand) -> Result<Answer> {
     match errand {
         Errand::Pause { failures: 0 } => {}
         Errand::Pause { failures } => world.sleep_up_to(Duration::from_millis(1 << failures.min(9))).await,
         Errand::Fetch { address, .. } => {
-            return find(world, address.port().into()).await.map(Answer::Fetched);
+            return find(world, engine, address.port().into()).await.map(Answer::Fetched);
         }
         Errand::Shake { address, attempt, request } => {
             let (closes, reply) = (request.closes(), shake(world, address.port().into(), request).await?);
@@ -157,7 +162,7 @@ fn perform(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize, state: &mut Pe
             handle(&later, &own, Input::Dialled { lane, dial, result });
         }),
         Action::Fetch { dial } => world.spawn(async move {
-            let result = find(&later, peer).await.map(Arc::new);
+            let result = find(&later, &own, peer).await.map(Arc::new);
             handle(&later, &own, Input::Fetched { dial, result });
         }),
         Action::WakeAt(time) => world.spawn(async move {
@@ -193,7 +198,7 @@ async fn connect(
     }
     // Unlike a rail, a router gives up after a few of these.
     let injected = |why: Error| why.context(INJECTED);
-    let (attempt, found) = (world.serial(), Arc::new(find(world, peer).await.map_err(injected)?));
+    let (attempt, found) = (world.serial(), Arc::new(find(world, engine, peer).await.map_err(injected)?));
     if lane > 0 && found.metadata.identity() != only {
         return Err(restarted().with_kind(ErrorKind::Unreachable));
     }

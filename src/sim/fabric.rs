@@ -10,18 +10,12 @@ use std::time::{Duration, Instant};
 use super::dice::Dice;
 use super::ledger::{INJECTED, Ledger, Order, bytes_at};
 use super::network::Network;
+use super::placement::{PLACEMENT_TIME, Placement};
+use super::ports::{LATENCY, Ports, READS_MAX, REQUEST_TIME};
+use super::provider::Provider;
 use crate::base::counters::{Counter, Counters};
 use crate::link::rdma::nic::{Completion, Event, FirstPackets, Status, WorkRequest};
 use crate::link::rdma::rail::DRAIN_TIME;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Provider {
-    /// A send-queue slot frees when a completion at or after it is polled. Destroying a QP purges its
-    /// completions. An overrun fails every QP.
-    Mlx5,
-    /// A slot frees when its work finishes. Completions outlive their QP. An overrun only drops them.
-    Rxe,
-}
 
 /// Each fault strikes one time in so many, or never at 0.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,6 +34,9 @@ pub struct Odds {
 pub struct Device {
     pub host: usize,
     pub provider: Provider,
+    pub retry_limit: Duration,
+    /// Without them, requests take no time.
+    pub ports: Option<Ports>,
     pub queue_depth_max: u32,
     pub qp_depth_max: u32,
     pub queue: Option<Queue>,
@@ -50,6 +47,8 @@ pub struct Device {
     pub first_number: u32,
     /// By key: the range, and whether peers may reach it.
     pub pins: BTreeMap<u32, (Range<u64>, bool)>,
+    /// To be given out again, from the back.
+    pub free_keys: Vec<u32>,
     pub down_until: Instant,
     /// Its port knows that it is down.
     pub inactive_until: Instant,
@@ -88,6 +87,8 @@ pub struct Work {
     pub signalled: bool,
     pub sequence: u64,
     pub descriptors: Vec<u32>,
+    /// When it was posted and, once it has left, when it arrives.
+    pub at: Instant,
 }
 
 #[derive(Default)]
@@ -110,8 +111,11 @@ pub struct Qp {
     sent: usize,
     /// With the bytes of each write.
     wire: VecDeque<(Work, Vec<u8>)>,
-    /// With the bytes of each read.
-    answers: VecDeque<(Status, Vec<u8>)>,
+    /// With the bytes of each read, and when it arrives.
+    answers: VecDeque<(Status, Vec<u8>, Instant)>,
+    pub port: usize,
+    /// When its last request has left.
+    free_at: Option<Instant>,
     /// An answer was lost, and so are those behind it.
     deaf: bool,
     gives_up_at: Option<Instant>,
@@ -127,7 +131,13 @@ pub struct Fabric {
     pub network: Network,
     pub dice: Dice,
     pub odds: Odds,
-    pub retry_limit: Duration,
+    /// No byte is moved or checked, so that batches can be as large as real ones.
+    pub is_hollow: bool,
+    /// A NIC reaches only its namesakes, which are this many devices apart.
+    pub rail_stride: usize,
+    /// By the calls that a thread is making.
+    pub spent: Duration,
+    pub unplaced: Vec<Placement>,
     pub ledger: Ledger,
     pub devices: Vec<Device>,
     /// Every QP that there has been.
@@ -144,8 +154,8 @@ pub struct Fabric {
 }
 
 impl Qp {
-    pub fn new(device: usize, number: u32, depth: u32) -> Self {
-        Self { device, number, depth, ..Self::default() }
+    pub fn new(device: usize, number: u32, depth: u32, port: usize) -> Self {
+        Self { device, number, depth, port, ..Self::default() }
     }
 }
 
@@ -197,7 +207,14 @@ impl Fabric {
         let qps = &self.qps;
         self.busy.retain(|&id| !qps[id].work.is_empty() || !qps[id].wire.is_empty());
         let (count, first) = (self.busy.len(), self.dice.below(1 << 16));
-        (0..count).any(|turn| self.advance(self.busy[(first + turn) % count]))
+        if self.is_hollow {
+            let ids = (0..count).map(|turn| self.busy[(first + turn) % count]).collect::<Vec<_>>();
+            return ids.into_iter().map(|id| (0..).take_while(|_| self.advance(id)).count()).sum::<usize>()
+                > 0;
+        }
+        let now = self.now;
+        self.place(|write| write.due <= now)
+            || (0..count).any(|turn| self.advance(self.busy[(first + turn) % count]))
     }
 
     pub fn step_network(&mut self) -> bool {
@@ -211,8 +228,23 @@ impl Fabric {
     /// When a move that cannot be made now may become possible.
     pub fn next_timer(&self) -> Option<Instant> {
         let pauses = self.devices.iter().flat_map(|device| [device.down_until, device.hung_until]);
-        let retries = self.busy.iter().filter_map(|&id| self.qps[id].gives_up_at);
-        pauses.chain(retries).chain(self.network.next_timer()).filter(|&at| at > self.now).min()
+        let of_qp = |qp: &Qp| {
+            let free_at = qp.free_at.filter(|_| qp.sent < qp.work.len());
+            [
+                qp.gives_up_at,
+                free_at,
+                qp.wire.front().map(|(work, _)| work.at),
+                qp.answers.front().map(|answer| answer.2),
+            ]
+        };
+        let moves = self.busy.iter().flat_map(|&id| of_qp(&self.qps[id])).flatten();
+        let placements = self.unplaced.iter().map(|write| write.due);
+        pauses
+            .chain(moves)
+            .chain(placements)
+            .chain(self.network.next_timer())
+            .filter(|&at| at > self.now)
+            .min()
     }
 
     fn advance(&mut self, id: usize) -> bool {
@@ -237,17 +269,37 @@ impl Fabric {
     }
 
     fn send(&mut self, id: usize) -> bool {
-        let Some(work) = self.qps[id].work.get(self.qps[id].sent).cloned() else { return false };
-        let bytes = if work.request.write && work.request.length > 0 {
+        let qp = &self.qps[id];
+        let is_next = |work: &&Work| {
+            let is_read = |work: &&Work| !work.request.write;
+            qp.free_at.is_none_or(|at| at <= self.now)
+                && (work.request.write || qp.work.range(..qp.sent).filter(is_read).count() < READS_MAX)
+        };
+        let Some(mut work) = qp.work.get(qp.sent).filter(is_next).cloned() else { return false };
+        // The clock moves in ticks, and the NIC has not waited for this one.
+        let ready =
+            if work.request.write { qp.free_at.map_or(work.at, |at| at.max(work.at)) } else { self.now };
+        let (left, arrival) = self.carry(id, ready, if work.request.write { work.request.length } else { 0 });
+        let is_paced = self.devices[self.qps[id].device].ports.is_some();
+        self.qps[id].free_at = (is_paced && work.request.write).then(|| left.max(ready + REQUEST_TIME));
+        work.at = arrival;
+        let bytes = if work.request.write && work.request.length > 0 && !self.is_hollow {
             self.local_bytes(id, &work.request).to_vec()
         } else {
             Vec::new()
         };
         let qp = &mut self.qps[id];
         qp.sent += 1;
-        qp.gives_up_at.get_or_insert(self.now + self.retry_limit);
+        qp.gives_up_at.get_or_insert(self.now + self.devices[qp.device].retry_limit);
         qp.wire.push_back((work, bytes));
         true
+    }
+
+    /// Gives when bytes that a QP has `ready` have left it, and when they arrive.
+    fn carry(&mut self, id: usize, ready: Instant, bytes: u32) -> (Instant, Instant) {
+        let Qp { device, port, far, .. } = self.qps[id];
+        let left = self.devices[device].ports.as_mut().map_or(ready, |ports| ports.send(port, ready, bytes));
+        (left, self.devices[far.0].ports.as_mut().map_or(left, |ports| ports.receive(left, bytes)))
     }
 
     fn responder(&self, id: usize) -> Option<usize> {
@@ -255,6 +307,7 @@ impl Fabric {
         self.devices[qp.far.0].numbers.get(&qp.far.1).copied().filter(|&far| {
             let far = &self.qps[far];
             far.stage == Stage::Ready
+                && far.device % self.rail_stride == qp.device % self.rail_stride
                 && far.far.0 == qp.device
                 && far.first_packets.received == qp.first_packets.sent
         })
@@ -262,13 +315,13 @@ impl Fabric {
 
     fn deliver(&mut self, id: usize) -> bool {
         let qp = &self.qps[id];
-        let Some(&(Work { sequence, .. }, _)) = qp.wire.front() else { return false };
+        let Some(&(Work { sequence, at, .. }, _)) = qp.wire.front() else { return false };
         if qp.drained_at.is_some_and(|at| self.now >= at) {
             self.note("a request drains away");
             return self.qps[id].wire.pop_front().is_some();
         }
         let (near, far) = (&self.devices[qp.device], &self.devices[qp.far.0]);
-        if near.down_until.max(far.down_until).max(far.hung_until) > self.now {
+        if near.down_until.max(far.down_until).max(far.hung_until).max(at) > self.now {
             return false;
         }
         let Some(responder) = self.responder(id).filter(|&far| sequence <= self.qps[far].expected) else {
@@ -276,7 +329,15 @@ impl Fabric {
             return qp.stage != Stage::Ready && self.qps[id].wire.pop_front().is_some();
         };
         let (work, bytes) = self.qps[id].wire.pop_front().expect("it was just seen");
-        let answer = self.respond(responder, &work, &bytes);
+        let (status, bytes) = self.respond(responder, &work, bytes);
+        let arrival = match work.request {
+            WorkRequest { write: false, length, .. } => self.carry(responder, self.now, length).1,
+            _ => self.devices[self.qps[responder].device]
+                .ports
+                .as_ref()
+                .map_or(self.now, |_| self.now + LATENCY),
+        };
+        let answer = (status, bytes, arrival);
         let is_lost = self.strikes(self.odds.lost_answer, "an answer is lost");
         let answered_number = self.qps[responder].far.1;
         let qp = &mut self.qps[id];
@@ -288,7 +349,7 @@ impl Fabric {
         true
     }
 
-    fn respond(&mut self, id: usize, work: &Work, bytes: &[u8]) -> (Status, Vec<u8>) {
+    fn respond(&mut self, id: usize, work: &Work, mut bytes: Vec<u8>) -> (Status, Vec<u8>) {
         let WorkRequest { write, remote_address, remote_key, length, .. } = work.request;
         let (range, device) = (remote_address..remote_address + u64::from(length), self.qps[id].device);
         let is_duplicate = work.sequence < self.qps[id].expected;
@@ -310,35 +371,55 @@ impl Fabric {
             return (Status::Rejected(if has_key { INJECTED } else { "remote access error" }), Vec::new());
         }
         self.qps[id].expected += u64::from(!is_duplicate);
-        work.descriptors.iter().for_each(|&descriptor| self.ledger.landing(descriptor, remote_address));
         [device, self.qps[id].far.0].into_iter().for_each(|end| self.devices[end].carried += 1);
-        // SAFETY: the range is pinned, and the run has one thread.
-        let memory = unsafe { bytes_at(range) };
-        if write {
-            memory.copy_from_slice(bytes);
+        if self.is_hollow {
+            return (Status::Success, bytes);
+        } else if !write {
+            if self.place(|write| write.qp == id) {
+                self.note("a read pushes writes into memory");
+            }
+            work.descriptors.iter().for_each(|&descriptor| self.ledger.landing(descriptor, remote_address));
+            // SAFETY: the range is pinned, and the run has one thread.
+            bytes = unsafe { bytes_at(range) }.to_vec();
         }
-        let mut answer = if write { Vec::new() } else { memory.to_vec() };
         if self.strikes(self.odds.flipped_bit, "a NIC flips a bit") {
-            let carried = if write { memory } else { &mut answer };
-            let (bit, at) = (self.dice.below(8), self.dice.below(carried.len()));
-            carried[at] ^= 1 << bit;
+            let (bit, at) = (self.dice.below(8), self.dice.below(bytes.len()));
+            bytes[at] ^= 1 << bit;
             let is_hit = |order: &Order| {
                 work.descriptors.contains(&order.id) && order.remote.contains(&(remote_address + at as u64))
             };
             self.ledger.mark(is_hit, |fate| fate.is_damaged = true);
         }
-        (Status::Success, answer)
+        if write {
+            let is_late = self.devices[device].provider == Provider::Mlx5 && self.dice.one_in(4);
+            let due = self.now + if is_late { self.dice.delay(PLACEMENT_TIME) } else { Duration::ZERO };
+            let (bytes, descriptors) = (std::mem::take(&mut bytes), work.descriptors.clone());
+            self.unplaced.push(Placement {
+                qp: id,
+                device,
+                address: remote_address,
+                bytes,
+                descriptors,
+                due,
+            });
+            let now = self.now;
+            self.place(|write| write.due <= now);
+        }
+        (Status::Success, bytes)
     }
 
     fn take_answer(&mut self, id: usize) -> bool {
-        let Some((status, bytes)) = self.qps[id].answers.pop_front() else { return false };
+        let Some((status, bytes, _)) = self.qps[id].answers.pop_front_if(|answer| answer.2 <= self.now)
+        else {
+            return false;
+        };
         let request = self.qps[id].work[0].request;
-        if status == Status::Success && !request.write {
+        if status == Status::Success && !request.write && !self.is_hollow {
             self.local_bytes(id, &request).copy_from_slice(&bytes);
         }
         let qp = &mut self.qps[id];
         qp.sent -= 1;
-        qp.gives_up_at = (qp.sent > 0).then_some(self.now + self.retry_limit);
+        qp.gives_up_at = (qp.sent > 0).then_some(self.now + self.devices[qp.device].retry_limit);
         self.finish(id, status)
     }
 
@@ -374,6 +455,12 @@ impl Fabric {
             self.fail(id, false);
         }
         true
+    }
+
+    /// Has the caller wait for so many firmware commands.
+    pub fn command(&mut self, device: usize, count: u32) {
+        self.spent += self.devices[device].provider.command_time() * count;
+        self.place(|write| write.device == device);
     }
 
     /// Moves a QP to the error state.

@@ -1,5 +1,6 @@
 //! What goes wrong in a run, and what users do to work that is under way.
 
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -173,7 +174,7 @@ async fn cancel(world: Rc<Cluster>, engine: Rc<Engine>) {
 pub fn refresh(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize) {
     let (later, engine) = (world.clone(), engine.clone());
     world.spawn(async move {
-        let Ok(found) = find(&later, peer).await.map(Arc::new) else { return };
+        let Ok(found) = find(&later, &engine, peer).await.map(Arc::new) else { return };
         later.fabric().trace(format_args!("host {} has new metadata of host {peer}", engine.host));
         if engine.binding(peer).is_some_and(|bound| Some(bound.0) != found.metadata.identity()) {
             // The metadata may be the older of the two.
@@ -190,7 +191,10 @@ pub fn refresh(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize) {
 async fn unregister(world: Rc<Cluster>, engine: Rc<Engine>) {
     let zone = world.dice.below(REGIONS);
     let range = world.fabric().ledger.zone(engine.host, zone);
-    let Some(region) = engine.regions.remove(range.start).filter(|_| engine.is_running()) else { return };
+    let Some(region) = engine.own.keys.remove(&engine.regions, range.start).filter(|_| engine.is_running())
+    else {
+        return;
+    };
     world.fabric().trace(format_args!("host {} closes region {zone}", engine.host));
     let touches = |order: &Order| overlap(&order.local, &range) || overlap(&order.remote, &range);
     world.fabric().ledger.mark(touches, |fate| fate.excused = true);
@@ -203,9 +207,15 @@ async fn unregister(world: Rc<Cluster>, engine: Rc<Engine>) {
     engine.mrs.borrow_mut().remove(&zone);
     world.fabric().ledger.wipe(range.clone());
     world.sleep_up_to(world.tempo).await;
+    let new = engine.prepare(&world, zone);
+    if let Some(sweep) = engine.own.keys.begin_sweep(&new).filter(|_| world.has_rdma) {
+        close_on_every_rail(&world, &engine, |rail| rail.sweep(sweep)).await;
+        engine.own.keys.end_sweep(sweep);
+    }
     if engine.is_running() {
         world.fabric().trace(format_args!("host {} registers region {zone} again", engine.host));
-        engine.register(&world, zone);
+        world.fabric().ledger.assert_blank(range.clone());
+        engine.register(&world, zone, &new);
         world.fabric().ledger.renewed.push(range);
         // Peers that are told of it look at once.
         for peer in (0..world.hosts).filter(|&peer| peer != engine.host && world.dice.one_in(2)) {
@@ -238,6 +248,28 @@ fn break_a_stream(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize) {
     }
 }
 
+/// Begins at once, and gives the wait.
+fn close_on_every_rail(
+    world: &Rc<Cluster>,
+    engine: &Engine,
+    close: impl Fn(&mut Rail),
+) -> Pin<Box<dyn Future<Output = ()>>> {
+    let begin = |rail: &mut Rail| {
+        close(rail);
+        rail.take_flush_deadline()
+    };
+    let flushes: Vec<_> =
+        engine.rails.iter().filter_map(|rail| Some((rail.clone(), rail.with(world, begin)??))).collect();
+    let world = world.clone();
+    Box::pin(async move {
+        for (rail, deadline) in flushes {
+            while !rail.has_flushed(&world, deadline) {
+                world.sleep_up_to(100 * MOMENT).await;
+            }
+        }
+    })
+}
+
 fn fence(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize) {
     // Only a stream carries an epoch.
     if !world.has_stream {
@@ -247,20 +279,23 @@ fn fence(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize) {
     let is_write =
         move |order: &Order| (order.from, order.to, order.op) == (peer, host, Op::Write) && order.id < count;
     world.fabric().ledger.mark(is_write, |fate| fate.excused = true);
+    world.fabric().ledger.fencing.push((peer, host));
     lock(&engine.own.epochs).raise(&name, world.now());
     engine.target.with(world, |target| target.close_where(|hello| hello.name == name));
-    let cut_off = |rail: &mut Rail| {
-        rail.cut_off(&name);
-        rail.take_flush_deadline()
-    };
-    let flushes: Vec<_> =
-        engine.rails.iter().filter_map(|rail| Some((rail.clone(), rail.with(world, cut_off)??))).collect();
+    let closed = close_on_every_rail(world, engine, |rail| rail.cut_off(&name));
     let (later, engine) = (world.clone(), engine.clone());
     world.spawn(async move {
-        while flushes.iter().any(|(rail, deadline)| !rail.has_flushed(&later, *deadline)) {
-            later.sleep_up_to(100 * MOMENT).await;
-        }
-        later.fabric().ledger.mark(is_write, |fate| fate.barred |= engine.is_running());
+        closed.await;
+        let ledger = &mut later.fabric().ledger;
+        ledger.mark(is_write, |fate| fate.barred |= engine.is_running());
+        ledger
+            .fencing
+            .remove(ledger.fencing.iter().position(|&pair| pair == (peer, host)).expect("it was added"));
+        let is_last = !ledger.fencing.contains(&(peer, host));
+        ledger.mark(
+            |order| (order.from, order.to) == (peer, host),
+            |fate| fate.barred |= fate.is_doomed && is_last,
+        );
     });
 }
 

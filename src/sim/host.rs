@@ -8,6 +8,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use super::firmware::FirmwareThread;
 use super::ledger::{Fate, Order, REGIONS, State, ZONE_BYTES};
 use super::nic::SimulatedNic;
 use super::thread::{Running, Thread};
@@ -21,7 +22,7 @@ use crate::link::rdma::nic::{MemoryRegion, Nic};
 use crate::link::rdma::rail::{Context, Errand, Rail};
 use crate::link::stream::initiator::Initiator;
 use crate::link::stream::target::{Inbox, Served, Target};
-use crate::memory::{KeyTable, Keys, Lent, RegionSpec, RegionTable, Staging};
+use crate::memory::{KeyTable, Keys, Lent, Region, RegionSpec, RegionTable, Staging};
 use crate::peer::{Config, Input, Packing, Router};
 use crate::wire::metadata::{Buffer, Device, Extension, SegmentMetadata, encode_gid};
 use crate::wire::topology::Topology;
@@ -44,6 +45,7 @@ pub struct Engine {
     topology: Arc<Topology>,
     nics: Vec<Arc<dyn Nic>>,
     pub rails: Vec<Rc<Thread<Rail>>>,
+    pub firmwares: Vec<FirmwareThread>,
     /// By lane.
     pub initiators: Vec<Rc<Thread<Initiator>>>,
     pub target: Rc<Thread<Target>>,
@@ -61,6 +63,7 @@ pub enum Call {
     Errand { rail: usize, path: PathId, errand: Errand },
     Input { peer: usize, input: Input },
     Gone(Identity),
+    Announce { peer: Identity, attempt: u64 },
 }
 
 /// Held by each stream from or to an engine.
@@ -90,7 +93,11 @@ impl Engine {
         let own = Arc::new(Own::new(name_of(host), Identity(world.serial().into())));
         let (staging, regions) =
             (Staging::new(settings.staging_bytes, &counters), Arc::<RegionTable>::default());
+        let announcements: Sender<Call> = call.clone();
         let context = Context {
+            announce_close: Arc::new(move |peer, attempt| {
+                _ = announcements.send(Call::Announce { peer, attempt })
+            }),
             own: own.clone(),
             settings: settings.clone(),
             counters: counters.clone(),
@@ -103,14 +110,11 @@ impl Engine {
         let start_rail = |(rail, nic): (usize, &Arc<dyn Nic>)| {
             let call: Sender<Call> = call.clone();
             let run = Box::new(move |path, errand| _ = call.send(Call::Errand { rail, path, errand }));
-            Thread::new(
-                world,
-                host,
-                first_device + rail,
-                Rail::new(rail, nic.clone(), context.clone(), run).unwrap(),
-            )
+            let machine = Rail::new(rail, nic.clone(), context.clone(), run).unwrap();
+            let firmware = FirmwareThread::new(world.now(), machine.firmware());
+            (Thread::new(world, host, first_device + rail, machine), firmware)
         };
-        let rails: Vec<_> = nics.iter().enumerate().map(start_rail).collect();
+        let (rails, firmwares): (Vec<_>, _) = nics.iter().enumerate().map(start_rail).unzip();
         world.fabric().odds = odds;
         let slices = world.dice.pick(&[2, 8, 256]);
         let initiator = || {
@@ -122,10 +126,10 @@ impl Engine {
         let served =
             Served { own: own.clone(), regions: regions.clone(), staging, inbox, counters: counters.clone() };
         let target = Thread::new(world, host, 0, Target::new(served).unwrap());
-        let verify = world.verifiers.contains(&host);
+        let (verify, is_hollow) = (world.verifiers.contains(&host), world.fabric().is_hollow);
         let isolation = Arc::default();
         let peer = |peer: usize| {
-            let config = Config {
+            let drawn = || Config {
                 peer: peer as u64,
                 own: own.identity,
                 lanes: settings.lanes,
@@ -145,6 +149,11 @@ impl Engine {
                 },
                 timeout: Duration::from_secs(1),
                 verify,
+            };
+            let config = if is_hollow {
+                Config::new(peer as u64, own.identity, settings, Arc::clone(&isolation))
+            } else {
+                drawn()
             };
             (peer, Peer { router: Router::new(world.now(), config), presence: None, has_fallen_back: false })
         };
@@ -166,11 +175,12 @@ impl Engine {
             topology: world.topology.clone(),
             nics,
             rails,
+            firmwares,
             initiators,
             target,
             threads,
         });
-        (0..REGIONS).for_each(|zone| engine.register(world, zone));
+        (0..REGIONS).for_each(|zone| engine.register(world, zone, &engine.prepare(world, zone)));
         engine
     }
 
@@ -218,24 +228,27 @@ impl Engine {
         self.presences.borrow().get(&identity).is_some_and(|presence| presence.strong_count() > 0)
     }
 
-    pub fn register(&self, world: &World, zone: usize) {
+    pub fn prepare(&self, world: &World, zone: usize) -> Vec<Arc<Region>> {
         let range = world.fabric().ledger.zone(self.host, zone);
-        world.fabric().ledger.assert_blank(range.clone());
-        // SAFETY: the ledger owns the range for the whole run.
+        // SAFETY: the ledger owns the range for the whole run, and each MR holds the ledger.
         let lent =
             unsafe { Lent::new(RegionSpec::host(range.start, ZONE_BYTES, &format!("cpu:{zone}"), true)) };
-        let new = self.regions.prepare(vec![lent]).unwrap();
+        self.regions.prepare(vec![lent]).unwrap()
+    }
+
+    pub fn register(&self, world: &World, zone: usize, new: &[Arc<Region>]) {
+        let (start, bytes) = (new[0].start(), new[0].spec.length);
         if !(zone == 0 && world.fabric().strikes(world.staging_odds, "a region is staged")) {
-            // SAFETY: each MR holds the fabric, whose ledger owns the range.
-            let register = |nic: &Arc<dyn Nic>| unsafe { nic.pin(range.start, ZONE_BYTES, true) }.unwrap();
+            // SAFETY: the range is lent for the whole run.
+            let register = |nic: &Arc<dyn Nic>| unsafe { nic.pin(start, bytes, true) }.unwrap();
             let mrs: Vec<_> = self.nics.iter().map(register).collect();
-            let table = new[0].keys.get_or_init(|| KeyTable::new(ZONE_BYTES, ZONE_BYTES, mrs.len()));
+            let table = new[0].keys.get_or_init(|| KeyTable::new(bytes, bytes, mrs.len()));
             for (nic, mr) in mrs.iter().enumerate() {
                 table.set(nic, [Keys { local: mr.local_key(), remote: mr.remote_key() }].into_iter());
             }
             self.mrs.borrow_mut().insert(zone, mrs);
         }
-        self.regions.insert(&new).unwrap();
+        self.regions.insert(new).unwrap();
     }
 
     /// The port is the host's number.
@@ -264,6 +277,7 @@ impl Engine {
             devices: self.nics.iter().map(device).collect(),
             weir: Some(Extension { identity: self.own.identity, host: None }),
             weir_verify: self.verify,
+            weir_key_epoch: Some(self.own.keys.epoch()),
             ..SegmentMetadata::default()
         };
         let address = SocketAddr::from(([127, 0, 0, 1], self.host as u16));

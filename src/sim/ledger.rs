@@ -61,6 +61,8 @@ pub struct Fate {
     pub excused: bool,
     /// Its target has fenced or restarted, so nothing of it may land.
     pub barred: bool,
+    /// It was submitted to a start or an epoch that had ended.
+    pub is_doomed: bool,
     /// Its remote memory has been unregistered, and so blanked.
     pub wiped: bool,
     /// The same of its local memory, so it must not be sent any more.
@@ -90,6 +92,8 @@ pub struct Ledger {
     pub waiting: usize,
     /// The hosts and batches with a cancel under way, which may take what is submitted meanwhile too.
     pub cancelling: Vec<(usize, u64)>,
+    /// The writers and targets with a fence under way. Until it ends, their old queue pairs still work.
+    pub fencing: Vec<(usize, usize)>,
     /// The zones that have been registered again.
     pub renewed: Vec<Range<u64>>,
     /// By job and zone: the registration that a write is known to have meant.
@@ -129,6 +133,7 @@ impl Ledger {
             entries: Vec::new(),
             waiting: 0,
             cancelling: Vec::new(),
+            fencing: Vec::new(),
             renewed: Vec::new(),
             meant: BTreeMap::new(),
         }
@@ -175,7 +180,8 @@ impl Ledger {
         self.bytes(source.clone()).copy_from_slice(pattern(id, &source));
         let mut fate = Fate {
             excused: doomed || excused || self.cancelling.contains(&(order.from, order.batch)),
-            barred: doomed,
+            barred: doomed && !self.fencing.contains(&(order.from, order.to)),
+            is_doomed: doomed,
             ..Fate::default()
         };
         for zone in unusable.iter().filter(|zone| overlap(zone, &order.remote)) {

@@ -10,14 +10,19 @@ mod driver;
 mod fabric;
 mod failover;
 mod faults;
+mod firmware;
 mod host;
 mod ledger;
 mod names;
 mod network;
 mod nic;
 mod pipe;
+mod placement;
+mod ports;
+mod provider;
 mod rpc;
 mod script;
+mod speed;
 mod thread;
 mod users;
 mod world;
@@ -27,6 +32,7 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 
 use cluster::Cluster;
+use provider::Provider;
 use world::{World, has_small_pages, is_verified};
 
 type Tally = BTreeMap<&'static str, u64>;
@@ -47,34 +53,35 @@ const RARE_SMALL_PAGE_SEEDS: [u64; 8] =
 const FAILURES_MAX: usize = 5;
 
 /// Gives what happened, and a number that any difference between two runs would change.
-fn run(seed: u64, traced: bool) -> (Tally, u64) {
-    let world = Cluster::start(World::new(seed, traced), driver::control);
+fn run(seed: u64, provider: Option<Provider>, traced: bool) -> (Tally, u64) {
+    let world = Cluster::start(World::new(seed, provider, traced), driver::control);
     script::play(&world);
     let fabric = world.fabric();
     (fabric.tally.clone(), fabric.dice.roll() ^ world.dice.roll())
 }
 
-fn run_all(seeds: impl IntoIterator<Item = u64>, traced: bool) -> Tally {
+fn run_all(seeds: impl IntoIterator<Item = u64>, provider: Option<Provider>, traced: bool) -> Tally {
     let mut total = Tally::new();
     let fails = |&seed: &u64| {
-        let outcome = catch_unwind(|| run(seed, traced)).inspect_err(|_| eprintln!("that was seed {seed}"));
+        let outcome =
+            catch_unwind(|| run(seed, provider, traced)).inspect_err(|_| eprintln!("that was seed {seed}"));
         let add = |(what, count)| *total.entry(what).or_default() += count;
         outcome.map(|(tally, _)| tally.into_iter().for_each(add)).is_err()
     };
     let failed: Vec<u64> = seeds.into_iter().filter(fails).take(FAILURES_MAX).collect();
     assert!(
         failed.is_empty(),
-        "seeds {failed:?} failed; to watch one: make soak-simulation SEEDS={}",
+        "seeds {failed:?} failed; to watch one: make soak-simulation SEEDS={}, with the same NIC",
         failed[0]
     );
     total
 }
 
-fn run_on_every_core(seeds: Range<u64>) -> Tally {
+fn run_on_every_core(seeds: Range<u64>, provider: Option<Provider>) -> Tally {
     let (cores, mut total) = (std::thread::available_parallelism().map_or(1, usize::from), Tally::new());
     let start = |core| {
         let own = seeds.clone().skip(core).step_by(cores);
-        std::thread::spawn(move || run_all(own, false))
+        std::thread::spawn(move || run_all(own, provider, false))
     };
     for thread in Vec::from_iter((0..cores).map(start)) {
         let tally = thread.join().expect("every seed passes");
@@ -85,7 +92,7 @@ fn run_on_every_core(seeds: Range<u64>) -> Tally {
 
 #[test]
 fn the_promises_hold_under_every_fault() {
-    let tally = run_all(QUICK_SEEDS.chain(RARE_SEEDS), false);
+    let tally = run_all(QUICK_SEEDS.chain(RARE_SEEDS), None, false);
     let consequences = [
         "a post is cut short",
         "a verbs call is refused",
@@ -109,8 +116,10 @@ fn the_promises_hold_under_every_fault() {
         "work leaves an extra lane",
         "work leaves a rail",
         "a path needs metadata",
-        "a handshake waits for a flush",
-        "a withdrawal waits for a move",
+        "a handshake waits for its NIC",
+        "a close is announced",
+        "a key is given out again",
+        "a read pushes writes into memory",
     ];
     let faults = faults::FAULTS.map(|fault| fault.0).into_iter().chain(failover::LOSSES.map(|loss| loss.0));
     for what in faults.chain(consequences) {
@@ -121,8 +130,11 @@ fn the_promises_hold_under_every_fault() {
 
 #[test]
 fn checks_find_each_flipped_bit_and_nothing_else() {
-    let tally =
-        run_all(QUICK_VERIFIED_SEEDS.filter(|&seed| is_verified(seed)).chain([RARE_VERIFIED_SEED]), false);
+    let tally = run_all(
+        QUICK_VERIFIED_SEEDS.filter(|&seed| is_verified(seed)).chain([RARE_VERIFIED_SEED]),
+        None,
+        false,
+    );
     for what in ["a NIC flips a bit", "a check finds wrong bytes", "work leaves a rail for its checks"] {
         assert!(tally.contains_key(what), "no seed had this happen: {what}");
     }
@@ -131,7 +143,7 @@ fn checks_find_each_flipped_bit_and_nothing_else() {
 #[test]
 fn the_promises_hold_for_small_pages() {
     let quick = QUICK_SMALL_PAGE_SEEDS.filter(|&seed| has_small_pages(seed));
-    let tally = run_all(quick.chain(RARE_SMALL_PAGE_SEEDS), false);
+    let tally = run_all(quick.chain(RARE_SMALL_PAGE_SEEDS), None, false);
     for what in
         ["descriptors share a request", "a job is packed", "a ring is refused", "a ring is lost under work"]
     {
@@ -141,7 +153,7 @@ fn the_promises_hold_for_small_pages() {
 
 #[test]
 fn a_seed_replays_its_run() {
-    let runs = || (0..10).map(|seed| run(seed, false)).collect::<Vec<_>>();
+    let runs = || (0..10).map(|seed| run(seed, None, false)).collect::<Vec<_>>();
     let first = runs();
     assert_eq!(first, runs());
     assert_ne!(first[0], first[1]);
@@ -152,9 +164,10 @@ fn a_seed_replays_its_run() {
 fn soak() {
     let seeds = std::env::var("SEEDS").expect("set SEEDS to one seed, or to a range such as 0..1000");
     let number = |text: &str| text.parse::<u64>().expect("SEEDS is one seed, or a range such as 0..1000");
+    let provider = Provider::named(&std::env::var("NIC").unwrap_or_default());
     let tally = match seeds.split_once("..") {
-        Some((first, end)) => run_on_every_core(number(first)..number(end)),
-        None => run_all([number(&seeds)], true),
+        Some((first, end)) => run_on_every_core(number(first)..number(end), provider),
+        None => run_all([number(&seeds)], provider, true),
     };
     assert!(!tally.is_empty(), "SEEDS={seeds} holds no seed");
     println!("seeds {seeds} passed: {tally:#?}");

@@ -32,7 +32,7 @@ impl Outcomes for Failure {
 
 #[test]
 fn a_name_that_is_behind_is_told_so_and_its_writes_fail() {
-    let world = World::new(0, false);
+    let world = World::new(0, None, false);
     let [engine, peer] = [0, 1].map(|host| Engine::start(&world, host));
     let found = Arc::new(peer.describe(world.now()));
     // Each name's id for the path is the epoch that it knows.

@@ -2,14 +2,18 @@
 
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::fabric::{Fabric, Provider, Qp, Queue, Stage, Work};
+use super::fabric::{Fabric, Qp, Queue, Stage, Work};
 use super::ledger::INJECTED;
+use super::provider::Provider;
 use crate::base::error::{Result, error};
 use crate::base::sync::lock;
 use crate::link::rdma::nic::*;
 use crate::memory::DmaBuf;
+
+/// What the host takes for each work request, from the submit to the completion.
+const POST_TIME: Duration = Duration::from_nanos(80);
 
 /// A way to one device.
 #[derive(Clone)]
@@ -29,12 +33,21 @@ impl Port {
     /// A NIC works beside its driver, so it may have moved on between any two calls.
     fn enter(&self) -> MutexGuard<'_, Fabric> {
         let mut fabric = lock(&self.fabric);
-        while !std::thread::panicking() && fabric.dice.one_in(3) && fabric.step() {}
+        while !std::thread::panicking() && !fabric.is_hollow && fabric.dice.one_in(3) && fabric.step() {}
         fabric
     }
 
-    fn enter_or_refuse(&self, call: &str) -> Result<MutexGuard<'_, Fabric>> {
+    /// For a call that takes so many firmware commands.
+    fn command(&self, count: u32) -> MutexGuard<'_, Fabric> {
         let mut fabric = self.enter();
+        if !std::thread::panicking() {
+            fabric.command(self.device, count);
+        }
+        fabric
+    }
+
+    fn command_or_refuse(&self, count: u32, call: &str) -> Result<MutexGuard<'_, Fabric>> {
+        let mut fabric = self.command(count);
         let odds = fabric.odds.refusal;
         let refuses = fabric.strikes(odds, "a verbs call is refused");
         if refuses { Err(error!(Device, "cannot {call}: {INJECTED}")) } else { Ok(fabric) }
@@ -50,7 +63,7 @@ impl Port {
     }
 
     fn destroy_queues(&self) {
-        let mut fabric = self.enter();
+        let mut fabric = self.command(1);
         fabric.devices[self.device].numbers.clone().into_values().for_each(|id| fabric.destroy(id));
         let device = &mut fabric.devices[self.device];
         device.queue = None;
@@ -64,6 +77,7 @@ impl SimulatedNic {
             name,
             gid: [device as u8; 16],
             mtu_bytes: 4096,
+            speed_gbps: lock(fabric).devices[device].provider.speed_gbps(),
             region_max_bytes: u64::MAX,
             message_max_bytes: 1 << 30,
             ..NicInfo::default()
@@ -79,9 +93,10 @@ impl Nic for SimulatedNic {
 
     unsafe fn pin(&self, address: u64, length: u64, remote: bool) -> Result<Box<dyn MemoryRegion>> {
         // Only bounce blocks are refused: registering is not the rail's work.
-        let mut fabric = if remote { self.0.enter() } else { self.0.enter_or_refuse("pin")? };
+        let mut fabric = if remote { self.0.command(1) } else { self.0.command_or_refuse(1, "pin")? };
         fabric.last_key += 1;
-        let key = fabric.last_key;
+        let freed = fabric.devices[self.0.device].free_keys.pop();
+        let key = freed.inspect(|_| fabric.note("a key is given out again")).unwrap_or(fabric.last_key);
         fabric.devices[self.0.device].pins.insert(key, (address..address + length, remote));
         Ok(Box::new(SimulatedMemoryRegion(self.0.clone(), key)))
     }
@@ -100,7 +115,7 @@ impl Nic for SimulatedNic {
     }
 
     fn is_active(&self) -> bool {
-        let fabric = lock(&self.0.fabric);
+        let fabric = self.0.command(1);
         fabric.devices[self.0.device].inactive_until <= fabric.now
     }
 
@@ -126,19 +141,17 @@ unsafe impl MemoryRegion for SimulatedMemoryRegion {
 
 impl Drop for SimulatedMemoryRegion {
     fn drop(&mut self) {
-        self.0.enter().devices[self.0.device].pins.remove(&self.1);
+        let device = &mut self.0.command(1).devices[self.0.device];
+        device.pins.remove(&self.1);
+        device.free_keys.extend((device.provider == Provider::Mlx5).then_some(self.1));
     }
 }
 
-impl CompletionQueue for SimulatedCompletionQueue {
-    fn depth(&self) -> u32 {
-        self.1
-    }
-
-    fn create_qp(&mut self, depth: u32) -> Result<QueuePair> {
-        let fabric = &mut *self.0.enter_or_refuse("create a queue pair")?;
-        self.0.queue(fabric)?;
-        let (id, device) = (fabric.qps.len(), &mut fabric.devices[self.0.device]);
+impl QueuePairs for Port {
+    fn create_qp(&self, depth: u32) -> Result<QueuePair> {
+        let fabric = &mut *self.command_or_refuse(2, "create a queue pair")?;
+        self.queue(fabric)?;
+        let (id, device) = (fabric.qps.len(), &mut fabric.devices[self.device]);
         if device.has_failed {
             return Err(error!(Device, "the device has failed: {INJECTED}"));
         }
@@ -152,15 +165,16 @@ impl CompletionQueue for SimulatedCompletionQueue {
             .find(|number| !device.numbers.contains_key(number))
             .expect("numbers are many");
         device.numbers.insert(number, id);
-        fabric.qps.push(Qp::new(self.0.device, number, depth));
-        fabric.trace(format_args!("pair {id} is made, as number {number} of device {}", self.0.device));
+        let port = device.ports.as_mut().map_or(0, |ports| ports.give());
+        fabric.qps.push(Qp::new(self.device, number, depth, port));
+        fabric.trace(format_args!("pair {id} is made, as number {number} of device {}", self.device));
         Ok(QueuePair { number, depth })
     }
 
-    fn connect(&mut self, qp: u32, far: &FarEnd) -> Result<()> {
-        let mut fabric = self.0.enter_or_refuse("connect a queue pair")?;
+    fn connect(&self, qp: u32, far: &FarEnd) -> Result<()> {
+        let mut fabric = self.command_or_refuse(2, "connect a queue pair")?;
         let first_packets = far.first_packets;
-        let (id, far) = (self.0.qp(&fabric, qp), (far.gid[0].into(), far.number));
+        let (id, far) = (self.qp(&fabric, qp), (far.gid[0].into(), far.number));
         fabric.trace(format_args!("pair {id} connects to number {} of device {}", far.1, far.0));
         let qp = &mut fabric.qps[id];
         if qp.stage == Stage::Failed {
@@ -169,6 +183,33 @@ impl CompletionQueue for SimulatedCompletionQueue {
         assert_eq!(qp.stage, Stage::Unconnected, "a queue pair was connected twice");
         (qp.stage, qp.far, qp.first_packets) = (Stage::Ready, far, first_packets);
         Ok(())
+    }
+
+    fn fail_qp(&self, qp: u32) -> Result<()> {
+        let mut fabric = self.command_or_refuse(1, "fail a queue pair")?;
+        let id = self.qp(&fabric, qp);
+        fabric.fail(id, false);
+        Ok(())
+    }
+
+    fn destroy_qp(&self, qp: u32) -> Result<()> {
+        let mut fabric = self.command(2);
+        let id = self.qp(&fabric, qp);
+        if !fabric.qps[id].work.is_empty() {
+            fabric.note("a pair is destroyed before it has flushed");
+        }
+        fabric.destroy(id);
+        Ok(())
+    }
+}
+
+impl CompletionQueue for SimulatedCompletionQueue {
+    fn depth(&self) -> u32 {
+        self.1
+    }
+
+    fn qps(&self) -> Arc<dyn QueuePairs> {
+        Arc::new(self.0.clone())
     }
 
     unsafe fn post(&mut self, qp: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
@@ -181,13 +222,15 @@ impl CompletionQueue for SimulatedCompletionQueue {
         assert!(!qp.error_was_polled, "work was posted after its pair had reported an error");
         assert!(qp.posted - qp.freed + chain.len() as u64 <= qp.depth.into(), "a send queue overflowed");
         for (place, &request) in chain[..accepted].iter().enumerate() {
-            let (signalled, descriptors) = (place + 1 == chain.len(), fabric.ledger.posted(&request));
+            let signalled = place + 1 == chain.len();
+            let descriptors = if fabric.is_hollow { Vec::new() } else { fabric.ledger.posted(&request) };
             if descriptors.len() > 1 {
                 *fabric.tally.entry("descriptors share a request").or_default() += 1;
             }
-            qp.work.push_back(Work { request, signalled, sequence: qp.posted, descriptors });
+            qp.work.push_back(Work { request, signalled, sequence: qp.posted, descriptors, at: fabric.now });
             qp.posted += 1;
         }
+        fabric.spent += POST_TIME * accepted as u32;
         // The rail cannot tell these from the others once the completion queue has failed.
         for request in &chain[accepted..] {
             let descriptors = fabric.ledger.posted(request);
@@ -205,26 +248,9 @@ impl CompletionQueue for SimulatedCompletionQueue {
         }
     }
 
-    fn fail_qp(&mut self, qp: u32) -> Result<()> {
-        let mut fabric = self.0.enter_or_refuse("fail a queue pair")?;
-        let id = self.0.qp(&fabric, qp);
-        fabric.fail(id, false);
-        Ok(())
-    }
-
-    fn destroy_qp(&mut self, qp: u32) -> Result<()> {
-        let mut fabric = self.0.enter();
-        let id = self.0.qp(&fabric, qp);
-        if !fabric.qps[id].work.is_empty() {
-            fabric.note("a pair is destroyed before it has flushed");
-        }
-        fabric.destroy(id);
-        Ok(())
-    }
-
     fn rebuild(&mut self) -> Result<()> {
         self.0.destroy_queues();
-        let mut fabric = self.0.enter_or_refuse("create a completion queue")?;
+        let mut fabric = self.0.command_or_refuse(1, "create a completion queue")?;
         fabric.devices[self.0.device].queue = Some(Queue { depth: self.1, ..Queue::default() });
         fabric.note("a completion queue is rebuilt");
         Ok(())
@@ -232,7 +258,7 @@ impl CompletionQueue for SimulatedCompletionQueue {
 
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
         let fabric = &mut *self.0.enter();
-        let batch = fabric.dice.pick(&[1, 4, 64]);
+        let batch = if fabric.is_hollow { 64 } else { fabric.dice.pick(&[1, 4, 64]) };
         for _ in 0..batch {
             let queue = self.0.queue(fabric)?;
             if queue.refuses_polls {

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Poll;
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use super::cluster::Cluster;
@@ -12,6 +12,7 @@ use super::pipe::SimulatedPipe;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::directory::Found;
 use crate::directory::shares::Origin;
+use crate::link::rdma::rail::Rail;
 use crate::link::stream::greeting::{Caller, Welcomed};
 use crate::wire::handshake::Handshake;
 use crate::wire::rpc::decode_json;
@@ -48,9 +49,12 @@ async fn call<T>(
     Err(Error::new(world.dice.pick(&[ErrorKind::Timeout, ErrorKind::PeerLost]), "the RPC got no answer"))
 }
 
-pub async fn find(world: &Rc<Cluster>, peer: usize) -> Result<Found> {
-    let asked_at = world.now();
-    call(world, peer, async move |_, engine| engine.describe(asked_at)).await
+pub async fn find(world: &Rc<Cluster>, caller: &Engine, peer: usize) -> Result<Found> {
+    let (asked_at, reader) = (world.now(), caller.own.identity);
+    call(world, peer, async move |_, engine| {
+        engine.own.keys.show(reader, &engine.regions, || engine.describe(asked_at))
+    })
+    .await
 }
 
 pub async fn shake(world: &Rc<Cluster>, peer: usize, request: Handshake) -> Result<Handshake> {
@@ -59,13 +63,23 @@ pub async fn shake(world: &Rc<Cluster>, peer: usize, request: Handshake) -> Resu
     let serve = async move |world: &Rc<Cluster>, engine: &Rc<Engine>| {
         let _presence =
             request.identity().filter(|_| world.has_stream).map(|identity| engine.presence_of(identity));
+        let (send, replies) = channel();
+        let take = |rail: &mut Rail| {
+            rail.handle_request(
+                Origin::ThisHost,
+                request.clone(),
+                Box::new(move |reply| _ = send.send(reply)),
+            )
+        };
+        engine.rails[rail].with(world, take);
+        let began = world.now();
         let reply = loop {
-            match engine.rails[rail].with(world, |rail| rail.handle_request(Origin::ThisHost, &request)) {
-                Some(Poll::Ready(reply)) => break reply.unwrap_or_else(Handshake::refusal),
-                Some(Poll::Pending) => world.fabric().note("a handshake waits for a flush"),
-                None => return Err(error!(PeerLost, "the engine has stopped")),
+            match replies.try_recv() {
+                _ if !engine.is_running() => return Err(error!(PeerLost, "the engine has stopped")),
+                Ok(reply) => break reply.unwrap_or_else(Handshake::refusal),
+                Err(_) => world.fabric().note("a handshake waits for its NIC"),
             }
-            world.sleep(Duration::from_millis(1)).await;
+            world.sleep(((world.now() - began) / 4).max(LATENCY)).await;
         };
         if request.closes() {
             world.fabric().note("a path is closed at its target");

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::ledger::{REGIONS, ZONE_BYTES};
 use super::world::World;
@@ -30,7 +30,7 @@ pub trait Simulated: StateMachine {
 
 impl Simulated for Rail {
     fn is_calling(&self, world: &World, device: usize) -> bool {
-        world.fabric().devices[device].is_calling()
+        world.fabric().devices[device].is_calling() || self.is_woken()
     }
 
     fn check(world: &World, host: usize, device: usize, pace: Option<Pace>) {
@@ -67,6 +67,9 @@ impl Simulated for Target {
         Some(start..start + REGIONS as u64 * ZONE_BYTES)
     }
 }
+
+/// In a run that is timed, beside what the turn's calls take.
+const TURN_TIME: Duration = Duration::from_micros(2);
 
 type Order<M> = Box<dyn FnOnce(&mut M)>;
 
@@ -111,8 +114,11 @@ impl<M: Simulated> Thread<M> {
         let mut machine = self.machine.borrow_mut();
         let machine = machine.as_mut()?;
         let before = M::served_memory(world, self.host).map(|range| world.fabric().ledger.snapshot(range));
+        world.fabric().spent = Duration::ZERO;
         self.orders.take().into_iter().for_each(|order| order(machine));
         let result = change(machine);
+        let (now, spent) = (world.now(), world.fabric().spent);
+        self.stalled_until.set(self.stalled_until.get().max(now) + spent);
         before.inspect(|before| world.fabric().ledger.check_landings(before));
         self.asleep.set(None);
         M::check(world, self.host, self.device, None);
@@ -136,6 +142,8 @@ impl<M: Simulated> Running for Thread<M> {
         M::check(world, self.host, self.device, Some(pace));
         if let Pace::Asleep(limit) | Pace::Off(limit) = pace {
             self.asleep.set(Some((pace, limit.map(|limit| now + limit))));
+        } else if world.fabric().is_hollow {
+            self.stalled_until.set(self.stalled_until.get() + TURN_TIME);
         }
         true
     }

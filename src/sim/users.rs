@@ -24,8 +24,8 @@ const RECOVERY_LIMIT: Duration = Duration::from_secs(10);
 /// Few for each host, so that jobs share batches and cancels find work.
 pub const BATCHES: usize = 3;
 
-/// Stands for a job's batch.
-struct Reports(Arc<Mutex<Fabric>>, Mutex<Withheld>);
+/// Stands for a job's batch, which may have a notice.
+struct Reports(Arc<Mutex<Fabric>>, Mutex<Withheld>, bool);
 
 impl Outcomes for Reports {
     fn end(&self, tasks: &mut dyn ExactSizeIterator<Item = u32>, failure: Option<Error>) {
@@ -37,6 +37,10 @@ impl Outcomes for Reports {
             fabric.note("a failure waits for its seal");
             tasks.into_iter().for_each(|id| fabric.ledger.withhold(id));
         }
+    }
+
+    fn has_notice(&self) -> bool {
+        self.2
     }
 
     fn hold(&self) -> HoldId {
@@ -56,6 +60,8 @@ impl Reports {
         let fabric = &mut *lock(&self.0);
         for id in tasks {
             fabric.trace(format_args!("descriptor {id} ends: {failure:?}"));
+            // Any message of the user's own takes longer than a placement.
+            fabric.place(|write| !self.2 && write.descriptors.contains(&id));
             fabric.ledger.end(fabric.now, id, failure.as_ref());
             let what = match &failure {
                 None => "descriptors completed",
@@ -161,7 +167,7 @@ pub fn submit(world: &Rc<Cluster>, engine: &Rc<Engine>, peer: usize, expires: bo
         descriptors,
         bindings,
         horizon: NO_HORIZON,
-        outcomes: Arc::new(Reports(world.fabric.clone(), Mutex::default())),
+        outcomes: Arc::new(Reports(world.fabric.clone(), Mutex::default(), job % 2 == 1)),
         routing: Default::default(),
     };
     drive(world, engine, peer, |router, now| router.submit(now, Box::new(job).into()));

@@ -10,9 +10,11 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::dice::Dice;
-use super::fabric::{Device, Fabric, Odds, Provider};
+use super::fabric::{Device, Fabric, Odds};
 use super::ledger::Ledger;
 use super::network::Network;
+use super::ports::Ports;
+use super::provider::Provider;
 use crate::base::counters::Counters;
 use crate::base::settings::Settings;
 use crate::base::sync::lock;
@@ -59,17 +61,38 @@ pub fn has_small_pages(seed: u64) -> bool {
 
 impl World {
     /// Draws the cluster, its queue sizes and its limits. No fault strikes yet.
-    pub fn new(seed: u64, traced: bool) -> Self {
-        let (dice, now, millis) = (Dice::new(Dice::new(seed).roll()), Instant::now(), Duration::from_millis);
-        let (hosts, rails_per_host) = (dice.pick(&[2, 2, 3, 4, 5]), dice.pick(&[1, 2, 2, 3]));
+    pub fn new(seed: u64, provider: Option<Provider>, traced: bool) -> Self {
+        let dice = Dice::new(Dice::new(seed).roll());
+        let size = (dice.pick(&[2, 2, 3, 4, 5]), dice.pick(&[1, 2, 2, 3]));
+        let mut world = Self::of_size(dice, size, provider, traced);
+        let (hosts, dice) = (size.0, &world.dice);
+        world.verifiers = if is_verified(seed) { dice.below(2)..hosts } else { 0..0 };
+        world.has_small_pages = has_small_pages(seed);
+        world
+    }
+
+    /// With so many hosts, and NICs in each.
+    pub fn of_size(
+        dice: Dice,
+        (hosts, rails_per_host): (usize, usize),
+        provider: Option<Provider>,
+        traced: bool,
+    ) -> Self {
+        let (now, millis) = (Instant::now(), Duration::from_millis);
         let mut settings = Settings::from_source(&|_| None).expect("the defaults are valid");
         settings.timeout = dice.pick(&[millis(150), millis(30_000)]);
         settings.rdma.cq_depth = dice.pick(&[1, 2, 5, 7, 15, 16, 31, 100]);
         settings.rdma.send_queue_depth = dice.pick(&[1, 3, 4, 8, 20, 256]);
         settings.rdma.slice_bytes = dice.pick(&[16, 50, 65_536]);
-        let device = |index| Device {
+        // So that drawing more about NICs changes no run that has only streams.
+        let (fabric_dice, nic_dice) = (Dice::new(dice.roll()), Dice::new(dice.roll()));
+        let device = |(index, provider): (usize, Provider)| Device {
             host: index / rails_per_host,
-            provider: dice.pick(&[Provider::Mlx5, Provider::Rxe]),
+            provider,
+            retry_limit: provider.retry_limit(&nic_dice),
+            // The slow ones are shared with other programs.
+            ports: (provider == Provider::Mlx5)
+                .then(|| Ports::new(now, nic_dice.pick(&[1, 2]), nic_dice.pick(&[1e7, 5e10]))),
             queue_depth_max: dice.pick(&[3, 15, 4095, 4095]),
             qp_depth_max: dice.pick(&[2, 7, 4096, 4096]),
             queue: None,
@@ -77,20 +100,25 @@ impl World {
             numbers: BTreeMap::new(),
             first_number: 0,
             pins: BTreeMap::new(),
+            free_keys: Vec::new(),
             down_until: now,
             hung_until: now,
             inactive_until: now,
             has_failed: false,
             carried: 0,
         };
+        let choose = |index| (index, provider.unwrap_or(dice.pick(&[Provider::Mlx5, Provider::Rxe])));
         let fabric = Fabric {
             now,
             network: Network::default(),
-            dice: Dice::new(dice.roll()),
+            dice: fabric_dice,
             odds: Odds::default(),
-            retry_limit: dice.pick(&[millis(1), millis(20), millis(400)]),
+            is_hollow: false,
+            rail_stride: 1,
+            spent: Duration::ZERO,
+            unplaced: Vec::new(),
             ledger: Ledger::new(hosts),
-            devices: (0..hosts * rails_per_host).map(device).collect(),
+            devices: (0..hosts * rails_per_host).map(choose).map(device).collect(),
             qps: Vec::new(),
             busy: Vec::new(),
             counters: vec![Counters::default(); hosts],
@@ -106,7 +134,7 @@ impl World {
         let (has_rdma, has_stream) = dice.pick(&[(true, true), (true, true), (true, false), (false, true)]);
         let staging_odds = if has_rdma && has_stream { dice.pick(&[0, 0, 0, 2]) } else { 0 };
         settings.lanes = if has_rdma { 1 } else { dice.pick(&[1, 2, 3]) };
-        let verifiers = if is_verified(seed) { dice.below(2)..hosts } else { 0..0 };
+
         Self {
             dice,
             fabric,
@@ -117,8 +145,8 @@ impl World {
             has_stream,
             has_rdma,
             staging_odds,
-            verifiers,
-            has_small_pages: has_small_pages(seed),
+            verifiers: 0..0,
+            has_small_pages: false,
             tempo,
             tasks,
             sleep,

@@ -24,7 +24,7 @@ pub struct Handshake {
     pub weir: Option<Extension>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extension {
     pub identity: Identity,
     /// Rises with each set of queue pairs that the sender makes, so that a late message is known as one.
@@ -32,6 +32,9 @@ pub struct Extension {
     pub mtu: u32,
     /// The epoch that the sender holds the receiver to.
     pub epoch: u64,
+    /// The sender's. The receiver posts only with metadata of this key epoch, or a later one.
+    #[serde(default)]
+    pub key_epoch: u64,
     /// The sender's share of the first packet sequence number.
     pub psn: u32,
     /// The request offers no pairs. It asks that those of the sender's earlier attempts be closed.

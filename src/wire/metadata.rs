@@ -41,6 +41,9 @@ pub struct SegmentMetadata {
     /// The engine's network namespace, which tells a caller on its host how to ask for shared memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weir_network: Option<String>,
+    /// No key here is from before this key epoch. Only a Weir caller gets it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weir_key_epoch: Option<u64>,
     /// Version 1 shows only this.
     #[serde(rename = "weir", skip_serializing_if = "Option::is_none")]
     pub weir_v1: Option<Extension>,

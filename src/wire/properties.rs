@@ -127,6 +127,7 @@ proptest! {
             devices: devices.into_iter().map(|(name, lid, gid)| Device { name, lid, gid }).collect(),
             weir_version: weir.as_ref().map(|_| stream::VERSION),
             weir_verify: tcp_data_port % 2 == 0,
+            weir_key_epoch: weir.as_ref().map(|_| tcp_data_port.into()),
             weir_network: weir.as_ref().and_then(|(_, host)| host.clone()),
             weir_v1: None,
             weir: weir.map(|(identity, host)| metadata::Extension { identity, host }),
@@ -145,7 +146,7 @@ proptest! {
         weir in maybe((identity(), number(), any::<u32>(), number())),
         damage in damage(),
     ) {
-        let weir = weir.map(|(identity, attempt, mtu, epoch)| handshake::Extension { identity, attempt, mtu, epoch, psn: mtu, closes: u64::is_multiple_of(attempt, 2) });
+        let weir = weir.map(|(identity, attempt, mtu, epoch)| handshake::Extension { identity, attempt, mtu, epoch, key_epoch: epoch / 2, psn: mtu, closes: u64::is_multiple_of(attempt, 2) });
         let message = Handshake { local_nic_path, peer_nic_path, qp_num, local_gid, local_lid, ready_ack, reply_msg, weir };
         check_json(body_of(&rpc::encode(rpc::Kind::Handshake, &message), rpc::Kind::Handshake), &message, &damage)?;
     }
@@ -252,9 +253,9 @@ proptest! {
     }
 
     #[test]
-    fn stream_headers(kind in 0..9u32, bits in any::<u32>(), shift in 0..32u32, rest: [u8; 16]) {
+    fn stream_headers(kind in 0..10u32, bits in any::<u32>(), shift in 0..32u32, rest: [u8; 16]) {
         let bytes = [&kind.to_le_bytes()[..], &(bits >> shift).to_le_bytes(), &rest].concat();
-        let limit = [0, 32_768, 32_768, (1 << 20) + 4, 1024, 0, 32_768, 9216, 0][kind as usize];
+        let limit = [0, 32_768, 32_768, (1 << 20) + 4, 1024, 0, 32_768, 9216, 8, 0][kind as usize];
         let header = Header::decode(bytes.first_chunk().unwrap());
         prop_assert_eq!(header.is_ok(), (1..=limit).contains(&(bits >> shift)));
         if let Ok(header) = header {

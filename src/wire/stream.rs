@@ -127,6 +127,8 @@ pub enum Kind {
     Check = 6,
     /// The reply to a check.
     Hashes = 7,
+    /// From the target, unasked: it has closed the queue pairs of an attempt.
+    QpsClosed = 8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -199,6 +201,7 @@ impl Header {
             [4, 0, 0, 0] => (Kind::Reply, ENTRIES_MAX),
             [6, 0, 0, 0] => (Kind::Check, ENTRIES_MAX * PART_BYTES),
             [7, 0, 0, 0] => (Kind::Hashes, ENTRIES_MAX * HASHED_BYTES),
+            [8, 0, 0, 0] => (Kind::QpsClosed, 8),
             start => return Err(error!(Protocol, "it sent a frame of the unknown kind {start:?}")),
         };
         let body_bytes = u32::from_le_bytes(field(bytes, 4)) as usize;
@@ -211,6 +214,17 @@ impl Header {
         let [horizon, time_us] = [8, 16].map(|at| u64::from_le_bytes(field(bytes, at)));
         Ok(Self { kind, body_bytes, horizon, time_us })
     }
+}
+
+pub fn encode_qps_closed(out: &mut Vec<u8>, attempt: u64) {
+    Header { kind: Kind::QpsClosed, body_bytes: 8, horizon: 0, time_us: 0 }.encode(out);
+    out.extend_from_slice(&attempt.to_le_bytes());
+}
+
+pub fn decode_qps_closed(body: &[u8]) -> Result<u64> {
+    body.try_into()
+        .map(u64::from_le_bytes)
+        .map_err(|_| error!(Protocol, "it sent an attempt that is cut short"))
 }
 
 /// Whole descriptors of one size, at evenly spaced addresses. Any two of a size make one.

@@ -27,6 +27,10 @@ pub struct Panel {
     pub is_stuck: AtomicBool,
     /// What it has held up succeeds just as the queue pair is failed.
     pub succeeds_at_last: AtomicBool,
+    /// No call that makes or changes a queue pair returns while this is set.
+    pub is_firmware_hung: AtomicBool,
+    pub commands: AtomicU64,
+    has_failed_qp: AtomicBool,
     pub far_ends: Mutex<Vec<FarEnd>>,
     /// Its MRs by key, each with its address.
     pub mrs: Mutex<BTreeMap<u32, u64>>,
@@ -46,7 +50,7 @@ struct InstantMemoryRegion(Arc<Panel>, u32);
 
 struct InstantCompletionQueue {
     depth: u32,
-    last_qp: u32,
+
     completions: Vec<Completion>,
     held: Vec<Completion>,
     panel: Arc<Panel>,
@@ -66,6 +70,13 @@ impl InstantNic {
         Self { info, keys: Mutex::default(), panel: Arc::default() }
     }
 
+    /// One whose silence Weir waits out for seconds.
+    pub fn slow(name: &str) -> Self {
+        let mut nic = Self::new(name);
+        nic.info.speed_gbps = 0.01;
+        nic
+    }
+
     pub fn posted_bytes(&self) -> u64 {
         self.panel.posted_bytes.load(Relaxed)
     }
@@ -80,8 +91,12 @@ impl Nic for InstantNic {
         &self.info
     }
 
-    unsafe fn pin(&self, address: u64, _: u64, remote: bool) -> Result<Box<dyn MemoryRegion>> {
+    unsafe fn pin(&self, address: u64, length: u64, remote: bool) -> Result<Box<dyn MemoryRegion>> {
         static LAST_KEY: AtomicU32 = AtomicU32::new(0);
+        // A rail pins one byte for itself, which is no test's concern.
+        if length == 1 && !remote {
+            return Ok(Box::new(InstantMemoryRegion(Arc::default(), 0)));
+        }
         self.panel.pins.lock().unwrap().push("address");
         drop(self.panel.pinning.lock());
         if remote && self.panel.refuses.load(Relaxed) {
@@ -100,13 +115,7 @@ impl Nic for InstantNic {
 
     fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {
         let panel = self.panel.clone();
-        Ok(Box::new(InstantCompletionQueue {
-            depth,
-            last_qp: 0,
-            completions: Vec::new(),
-            held: Vec::new(),
-            panel,
-        }))
+        Ok(Box::new(InstantCompletionQueue { depth, completions: Vec::new(), held: Vec::new(), panel }))
     }
 }
 
@@ -133,19 +142,46 @@ impl Drop for InstantMemoryRegion {
     }
 }
 
+impl Panel {
+    fn command(&self) -> u32 {
+        let number = self.commands.fetch_add(1, Relaxed) as u32;
+        while self.is_firmware_hung.load(Relaxed) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        number
+    }
+}
+
+impl QueuePairs for Panel {
+    fn create_qp(&self, depth: u32) -> Result<QueuePair> {
+        Ok(QueuePair { number: self.command(), depth })
+    }
+
+    fn connect(&self, _: u32, far: &FarEnd) -> Result<()> {
+        self.command();
+        self.far_ends.lock().unwrap().push(*far);
+        Ok(())
+    }
+
+    fn fail_qp(&self, _: u32) -> Result<()> {
+        self.command();
+        self.has_failed_qp.store(true, Relaxed);
+        Ok(())
+    }
+
+    fn destroy_qp(&self, _: u32) -> Result<()> {
+        self.command();
+        Ok(())
+    }
+}
+
 impl CompletionQueue for InstantCompletionQueue {
     fn depth(&self) -> u32 {
         self.depth
     }
 
-    fn create_qp(&mut self, depth: u32) -> Result<QueuePair> {
-        self.last_qp += 1;
-        Ok(QueuePair { number: self.last_qp, depth })
-    }
-
-    fn connect(&mut self, _: u32, far: &FarEnd) -> Result<()> {
-        self.panel.far_ends.lock().unwrap().push(*far);
-        Ok(())
+    fn qps(&self) -> Arc<dyn QueuePairs> {
+        self.panel.clone()
     }
 
     unsafe fn post(&mut self, _: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
@@ -166,20 +202,14 @@ impl CompletionQueue for InstantCompletionQueue {
         Ok(())
     }
 
-    fn fail_qp(&mut self, _: u32) -> Result<()> {
-        self.completions.extend(self.held.drain(..).filter(|_| self.panel.succeeds_at_last.load(Relaxed)));
-        Ok(())
-    }
-
-    fn destroy_qp(&mut self, _: u32) -> Result<()> {
-        Ok(())
-    }
-
     fn rebuild(&mut self) -> Result<()> {
         Ok(())
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
+        if !self.held.is_empty() && self.panel.has_failed_qp.swap(false, Relaxed) {
+            completions.extend(self.held.drain(..).filter(|_| self.panel.succeeds_at_last.load(Relaxed)));
+        }
         completions.append(&mut self.completions);
         Ok(())
     }

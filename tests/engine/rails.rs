@@ -18,7 +18,7 @@ use super::node::{Node, eventually};
 use super::tcp;
 
 fn with_nics(count: usize, bytes: usize) -> (Node, Vec<Arc<InstantNic>>) {
-    let nics: Vec<_> = (0..count).map(|nic| Arc::new(InstantNic::new(&format!("nic{nic}")))).collect();
+    let nics: Vec<_> = (0..count).map(|nic| Arc::new(InstantNic::slow(&format!("nic{nic}")))).collect();
     let (node, topology) = (tcp(vec![0; bytes]), Topology::default());
     let discovered = Discovered { nics: nics.iter().map(|nic| nic.clone() as _).collect(), topology };
     node.engine.transports.install_nics(discovered).unwrap();
@@ -110,6 +110,33 @@ fn a_stuck_turn_and_a_cancel_that_waits_for_it_hold_up_nothing_else() {
             [Ok(()), Ok(()), Ok(())]
         );
     });
+}
+
+#[test]
+fn hung_firmware_holds_up_no_transfer_and_no_fence_that_does_not_need_it() {
+    let [(node, nics), (target, _), (caller, _)] = [(); 3].map(|()| with_nics(1, 4096));
+    let (stranger, panel) = (tcp(vec![0; 4096]), &nics[0].panel);
+    let read = |from: &Node, to: &Node| from.transfer(to.engine.name(), Op::Read, &from.blocks(to, 4096));
+    assert_eq!([read(&node, &target), read(&stranger, &node)], [Ok(()), Ok(())]);
+    let commands = panel.commands.load(SeqCst);
+    panel.is_firmware_hung.store(true, SeqCst);
+    let called = caller.start(node.engine.name(), Op::Read, &caller.blocks(&node, 4096));
+    eventually("the command", || panel.commands.load(SeqCst) > commands);
+    std::thread::scope(|scope| {
+        let others = scope.spawn(|| [read(&node, &target), node.engine.fence(stranger.engine.name())]);
+        let began = Instant::now();
+        while !others.is_finished() && began.elapsed() < Duration::from_secs(20) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        // This peer has queue pairs there, through which it could still write.
+        let needy = scope.spawn(|| node.engine.fence(target.engine.name()));
+        std::thread::sleep(Duration::from_millis(200));
+        let were_finished = [others.is_finished(), needy.is_finished()];
+        panel.is_firmware_hung.store(false, SeqCst);
+        assert_eq!(were_finished, [true, false]);
+        assert_eq!((others.join().unwrap(), needy.join().unwrap()), ([Ok(()), Ok(())], Ok(())));
+    });
+    assert_eq!(caller.finish(called), Ok(()));
 }
 
 #[test]

@@ -148,6 +148,26 @@ impl Nic for FaultyNic {
     }
 }
 
+struct FaultyQueuePairs(Arc<dyn QueuePairs>, Fault);
+
+impl QueuePairs for FaultyQueuePairs {
+    fn create_qp(&self, depth: u32) -> Result<QueuePair> {
+        self.0.create_qp(depth + if self.1 == Fault::Overruns { FLOOD } else { 0 })
+    }
+    fn connect(&self, pair: u32, far: &FarEnd) -> Result<()> {
+        if self.1 == Fault::Unroutable {
+            return Err(Error::new(ErrorKind::Device, "no route"));
+        }
+        self.0.connect(pair, far)
+    }
+    fn fail_qp(&self, pair: u32) -> Result<()> {
+        self.0.fail_qp(pair)
+    }
+    fn destroy_qp(&self, pair: u32) -> Result<()> {
+        self.0.destroy_qp(pair)
+    }
+}
+
 impl CompletionQueue for FaultyCompletionQueue {
     unsafe fn post(&mut self, pair: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
         self.posts += 1;
@@ -171,20 +191,8 @@ impl CompletionQueue for FaultyCompletionQueue {
     fn depth(&self) -> u32 {
         self.real.depth()
     }
-    fn create_qp(&mut self, depth: u32) -> Result<QueuePair> {
-        self.real.create_qp(depth + if self.floods() { FLOOD } else { 0 })
-    }
-    fn connect(&mut self, pair: u32, far: &FarEnd) -> Result<()> {
-        if self.fault == Fault::Unroutable {
-            return Err(Error::new(ErrorKind::Device, "no route"));
-        }
-        self.real.connect(pair, far)
-    }
-    fn fail_qp(&mut self, pair: u32) -> Result<()> {
-        self.real.fail_qp(pair)
-    }
-    fn destroy_qp(&mut self, pair: u32) -> Result<()> {
-        self.real.destroy_qp(pair)
+    fn qps(&self) -> Arc<dyn QueuePairs> {
+        Arc::new(FaultyQueuePairs(self.real.qps(), self.fault))
     }
     fn rebuild(&mut self) -> Result<()> {
         (self.posts, self.rebuilds) = (0, self.rebuilds + 1);
@@ -452,7 +460,10 @@ fn the_key_of_a_ring_works_on_its_own_queue_pair_and_not_on_a_rails() {
     let handshake = shake(&node, "peer@rxe0", vec![for_rail.pair.number], None);
     let read_ring = |mut side: Side, qp: u32, psn: u64| {
         let first_packets = FirstPackets { sent: 0, received: psn as u32 };
-        side.queues.connect(side.pair.number, &FarEnd { number: qp, first_packets, ..side.far_end }).unwrap();
+        side.queues
+            .qps()
+            .connect(side.pair.number, &FarEnd { number: qp, first_packets, ..side.far_end })
+            .unwrap();
         let request = WorkRequest {
             id: 0,
             write: false,

@@ -58,8 +58,8 @@ pub struct Side {
 impl Side {
     /// Keeps no handle on `nic`: the pin and the queues have to keep the device open by themselves.
     pub fn new(nic: Arc<dyn Nic>, queue_depth: u32, mut memory: Vec<u8>, remote: bool) -> Self {
-        let mut queues = nic.open_cq(queue_depth).unwrap();
-        let pair = queues.create_qp(256).unwrap();
+        let queues = nic.open_cq(queue_depth).unwrap();
+        let pair = queues.qps().create_qp(256).unwrap();
         // SAFETY: `memory` is dropped after the pin.
         let pin = unsafe { nic.pin(memory.as_mut_ptr() as u64, memory.len() as u64, remote) }.unwrap();
         let info = nic.info();
@@ -68,6 +68,7 @@ impl Side {
             lid: info.lid,
             number: pair.number,
             mtu_bytes: info.mtu_bytes,
+            place: 0,
             first_packets: Default::default(),
         };
         let (local_key, remote_key) = (pin.local_key(), pin.remote_key());
@@ -88,9 +89,9 @@ impl Rig {
         Self::connect(side(1), side(2))
     }
 
-    pub fn connect(mut near: Side, mut far: Side) -> Self {
-        near.queues.connect(near.pair.number, &far.far_end).unwrap();
-        far.queues.connect(far.pair.number, &near.far_end).unwrap();
+    pub fn connect(near: Side, far: Side) -> Self {
+        near.queues.qps().connect(near.pair.number, &far.far_end).unwrap();
+        far.queues.qps().connect(far.pair.number, &near.far_end).unwrap();
         Self { near, far }
     }
 

@@ -15,6 +15,11 @@ pub trait Outcomes: Send + Sync {
 
     fn release(&self, hold: HoldId);
 
+    /// Whether the peer is to be told, on the stream, once the tasks have completed.
+    fn has_notice(&self) -> bool {
+        false
+    }
+
     /// As `end`, but first tells `count` of the tasks that become final by it.
     fn count_and_end(
         &self,

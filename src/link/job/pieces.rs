@@ -50,6 +50,10 @@ impl Outcomes for Joiner {
         self.count_and_end(tasks, failure, &|_, _| ());
     }
 
+    fn has_notice(&self) -> bool {
+        self.outcomes.has_notice()
+    }
+
     fn hold(&self) -> HoldId {
         self.outcomes.hold()
     }

@@ -18,21 +18,28 @@ use crate::memory::{Binding, Chunk, Device, Direction};
 use crate::wire::Op;
 use crate::wire::stream::Verdict;
 
-/// A work request's id is its endpoint's attempt above this many bits of sequence number. So it
-/// stays unique when a queue-pair number is reused, and is never a pointer.
-const SEQUENCE_BITS: u32 = 24;
+/// A work request's id is its endpoint's attempt, its queue pair's place and a sequence number. So it stays unique
+/// when a queue-pair number is reused, and is never a pointer. No send queue holds more than this many bits count.
+const SEQUENCE_BITS: u32 = 16;
+const PLACE_BITS: u32 = 8;
 
-pub fn request_id(attempt: u64, sequence: u64) -> u64 {
-    attempt << SEQUENCE_BITS | sequence & ((1 << SEQUENCE_BITS) - 1)
+pub fn first_request_id(attempt: u64, place: usize) -> u64 {
+    (attempt << PLACE_BITS | place as u64) << SEQUENCE_BITS
 }
 
-pub fn attempt_of(id: u64) -> u64 {
-    id >> SEQUENCE_BITS
+pub fn next_request_id(id: u64) -> u64 {
+    const MASK: u64 = (1 << SEQUENCE_BITS) - 1;
+    id & !MASK | id.wrapping_add(1) & MASK
+}
+
+/// The attempt and the place.
+pub fn origin_of(id: u64) -> (u64, usize) {
+    (id >> (PLACE_BITS + SEQUENCE_BITS), (id >> SEQUENCE_BITS) as usize % (1 << PLACE_BITS))
 }
 
 #[derive(Default)]
 pub struct Chain {
-    /// In the order of the burst's slices, each for one or more.
+    /// In the order of the burst's slices, each for one or more. Writes may get a READ behind them.
     pub requests: Vec<WorkRequest>,
     leases: Uses,
     /// For each run of slices in one remote registration: its first slice's place in the burst, and its claim.
@@ -41,6 +48,8 @@ pub struct Chain {
     /// The user memory that `block` stands in for.
     bounced: Chunk,
     pub bounced_bytes: u32,
+    /// So many of the burst's first slices are writes that the peer's NIC is known to have taken.
+    pub acknowledged: usize,
 }
 
 /// Decides the slices of one burst.
@@ -104,7 +113,7 @@ impl Chain {
         leases.give_back(&mut self.leases);
         self.claims.clear();
         self.bounced.clear();
-        self.bounced_bytes = 0;
+        (self.bounced_bytes, self.acknowledged) = (0, 0);
         self.block.take()
     }
 

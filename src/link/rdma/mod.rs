@@ -21,24 +21,24 @@ pub mod verbs;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::Duration;
 
 use discover::Discovered;
 use lookup::Lookup;
 use nic::{Nic, NicInfo};
 use pipe::Rings;
-use rail::{Context, Rail};
+use rail::{Context, Firmware, Rail};
 use reconnect::Reconnector;
 use regions::NicRegions;
 use sysfs::Sysfs;
 
+use super::key_epochs::KeyEpochs;
 use super::machine::StateMachine;
-use super::worker::{Driven, Worker};
+use super::worker::{Answer, Driven, Worker};
 use crate::base::error::{Result, error};
-use crate::base::runtime::{Runtime, sleep};
+use crate::base::runtime::Runtime;
 use crate::directory::Directory;
 use crate::directory::shares::Origin;
+use crate::memory::Region;
 use crate::wire::Identity;
 use crate::wire::handshake::{Handshake, split_nic_path};
 use crate::wire::metadata::{Device, Extension, SegmentMetadata, decode_gid, encode_gid};
@@ -46,8 +46,6 @@ use crate::wire::stream::RingOffer;
 
 /// Each locks 2 MiB of memory. Further ones run over TCP. Those for packing leave half to staged memory.
 const STREAMS_MAX: usize = 512;
-/// Before a handshake is put to a rail again, whose old queue pairs were still flushing.
-const FLUSH_PAUSE: Duration = Duration::from_millis(1);
 
 pub struct Rdma {
     nics: Vec<Arc<dyn Nic>>,
@@ -55,6 +53,7 @@ pub struct Rdma {
     pub rails: Vec<Arc<Worker<Rail>>>,
     /// The same.
     lookups: Vec<Lookup>,
+    firmwares: Vec<Arc<Firmware>>,
     pub regions: NicRegions,
     /// Each stream over RDMA holds a copy.
     streams: Arc<()>,
@@ -87,6 +86,7 @@ impl Rdma {
             regions: NicRegions::new(nics.iter().cloned().map(Some), topology, &context.settings.rdma),
             nics,
             rails: Vec::new(),
+            firmwares: Vec::new(),
             streams: Arc::default(),
             packs: context.settings.rdma.pack_bytes > 0,
         };
@@ -104,6 +104,7 @@ impl Rdma {
             let reconnector = Arc::new(Reconnector { rail: Default::default(), lookup, directory, caller });
             let rail =
                 Rail::new(index, nic.clone(), context.clone(), reconnector.clone().runner(runtime.clone()))?;
+            rdma.firmwares.push(rail.firmware());
             let rail = Worker::new("weir-rdma", rail)
                 .map_err(|why| error!(Internal, "cannot make an eventfd: {why}"))?;
             reconnector.rail.get_or_init(|| Arc::downgrade(&rail));
@@ -117,7 +118,11 @@ impl Rdma {
 
     /// Comes before any rail gets a path.
     pub fn start_threads(&self) -> Result<()> {
-        self.rails.iter().try_for_each(Worker::start)
+        (0..self.rails.len()).try_for_each(|rail| self.start_threads_of(rail))
+    }
+
+    fn start_threads_of(&self, rail: usize) -> Result<()> {
+        self.firmwares[rail].start().and_then(|()| self.rails[rail].start())
     }
 
     pub fn workers(&self) -> impl Iterator<Item = &dyn Driven> {
@@ -197,15 +202,15 @@ impl Rdma {
         let Some(rail) = self.rail_asked_for(request) else {
             return Err(error!(Invalid, "{:?} names no NIC of this engine", request.peer_nic_path));
         };
-        self.rails[rail].start()?;
+        self.start_threads_of(rail)?;
         self.lookups[rail].find_sender_of(request).await?;
-        loop {
-            let request = request.clone();
-            match self.rails[rail].ask(move |rail| rail.handle_request(origin, &request)).get().await? {
-                Poll::Ready(reply) => return reply,
-                Poll::Pending => sleep(FLUSH_PAUSE).await,
-            }
-        }
+        let (request, reply) = (request.clone(), Answer::default());
+        let promise = reply.promise();
+        self.rails[rail]
+            .ask(move |rail| rail.handle_request(origin, request, Box::new(|result| reply.give(result))))
+            .get()
+            .await?;
+        promise.get().await
     }
 
     /// Lets go of all that is kept for an engine that has gone.
@@ -213,17 +218,28 @@ impl Rdma {
         self.rails.iter().for_each(|rail| rail.post(move |rail| rail.forget(identity)));
     }
 
-    /// Closes every queue pair to the Weir engine of this name. A NIC that fails or hangs delays no other.
+    /// Closes every queue pair to the Weir engine of this name.
     pub fn cut_off(&self, peer: &str) -> Result<()> {
-        let cut = |rail: &mut Rail| {
-            rail.cut_off(peer);
+        self.close_on_every_rail(Some(peer), |rail| rail.cut_off(peer))
+    }
+
+    /// Comes before the NICs are given these regions, so that no key from an earlier registration reaches them.
+    pub fn make_way_for(&self, keys: &KeyEpochs, regions: &[Arc<Region>]) -> Result<()> {
+        let Some(sweep) = keys.begin_sweep(regions) else { return Ok(()) };
+        self.close_on_every_rail(None, |rail| rail.sweep(sweep)).map(|()| keys.end_sweep(sweep))
+    }
+
+    /// A NIC that fails or hangs delays no other, and is waited for only if it has one of the queue pairs.
+    fn close_on_every_rail(&self, peer: Option<&str>, close: impl Fn(&mut Rail)) -> Result<()> {
+        let begin = |rail: &mut Rail| {
+            close(rail);
             rail.take_flush_deadline()
         };
         // A rail that has stopped has no queue pairs.
         let flushes: Vec<_> =
-            self.rails.iter().filter_map(|rail| Some((rail, rail.with(cut).ok()??))).collect();
+            self.rails.iter().filter_map(|rail| Some((rail, rail.with(begin).ok()??))).collect();
         flushes.into_iter().for_each(|(rail, deadline)| rail.await_flushes(deadline));
-        self.rails.iter().try_for_each(|rail| rail.with(|rail| rail.check_closed()).unwrap_or(Ok(())))
+        self.rails.iter().try_for_each(|rail| rail.with(|rail| rail.check_closed(peer)).unwrap_or(Ok(())))
     }
 }
 

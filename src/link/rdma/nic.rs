@@ -50,12 +50,12 @@ pub trait Nic: Send + Sync {
     /// Creates a completion queue. The first that is open takes the device's events, and others only wake-ups.
     fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>>;
 
-    /// Whether the port is up now.
+    /// Whether the port is up now. It may take a firmware command.
     fn is_active(&self) -> bool {
         true
     }
 
-    /// Readies the way to a far NIC for `CompletionQueue::connect`. It may block, and fails only if that would too.
+    /// Readies the way to a far NIC for `QueuePairs::connect`. It may block, and fails only if that would too.
     fn find_route(&self, _gid: Gid, _lid: u16) -> Result<()> {
         Ok(())
     }
@@ -113,6 +113,8 @@ pub struct FarEnd {
     pub number: u32,
     pub mtu_bytes: u32,
     pub first_packets: FirstPackets,
+    /// Among the queue pairs of its path.
+    pub place: usize,
 }
 
 /// Sequence numbers, of which 24 bits count. Mooncake's handshake carries none, so with stock both are 0.
@@ -179,6 +181,21 @@ pub enum Event {
     Other(&'static str),
 }
 
+/// The queue pairs of one completion queue. Each call takes the NIC a millisecond or two, and holds up no post or poll.
+pub trait QueuePairs: Send + Sync {
+    /// Creates a queue pair that allows remote reads and writes, ready for `connect`.
+    fn create_qp(&self, depth: u32) -> Result<QueuePair>;
+
+    /// Takes the QP to ready-to-send.
+    fn connect(&self, qp: u32, far: &FarEnd) -> Result<()>;
+
+    /// Moves the QP to the error state, which flushes what it holds.
+    fn fail_qp(&self, qp: u32) -> Result<()>;
+
+    /// Afterwards the NIC does nothing more for the QP, but its completions may still be queued.
+    fn destroy_qp(&self, qp: u32) -> Result<()>;
+}
+
 /// One completion queue and the queue pairs that feed it. Dropping it destroys them all.
 ///
 /// It does no accounting: the caller keeps what it has posted within both depths.
@@ -186,11 +203,8 @@ pub trait CompletionQueue: Send {
     /// The completion-queue depth that the device granted: more or less than was asked.
     fn depth(&self) -> u32;
 
-    /// Creates a queue pair that allows remote reads and writes, ready for `connect`.
-    fn create_qp(&mut self, depth: u32) -> Result<QueuePair>;
-
-    /// Takes the QP to ready-to-send.
-    fn connect(&mut self, qp: u32, far: &FarEnd) -> Result<()>;
+    /// They stay the same across `rebuild`. Once the completion queue is dropped, each of their calls fails.
+    fn qps(&self) -> Arc<dyn QueuePairs>;
 
     /// Posts `chain` in order and signals only its last request. A request that fails always completes.
     ///
@@ -198,12 +212,6 @@ pub trait CompletionQueue: Send {
     /// The NIC may use each local range until that request, or a later one of this QP, has
     /// completed, or the QP has been destroyed.
     unsafe fn post(&mut self, qp: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost>;
-
-    /// Moves the QP to the error state, which flushes what it holds.
-    fn fail_qp(&mut self, qp: u32) -> Result<()>;
-
-    /// Afterwards the NIC does nothing more for the QP, but its completions may still be queued.
-    fn destroy_qp(&mut self, qp: u32) -> Result<()>;
 
     /// Destroys every QP, and replaces the completion queue with an empty one. The wake fds stay, and
     /// so does the taking of the device's events. After a failure it may be called again.

@@ -25,7 +25,10 @@ use crate::link::pipe::CONNECTIONS_MAX;
 use crate::link::pipe::poller::{Connection, Poller};
 use crate::memory::{RegionTable, Staging};
 use crate::wire::stream::{self as wire, Answer, Hello, Kind, VERSION};
-use crate::wire::{Notice, Op};
+use crate::wire::{Identity, Notice, Op};
+
+/// For one connection. A peer that misses an announcement finds out by the silence.
+const UNANNOUNCED_MAX: usize = 1024;
 
 pub trait Inbox: Send + Sync {
     /// Calls `acknowledge` with whether the notice was taken, before anyone can collect it: a program
@@ -58,6 +61,8 @@ struct Stream {
     receiving: Option<Reply>,
     replies: Replies,
     horizons: Horizons,
+    /// The attempts whose closing is still to be announced.
+    closed: Vec<u64>,
     /// When the clock that replies show, and by which writes expire, was 0.
     began: Instant,
     _kept: Vec<Box<dyn Any + Send>>,
@@ -106,6 +111,7 @@ impl Target {
             receiving: None,
             replies: Replies::default(),
             horizons: Horizons::default(),
+            closed: Vec::new(),
             began,
             _kept: kept,
         };
@@ -117,6 +123,17 @@ impl Target {
     #[cfg(test)]
     pub fn is_woken(&self) -> bool {
         self.poller.is_woken()
+    }
+
+    /// Tells an engine that this one has closed the queue pairs of an attempt.
+    pub fn announce_close(&mut self, now: Instant, peer: Identity, attempt: u64) {
+        let is_first = |stream: &Stream| stream.hello.identity == peer && !stream.hello.extra;
+        let connections =
+            self.poller.connections.iter().filter(|(_, connection)| is_first(&connection.state));
+        for id in Vec::from_iter(connections.map(|(&id, _)| id)) {
+            let closed = &mut self.poller.wake(now, id).expect("it was just seen").state.closed;
+            closed.extend((closed.len() < UNANNOUNCED_MAX).then_some(attempt));
+        }
     }
 
     /// Gives how many it closed.
@@ -188,7 +205,7 @@ impl Connection<Stream> {
                     });
                     result?;
                 }
-                Kind::Reply | Kind::Hashes => {
+                Kind::Reply | Kind::Hashes | Kind::QpsClosed => {
                     return Err(error!(Protocol, "it sent a reply where a request belongs"));
                 }
             }
@@ -202,6 +219,12 @@ impl Connection<Stream> {
             _ => Counter::ShmServedBytes,
         };
         loop {
+            if self.channel.takes_frames() {
+                self.state
+                    .closed
+                    .drain(..)
+                    .for_each(|attempt| wire::encode_qps_closed(&mut self.channel.heads, attempt));
+            }
             while let Some(reply) = self.state.replies.pop(&served.regions, &mut self.channel) {
                 let time_us = now.saturating_duration_since(self.state.began).as_micros() as u64;
                 if reply.is_check {

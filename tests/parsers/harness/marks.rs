@@ -64,17 +64,31 @@ unsafe impl MemoryRegion for Checker {
     }
 }
 
+impl QueuePairs for Checker {
+    fn create_qp(&self, _: u32) -> Result<QueuePair> {
+        Ok(QueuePair { number: 1, depth: DEPTH })
+    }
+
+    fn connect(&self, _: u32, _: &FarEnd) -> Result<()> {
+        Ok(())
+    }
+
+    fn fail_qp(&self, _: u32) -> Result<()> {
+        Ok(())
+    }
+
+    fn destroy_qp(&self, _: u32) -> Result<()> {
+        Ok(())
+    }
+}
+
 impl CompletionQueue for Checker {
     fn depth(&self) -> u32 {
         DEPTH
     }
 
-    fn create_qp(&mut self, _: u32) -> Result<QueuePair> {
-        Ok(QueuePair { number: 1, depth: DEPTH })
-    }
-
-    fn connect(&mut self, _: u32, _: &FarEnd) -> Result<()> {
-        Ok(())
+    fn qps(&self) -> Arc<dyn QueuePairs> {
+        Arc::new(self.clone())
     }
 
     unsafe fn post(&mut self, _: u32, chain: &[WorkRequest]) -> std::result::Result<(), PartialPost> {
@@ -86,14 +100,6 @@ impl CompletionQueue for Checker {
             self.completions.push(Completion { id: request.id, status: Status::Success });
             assert!(self.completions.len() <= DEPTH as usize, "the completion queue overran");
         }
-        Ok(())
-    }
-
-    fn fail_qp(&mut self, _: u32) -> Result<()> {
-        Ok(())
-    }
-
-    fn destroy_qp(&mut self, _: u32) -> Result<()> {
         Ok(())
     }
 

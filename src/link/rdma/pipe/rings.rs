@@ -83,8 +83,8 @@ impl Rings {
     /// the regions' domain a peer's stale write could reach it. `far_nic` names the peer's NIC at the other end.
     pub fn open(nic: &dyn Nic, far_nic: &str, _counted: Arc<()>) -> Result<(Self, RingOffer)> {
         let (outgoing, incoming) = (Ring::new(nic, true)?, Ring::new(nic, false)?);
-        let mut cq = nic.open_cq(READS_MAX)?;
-        let qp = cq.create_qp(READS_MAX)?;
+        let cq = nic.open_cq(READS_MAX)?;
+        let qp = cq.qps().create_qp(READS_MAX)?;
         let info = nic.info();
         let offer = RingOffer {
             nic: info.name.clone(),
@@ -121,7 +121,7 @@ impl Rings {
         let gid = decode_gid(&far.gid).filter(|_| far.address.checked_add(RING_BYTES).is_some());
         let gid = gid.ok_or_else(|| error!(Protocol, "it offered a ring with a bad GID or address"))?;
         self.far = (far.address, far.key);
-        self.cq.connect(
+        self.cq.qps().connect(
             self.qp,
             &FarEnd {
                 gid,
@@ -129,6 +129,7 @@ impl Rings {
                 number: far.pair,
                 mtu_bytes: far.mtu,
                 first_packets: FirstPackets { sent: self.psn, received: far.psn },
+                place: 0,
             },
         )
     }

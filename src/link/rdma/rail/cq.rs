@@ -1,39 +1,76 @@
-//! A rail's completion queue, and whether it and its NIC can be used.
+//! A rail's completion queue, the commands for its queue pairs, and whether it and its NIC can be used.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::firmware::{Done, Firmware, Rank, Subject};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::base::settings::Settings;
-use crate::link::rdma::nic::{CompletionQueue, Nic};
+use crate::link::rdma::nic::{CompletionQueue, FarEnd, MemoryRegion, Nic, QueuePairs, WorkRequest};
 
 pub struct Cq {
     /// `None` only while the rail is being dropped.
     queue: Option<Box<dyn CompletionQueue>>,
+    qps: Arc<dyn QueuePairs>,
+    pub firmware: Arc<Firmware>,
     pub nic: Arc<dyn Nic>,
     /// The credits that it has to have room for.
     pub depth: u32,
     pub send_queue_depth: u32,
     /// Why the NIC can no longer be used.
     pub dead: Option<Error>,
-    /// A queue pair could not be destroyed, so some peer may still write through it.
-    pub stuck_qp: Option<Error>,
+    /// By name, the peers that may still write through a queue pair that could not be destroyed.
+    pub stuck: BTreeMap<String, Error>,
     /// Why it cannot be used until it is rebuilt.
     pub failure: Option<Error>,
+    /// When the port was last asked.
+    is_port_active: bool,
+    is_asking_port: bool,
+    sink: Sink,
     counters: Counters,
 }
 
+/// Takes the byte of each READ that only pushes writes into the peer's memory.
+struct Sink {
+    // First, so that the NIC lets go before the memory is freed.
+    mr: Box<dyn MemoryRegion>,
+    address: u64,
+    _memory: Vec<u8>,
+}
+
 impl Cq {
-    pub fn open(nic: Arc<dyn Nic>, settings: &Settings, counters: Counters) -> Result<Self> {
-        let mut queue = nic.open_cq(settings.rdma.cq_depth)?;
+    pub fn open(
+        nic: Arc<dyn Nic>,
+        firmware: Arc<Firmware>,
+        settings: &Settings,
+        counters: Counters,
+    ) -> Result<Self> {
+        let queue = nic.open_cq(settings.rdma.cq_depth)?;
         // A device may grant less than was asked, and shows its send-queue limit only by granting a queue.
-        let depth = queue.depth().min(settings.rdma.cq_depth);
+        let (qps, depth) = (queue.qps(), queue.depth().min(settings.rdma.cq_depth));
         let wanted_depth = settings.rdma.send_queue_depth.min(depth);
-        let trial = queue.create_qp(wanted_depth)?;
-        queue.destroy_qp(trial.number)?;
-        let (send_queue_depth, (dead, stuck_qp, failure)) =
-            (trial.depth.min(wanted_depth), Default::default());
-        Ok(Self { queue: Some(queue), nic, depth, send_queue_depth, dead, stuck_qp, failure, counters })
+        let trial = qps.create_qp(wanted_depth)?;
+        qps.destroy_qp(trial.number)?;
+        let mut memory = vec![0];
+        let address = memory.as_mut_ptr() as u64;
+        // SAFETY: the sink owns the memory for longer than the MR.
+        let sink = Sink { mr: unsafe { nic.pin(address, 1, false) }?, address, _memory: memory };
+        Ok(Self {
+            queue: Some(queue),
+            qps,
+            firmware,
+            nic,
+            depth,
+            send_queue_depth: trial.depth.min(wanted_depth),
+            dead: None,
+            stuck: BTreeMap::new(),
+            failure: None,
+            is_port_active: true,
+            is_asking_port: false,
+            sink,
+            counters,
+        })
     }
 
     pub fn queue(&mut self) -> &mut dyn CompletionQueue {
@@ -53,19 +90,71 @@ impl Cq {
         self.dead.is_none() && self.failure.is_none()
     }
 
-    pub fn check_port(&self) -> Result<()> {
-        if self.nic.is_active() { Ok(()) } else { Err(error!(Device, "the port of {} is down", self.name())) }
-    }
-
-    pub fn destroy_qp(&mut self, qp: u32) {
-        if let Err(why) = self.queue().destroy_qp(qp) {
-            log::error!("{why}");
-            self.stuck_qp = Some(why.clone());
-            self.dead.get_or_insert(why);
+    /// A READ of the last byte of `write`. It cannot overtake the write on the way to the peer's memory.
+    pub fn read_behind(&self, write: &WorkRequest) -> WorkRequest {
+        WorkRequest {
+            id: 0,
+            write: false,
+            local_address: self.sink.address,
+            local_key: self.sink.mr.local_key(),
+            remote_address: write.remote_address + u64::from(write.length) - 1,
+            remote_key: write.remote_key,
+            length: 1,
         }
     }
 
-    /// Stops all use of the queue. The rail's next turn rebuilds it.
+    /// Not every driver says when a port comes back, so one that was down is asked again.
+    pub fn check_port(&mut self) -> Result<()> {
+        if !self.is_port_active && !self.is_asking_port {
+            self.ask_port();
+        }
+        self.is_port_active.then_some(()).ok_or_else(|| self.port_is_down())
+    }
+
+    pub fn port_is_down(&self) -> Error {
+        error!(Device, "the port of {} is down", self.name())
+    }
+
+    pub fn ask_port(&mut self) {
+        let nic = self.nic.clone();
+        self.is_asking_port = true;
+        self.firmware.order(Rank::Urgent, (0, 0), move || Done::PortRead { is_active: nic.is_active() });
+    }
+
+    /// Gives whether it was active before.
+    pub fn note_port(&mut self, is_active: bool) -> bool {
+        self.is_asking_port = false;
+        std::mem::replace(&mut self.is_port_active, is_active)
+    }
+
+    pub fn create_qp(&self, subject: Subject, depth: u32) {
+        let qps = self.qps.clone();
+        self.firmware.order(Rank::Create, subject, move || {
+            Done::Created(subject, qps.create_qp(depth).map(|qp| qp.number))
+        });
+    }
+
+    pub fn connect_qp(&self, subject: Subject, qp: u32, far: FarEnd) {
+        let qps = self.qps.clone();
+        self.firmware.order(Rank::Connect, subject, move || Done::Connected(subject, qps.connect(qp, &far)));
+    }
+
+    pub fn fail_qp(&self, subject: Subject, qp: u32) {
+        let qps = self.qps.clone();
+        self.firmware.order(Rank::Urgent, subject, move || Done::Failed(subject, qps.fail_qp(qp)));
+    }
+
+    pub fn destroy_qp(&self, subject: Subject, qp: u32) {
+        let qps = self.qps.clone();
+        self.firmware.order(Rank::Destroy, subject, move || Done::Destroyed(subject.0, qps.destroy_qp(qp)));
+    }
+
+    /// Fails if the peer may still write through a queue pair that was closed.
+    pub fn check_closed(&self, peer: &str) -> Result<()> {
+        self.stuck.get(peer).cloned().map_or(Ok(()), Err)
+    }
+
+    /// Stops all use of the queue. The rail then rebuilds it.
     pub fn lose(&mut self, why: Error) {
         if self.is_sound() {
             self.counters.add(Counter::RdmaCqErrors, 1);
@@ -74,7 +163,7 @@ impl Cq {
         }
     }
 
-    /// Comes after every endpoint has been closed.
+    /// Comes after every endpoint has been closed, while no command is out.
     pub fn rebuild(&mut self) -> Result<()> {
         let result = self.replace_queue();
         let earlier = std::mem::replace(&mut self.failure, result.clone().err());
@@ -96,6 +185,7 @@ impl Cq {
 
     /// Destroys it with all its queue pairs.
     pub fn destroy(&mut self) {
+        self.firmware.stop();
         self.queue = None;
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::errand::{Answer, Errand};
-use super::handshake::{QPS_MAX, QPS_SPENT, Reply};
+use super::handshake::{QPS_MAX, QPS_SPENT, Verdict};
 use super::health::Symptom;
 use super::joining::{ensure_endpoint, introduce, join, message};
 use super::metadata;
@@ -25,14 +25,14 @@ pub fn handle_answer(path: &mut Path, rail: &mut Shared, answer: Answer) {
             };
             metadata::take(path, rail, &found).map(|()| tell(path)).map(|()| None)
         }
-        Answer::Replied { attempt, reply, route: Ok(()) } => handle_reply(path, rail, attempt, &reply),
+        Answer::Replied { attempt, reply, route: Ok(()) } => handle_reply(path, rail, attempt, reply),
         Answer::Replied { attempt, reply, route: Err(why) } => {
             handle_no_route(path, rail, attempt, &reply, why).map(|()| None)
         }
         Answer::Closed { attempt, reply } => handle_closed(path, rail, attempt, &reply).map(|()| None),
     };
     let confirmation = confirmation.inspect_err(|why| handle_failure(path, rail, why)).ok().flatten();
-    let Some(route) = &mut path.route else { return };
+    let Some(route) = path.route.as_mut().filter(|_| path.parked.is_none()) else { return };
     let failures = route.health.failures;
     let errand = match confirmation {
         Some(request) => Some(Errand::Confirm { address: route.address, request }),
@@ -41,6 +41,7 @@ pub fn handle_answer(path: &mut Path, rail: &mut Shared, answer: Answer) {
     };
     match errand {
         Some(errand) => (rail.run_errand)(path.id, errand),
+        None if path.parked.is_some() => {}
         None => path.route.iter_mut().for_each(|route| route.reconnecting = None),
     }
 }
@@ -59,21 +60,33 @@ fn next_errand(path: &mut Path, rail: &mut Shared) -> Option<Errand> {
                 let attempt = rail.next_serial();
                 return Some(Errand::Shake { address, attempt, request: message(path, rail, attempt, true) });
             }
-            Need::Qps => route.owes_handshake = false,
+            Need::Qps => {}
         }
         // Stock's answer is worth having even if the queue pairs can carry nothing.
         let needs_port = route.may_go_down() && !(is_stock && route.unconfirmed.is_some());
         if needs_port && let Err(why) = rail.cq.check_port() {
+            route.owes_handshake = false;
             path.take_down(rail, &why, Symptom::Silence);
             continue;
         }
         match ensure_endpoint(path, rail, qps) {
-            Ok(attempt) => {
+            Ok(endpoint) if endpoint.commands_out > 0 => {
+                path.parked = Some(Answer::Done);
+                return None;
+            }
+            Ok(endpoint) => {
+                endpoint.handshake.is_offered = true;
+                let attempt = endpoint.attempt();
+                path.route.as_mut()?.owes_handshake = false;
                 return Some(Errand::Shake { address, attempt, request: introduce(path, rail, Some(false)) });
             }
-            Err(why) if take_refusal(path, rail, &why) => {}
-            Err(why) => path.give_up(rail, &why),
+            Err(why) => {
+                if !take_refusal(path, rail, &why) {
+                    path.give_up(rail, &why);
+                }
+            }
         }
+        path.route.as_mut()?.owes_handshake = false;
     }
 }
 
@@ -88,6 +101,8 @@ fn take_refusal(path: &mut Path, rail: &mut Shared, why: &Error) -> bool {
 
 /// A passing failure is tried again, until the work's deadline.
 fn handle_failure(path: &mut Path, rail: &mut Shared, why: &Error) {
+    // If it is owed still, it would be tried without end.
+    path.route.iter_mut().for_each(|route| route.owes_handshake &= why.kind() != ErrorKind::Device);
     if why.kind() == ErrorKind::Device && take_refusal(path, rail, why) {
         return;
     }
@@ -111,10 +126,10 @@ fn handle_reply(
     path: &mut Path,
     rail: &mut Shared,
     attempt: u64,
-    reply: &Handshake,
+    reply: Handshake,
 ) -> Result<Option<Handshake>> {
     let identity = path.key.identity;
-    let Some(endpoint) = path.open_endpoint().filter(|endpoint| endpoint.attempt == attempt) else {
+    let Some(endpoint) = path.open_endpoint().filter(|endpoint| endpoint.attempt() == attempt) else {
         return Ok(None);
     };
     let (ours, theirs) = (endpoint.qps.len(), reply.qp_num.len());
@@ -137,19 +152,24 @@ fn handle_reply(
             "it answered {ours} queue pairs with {theirs}; set MC_NUM_QP_PER_EP alike on both sides"
         ));
     }
-    match endpoint.handshake.judge(reply) {
-        Reply::Join => {
+    match endpoint.handshake.judge(&reply) {
+        Verdict::Join => {
             // The old queue pairs are closed, whether or not this side can join the new.
             path.confirm_closed(rail);
-            join(path, rail, reply)?;
+            join(path, rail, &reply)?;
         }
-        Reply::Joined => {}
-        Reply::Changed => {
+        Verdict::Joined => {}
+        Verdict::Changed => {
             path.close(rail);
             return Err(error!(PeerLost, "it changed its queue pairs during the handshake"));
         }
     }
-    path.endpoint.iter_mut().for_each(|endpoint| endpoint.handshake.is_ready = true);
+    let endpoint = path.endpoint.as_mut().expect("it is joined");
+    if endpoint.commands_out > 0 {
+        path.parked = Some(Answer::Replied { attempt, reply, route: Ok(()) });
+        return Ok(None);
+    }
+    endpoint.handshake.is_ready = true;
     path.tend(rail);
     Ok(reply.ready_ack.map(|_| introduce(path, rail, Some(true))))
 }
@@ -162,7 +182,7 @@ fn handle_no_route(
     reply: &Handshake,
     why: Error,
 ) -> Result<()> {
-    if path.open_endpoint().is_none_or(|endpoint| endpoint.attempt != attempt) {
+    if path.open_endpoint().is_none_or(|endpoint| endpoint.attempt() != attempt) {
         return Ok(());
     }
     handle_closed(path, rail, attempt, reply)?;
@@ -174,6 +194,8 @@ fn handle_closed(path: &mut Path, rail: &mut Shared, attempt: u64, reply: &Hands
     if path.route.as_ref().and_then(|route| route.unconfirmed).is_none_or(|unconfirmed| unconfirmed > attempt)
     {
         return Ok(());
+    } else if reply.reply_msg == QPS_SPENT {
+        return Err(error!(PeerLost, "it is still closing its queue pairs"));
     } else if !reply.reply_msg.is_empty() {
         path.fail_unconfirmed(rail, &error!(Device, "{}", reply.reply_msg));
     } else if reply.identity() != path.key.identity {

@@ -1,39 +1,56 @@
-//! The queue pairs of one attempt to connect a path. They carry both sides' transfers; this side posts on the first.
+//! The queue pairs of one attempt to connect a path. They carry both sides' transfers.
+//!
+//! A queue pair sends on one port of a bond, takes one way through the switches and has 16 READs out at most. So
+//! chains are dealt over several. Between Weir engines the last one carries only probes, which so wait behind no data.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::cq::Cq;
+use super::firmware::Subject;
 use super::handshake::{Far, HandshakeState, first_packet, psn_share};
+use super::qp::{Posted, Qp};
 use crate::base::counters::{Counter, Counters, Held};
 use crate::base::error::{Error, Result, error};
 use crate::flow::{Burst, Spare};
-use crate::link::rdma::chain::{Chain, request_id};
+use crate::link::rdma::chain::{Chain, first_request_id};
 use crate::link::rdma::nic::{FarEnd, FirstPackets, Gid, Status, WorkRequest, narrow_lid};
 use crate::wire::Identity;
 use crate::wire::handshake::Handshake;
 
 /// A flush takes microseconds. Past this the queue pair is destroyed without it, to keep unregistering under 1 s.
-const FLUSH_LIMIT: Duration = Duration::from_millis(100);
+pub const FLUSH_LIMIT: Duration = Duration::from_millis(100);
 
 pub struct Endpoint {
-    pub attempt: u64,
-    pub qps: Vec<u32>,
+    pub subject: Subject,
+    /// This engine's, when the endpoint was begun.
+    pub key_epoch: u64,
+    /// Those that have been made, of `count`.
+    pub qps: Vec<Qp>,
+    pub count: usize,
+    /// So many of the first carry data.
+    data_qps: usize,
+    /// How many are still to be made or connected.
+    pub commands_out: usize,
     pub handshake: HandshakeState,
-    /// Posted and not retired, oldest first.
-    pub chains: VecDeque<(Burst, Chain)>,
-    sequence: u64,
     /// From the first failure on, nothing is posted.
     pub failure: Option<Failure>,
-    /// The last request posted has come back, so nothing is left in the NIC.
-    is_drained: bool,
-    /// The credit of the probe that is out. Nothing else is, meanwhile.
-    pub probe: Option<Spare>,
-    /// Since when the NIC has owed a completion.
-    pub heard_at: Instant,
+    pub probe: Option<Probe>,
+    /// Since when the NIC has owed the completion of a chain.
+    pub drained_at: Instant,
+    /// The same, of anything.
+    pub answered_at: Instant,
     /// Once it is being closed: until when the NIC may take to give its work back.
     pub flush_deadline: Option<Instant>,
+    /// Its work comes back only once its queue pairs are gone, which has been ordered.
+    pub is_being_destroyed: bool,
     _counted: Held,
+}
+
+/// A probe that is out. Nothing else is on its queue pair meanwhile.
+pub struct Probe {
+    pub credit: Spare,
+    pub place: usize,
+    pub at: Instant,
 }
 
 #[derive(Clone)]
@@ -43,105 +60,157 @@ pub enum Failure {
         id: u64,
         status: Status,
     },
+    /// Nothing at all has been answered for this long.
+    Silent(Duration),
+    /// One queue pair has completed nothing for this long.
+    Stuck(Duration),
     Other(Error),
 }
 
 impl Endpoint {
-    pub fn create(cq: &mut Cq, attempt: u64, qps: usize, counters: &Counters) -> Result<Self> {
-        let mut endpoint = Self {
-            attempt,
+    /// Has its queue pairs made.
+    pub fn create(
+        cq: &Cq,
+        subject: Subject,
+        key_epoch: u64,
+        count: usize,
+        is_weirs: bool,
+        counters: &Counters,
+    ) -> Self {
+        let (now, data_qps) = (cq.nic.now(), count - usize::from(is_weirs && count > 1));
+        (0..count)
+            .for_each(|place| cq.create_qp(subject, if place < data_qps { cq.send_queue_depth } else { 1 }));
+        Self {
+            subject,
+            key_epoch,
             qps: Vec::new(),
+            count,
+            data_qps,
+            commands_out: count,
             handshake: HandshakeState::default(),
-            chains: VecDeque::new(),
-            sequence: 0,
             failure: None,
-            is_drained: false,
             probe: None,
-            heard_at: cq.nic.now(),
+            drained_at: now,
+            answered_at: now,
             flush_deadline: None,
+            is_being_destroyed: false,
             _counted: counters.hold(Counter::RdmaEndpoints),
-        };
-        let depth = cq.send_queue_depth;
-        let made =
-            (0..qps).try_for_each(|_| cq.queue().create_qp(depth).map(|qp| endpoint.qps.push(qp.number)));
-        made.inspect_err(|_| endpoint.destroy_qps(cq)).map(|()| endpoint)
+        }
     }
 
-    /// Connects its queue pairs to those in the peer's message, which are on the NIC with this GID and LID.
+    pub fn attempt(&self) -> u64 {
+        self.subject.1
+    }
+
+    pub fn add_qp(&mut self, now: Instant, number: u32) {
+        self.qps.push(Qp::new(now, number, first_request_id(self.attempt(), self.qps.len())));
+        self.commands_out -= 1;
+    }
+
+    pub fn numbers(&self) -> impl Iterator<Item = u32> {
+        self.qps.iter().map(|qp| qp.number)
+    }
+
+    /// Has its queue pairs connected to those in the peer's message, which are on the NIC with this GID and LID.
     pub fn connect(
         &mut self,
-        cq: &mut Cq,
+        cq: &Cq,
         own: Identity,
         message: &Handshake,
         (gid, lid): (Gid, u32),
     ) -> Result<&Far> {
         let lid = narrow_lid(lid)?;
         let mtu_bytes = message.weir.map_or(cq.nic.info().mtu_bytes, |weir| weir.mtu);
-        let first = message.weir.map_or(0, |weir| first_packet(psn_share(own, self.attempt), weir.psn));
-        let first_packets = FirstPackets { sent: first, received: first };
-        for (&qp, &number) in self.qps.iter().zip(&message.qp_num) {
-            cq.queue().connect(qp, &FarEnd { gid, lid, number, mtu_bytes, first_packets })?;
+        let first = message.weir.map_or(0, |weir| first_packet(psn_share(own, self.attempt()), weir.psn));
+        for (place, (qp, &number)) in self.qps.iter().zip(&message.qp_num).enumerate() {
+            let first_packets = FirstPackets { sent: first, received: first };
+            cq.connect_qp(
+                self.subject,
+                qp.number,
+                FarEnd { gid, lid, number, mtu_bytes, first_packets, place },
+            );
+            self.commands_out += 1;
         }
         Ok(self.handshake.far.insert(Far::of(message)))
     }
 
+    pub fn chains(&self) -> impl Iterator<Item = &Posted> {
+        self.qps.iter().flat_map(|qp| &qp.chains)
+    }
+
     /// Whether the NIC has been given work that is not retired.
     pub fn is_busy(&self) -> bool {
-        !self.chains.is_empty() || self.probe.is_some()
+        self.chains().next().is_some() || self.probe.is_some()
     }
 
     /// Whether the NIC still holds some of that work.
     pub fn owes_completions(&self) -> bool {
-        self.is_busy() && !self.is_drained
+        self.qps.iter().any(|qp| qp.owes_completions)
     }
 
     pub fn is_ready(&self) -> bool {
         self.handshake.is_ready && self.failure.is_none()
     }
 
-    /// Gives each request its id.
-    fn number(&mut self, now: Instant, requests: &mut [WorkRequest]) {
-        if !self.is_busy() {
-            self.heard_at = now;
-        }
-        self.is_drained = false;
-        for request in requests {
-            self.sequence += 1;
-            request.id = request_id(self.attempt, self.sequence);
-        }
+    /// The queue pair with the least to do, of those that may take a chain.
+    pub fn place_for_data(&self) -> Option<usize> {
+        let is_free = |place: &usize| self.probe.as_ref().is_none_or(|probe| probe.place != *place);
+        (0..self.data_qps.min(self.qps.len())).filter(is_free).min_by_key(|&place| self.qps[place].bytes)
+    }
+
+    pub fn place_for_probe(&self) -> Option<usize> {
+        self.qps.iter().rposition(|qp| qp.chains.is_empty()).filter(|_| self.probe.is_none())
     }
 
     /// Keeps the chain even if it fails: what was accepted may have no signalled request behind it, so only
     /// closing can retire it.
     pub fn post(&mut self, cq: &mut Cq, now: Instant, burst: Burst, mut chain: Chain) -> Result<()> {
-        self.number(now, &mut chain.requests);
+        if self.chains().next().is_none() {
+            self.drained_at = now;
+            self.answered_at = if self.probe.is_some() { self.answered_at } else { now };
+        }
+        let place = self.place_for_data().expect("the path can post");
         // SAFETY: each local range is leased by the chain or is its block, and the chain is kept until
-        // its last request succeeds or the queue pair is destroyed.
-        let result = unsafe { cq.queue().post(self.qps[0], &chain.requests) };
-        self.chains.push_back((burst, chain));
-        result.map_err(|partial| partial.error)
+        // its last request succeeds, or the queue pair has flushed or is destroyed.
+        let result = unsafe { self.qps[place].post(cq, now, &mut chain.requests) };
+        self.qps[place].keep(Posted { burst, chain, at: now });
+        result
     }
 
-    pub fn post_probe(&mut self, cq: &mut Cq, now: Instant, credit: Spare) -> Result<()> {
-        let mut requests = [WorkRequest::probe(0)];
-        self.number(now, &mut requests);
-        self.probe = Some(credit);
+    /// Keeps a chain whose writes have been acknowledged, and its credits, until a READ behind them is answered. If
+    /// the endpoint has failed, the chain ends with it.
+    pub fn push_into_memory(
+        &mut self,
+        cq: &mut Cq,
+        now: Instant,
+        place: usize,
+        mut posted: Posted,
+    ) -> Result<()> {
+        let Posted { burst, chain, .. } = &mut posted;
+        let mut read = [cq.read_behind(chain.requests.last().expect("a chain has a request"))];
+        let result = match self.failure {
+            // SAFETY: the local range is the sink, which outlives every queue pair.
+            None => unsafe { self.qps[place].post(cq, now, &mut read) },
+            Some(_) => Ok(()),
+        };
+        chain.requests.extend(read);
+        chain.acknowledged = burst.slices().len();
+        self.qps[place].keep(posted);
+        result
+    }
+
+    pub fn post_probe(&mut self, cq: &mut Cq, place: usize, credit: Spare) -> Result<()> {
+        // A turn can be long, and the wait for the answer is short.
+        let at = cq.nic.now();
+        self.probe = Some(Probe { credit, place, at });
         // SAFETY: the request names no memory.
-        unsafe { cq.queue().post(self.qps[0], &requests) }.map_err(|partial| partial.error)
-    }
-
-    pub fn note_completion(&mut self, id: u64) {
-        self.is_drained = id == request_id(self.attempt, self.sequence);
+        unsafe { self.qps[place].post(cq, at, &mut [WorkRequest::probe(0)]) }
     }
 
     /// Has the NIC give back what it holds. The flushes that follow are no fault of the path.
-    pub fn begin_flush(&mut self, cq: &mut Cq) {
+    pub fn begin_flush(&mut self, cq: &Cq) {
         self.failure.get_or_insert_with(|| Failure::Other(error!(Cancelled, "it was closed")));
-        self.is_drained |= self.owes_completions() && cq.queue().fail_qp(self.qps[0]).is_err();
+        self.qps.iter().filter(|qp| qp.owes_completions).for_each(|qp| cq.fail_qp(self.subject, qp.number));
         self.flush_deadline = Some(cq.nic.now() + FLUSH_LIMIT);
-    }
-
-    pub fn destroy_qps(&mut self, cq: &mut Cq) {
-        self.qps.drain(..).for_each(|qp| cq.destroy_qp(qp));
     }
 }

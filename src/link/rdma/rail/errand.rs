@@ -1,10 +1,12 @@
 //! What a rail asks of the control thread for a path, and the answers. A path has one errand out at a time.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use crate::base::error::{Error, Result};
 use crate::directory::Found;
 use crate::flow::PathId;
+use crate::wire::Identity;
 use crate::wire::handshake::Handshake;
 
 pub enum Errand {
@@ -48,5 +50,11 @@ pub enum Answer {
     },
 }
 
+/// Takes the reply to a peer's request, under the worker's lock. It is dropped if the path is.
+pub type Reply = Box<dyn FnOnce(Result<Handshake>) + Send>;
+
 /// Called under the worker's lock.
 pub type Runner = Box<dyn Fn(PathId, Errand) + Send>;
+
+/// Tells a Weir peer that this side has closed the queue pairs of an attempt. Called under the worker's lock.
+pub type Announcer = Arc<dyn Fn(Identity, u64) + Send + Sync>;

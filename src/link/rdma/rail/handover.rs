@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::handshake::QPS_MAX;
 use super::metadata::{self, fail_in_revoked_regions};
 use super::path::{Path, PathKey};
 use super::route::{Route, User};
@@ -36,13 +37,13 @@ pub fn attach(
     alias: PathId,
     FarNic { found, device, epoch, has_other_way }: FarNic,
     listener: &Listener,
-    stock_qps: usize,
+    data_qps: usize,
 ) -> Result<PathId> {
     let key = PathKey::new(&found.metadata, &device);
     let device = found.metadata.devices.iter().find(|device| device.name == key.split().1);
     let device = device.ok_or_else(|| error!(Protocol, "it gave a NIC a name with an @ in it"))?;
     let path = paths.find_or_add(rail, &key)?;
-    let qps = if key.is_stock() { stock_qps } else { 1 };
+    let qps = (data_qps + usize::from(!key.is_stock())).min(QPS_MAX);
     let route = path.route.get_or_insert_with(|| Route::new(&found, device, qps, epoch));
     if !route.may_go_down() {
         route.health.start_afresh();

@@ -9,8 +9,10 @@ use crate::base::error::Error;
 use crate::link::path::Outage;
 use crate::link::rdma::nic::WorkRequest;
 
-/// One silence is routine: it is how a queue pair that the peer has closed shows. A second this soon is not.
+/// One queue pair may fall silent by chance, or because a stock peer has closed it. A second this soon has not.
 const STRIKE_LIFE: Duration = Duration::from_secs(10);
+/// Until one has been measured.
+const ROUND_TRIP: Duration = Duration::from_millis(25);
 const PROBE_PAUSE_MIN: Duration = Duration::from_millis(25);
 const PROBE_PAUSE_MAX: Duration = Duration::from_millis(800);
 
@@ -21,9 +23,8 @@ pub struct Health {
     struck_at: Option<Instant>,
     pub wants_probe: bool,
     failed_probes: u32,
-    /// How long earlier queue pairs, which never even flushed, were silent. The peer can replace them
-    /// sooner than a stall shows.
-    pub unheard_for: Duration,
+    /// What the last probe took, or any quicker chain since.
+    round_trip: Option<Duration>,
     /// Breaks and failed RPCs since the last success, for the back-off.
     pub failures: u32,
     pub last_failure: Option<Error>,
@@ -57,6 +58,14 @@ impl Health {
         *self = Self { failures, last_failure, rejected, ..Self::default() };
     }
 
+    pub fn round_trip(&self) -> Duration {
+        self.round_trip.unwrap_or(ROUND_TRIP)
+    }
+
+    pub fn note_probe_time(&mut self, time: Duration) {
+        self.round_trip = Some(time);
+    }
+
     pub fn note_failure(&mut self, why: &Error) {
         self.failures += 1;
         self.last_failure = Some(why.clone());
@@ -88,8 +97,11 @@ impl Health {
 
     /// The far NIC has answered a probe. Gives whether the path was down.
     pub fn revive(&mut self) -> bool {
-        (self.struck_at, self.wants_probe) = (None, false);
-        self.down.take().map(|_| (self.failures, self.last_failure) = (0, None)).is_some()
+        self.wants_probe = false;
+        self.down
+            .take()
+            .map(|_| (self.failures, self.last_failure, self.struck_at) = (0, None, None))
+            .is_some()
     }
 
     /// For when the probe cannot be sent, which says nothing about the path.
@@ -107,7 +119,8 @@ impl Health {
     }
 
     /// Work has been answered, which is as good as a probe. On a path that is down it is old work.
-    pub fn note_success(&mut self, requests: &[WorkRequest]) {
+    pub fn note_success(&mut self, requests: &[WorkRequest], time: Duration) {
+        self.round_trip = Some(self.round_trip().min(time));
         (self.failures, self.last_failure, self.struck_at) = (0, None, None);
         self.wants_probe &= self.is_down();
         // A NIC can reject a good request, as Soft-RoCE does after resending. Only that request's own

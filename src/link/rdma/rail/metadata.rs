@@ -1,5 +1,6 @@
 //! Taking a peer's newer metadata, and what becomes of work in regions that it no longer lists.
 
+use super::endpoint::Endpoint;
 use super::path::Path;
 use super::shared::Shared;
 use crate::base::error::{ErrorKind, Result};
@@ -20,6 +21,7 @@ pub fn take(path: &mut Path, rail: &mut Shared, found: &Found) -> Result<()> {
     let mut missing = None;
     if found.asked_at > route.remote.asked_at {
         let newer = RemoteMap::new(found, Some(&route.device.name));
+        route.key_epoch = found.metadata.weir_key_epoch.unwrap_or(0);
         missing = Some(std::mem::replace(&mut route.remote, newer).missing_from(&route.remote));
     }
     if route.refresh_after.take_if(|after| *after <= route.remote.asked_at || found.remembered).is_some() {
@@ -34,10 +36,10 @@ pub fn take(path: &mut Path, rail: &mut Shared, found: &Found) -> Result<()> {
 fn revoke(path: &mut Path, rail: &mut Shared, missing: &RemoteMap) {
     let id = path.id;
     rail.take_back_copies(rail.now(), |path, _, chain| path == id && chain.is_write());
-    let mut posted =
-        path.endpoint.iter().flat_map(|endpoint| &endpoint.chains).flat_map(|(_, chain)| &chain.requests);
+    let posted = path.endpoint.iter().flat_map(Endpoint::chains).flat_map(|posted| &posted.chain.requests);
     // Posted work may have moved bytes there already, and only closing settles which.
-    let must_close = posted.any(|request| missing.overlapping(request.remote_address, 1).next().is_some());
+    let must_close =
+        posted.flat_map(|request| missing.overlapping(request.remote_address, 1)).next().is_some();
     let route = path.route.as_mut().expect("the caller has seen it");
     rail.flow.visit(id, |job| {
         // A revoked key can look like silence.

@@ -5,11 +5,13 @@
 //! request, or the end of a flush, after which the queue provably holds nothing of that endpoint.
 
 mod answer;
+mod commands;
 mod cq;
 mod deadlines;
 mod dial;
 mod endpoint;
 mod errand;
+mod firmware;
 mod handover;
 mod handshake;
 mod health;
@@ -17,10 +19,13 @@ mod joining;
 mod metadata;
 mod path;
 mod posting;
+mod qp;
 mod recovery;
 mod route;
 mod shared;
+mod silence;
 mod table;
+mod waits;
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
@@ -29,26 +34,34 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use cq::Cq;
-pub use errand::{Answer, Errand, Runner};
+use endpoint::{Endpoint, FLUSH_LIMIT};
+pub use errand::{Announcer, Answer, Errand, Reply, Runner};
+#[cfg(test)]
+pub use firmware::Done;
+pub use firmware::Firmware;
 pub use handover::FarNic;
 #[cfg(test)]
 pub use path::DRAIN_TIME;
 use path::{Path, PathKey};
+use qp::Posted;
 use shared::{Books, Shared};
 use table::PathTable;
+use waits::Waits;
 
 use super::bounce::BouncePool;
-use super::chain::Chain;
+
 use super::leases::Leases;
 use super::nic::Nic;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::base::metrics::LinkKind;
+use crate::base::runtime::destroyed;
 use crate::base::settings::Settings;
 use crate::directory::Found;
 use crate::directory::shares::Origin;
-use crate::flow::{Burst, DEADLINE_TICK, Flow, Gauges, Limits, PathId, Tracked};
+use crate::flow::{DEADLINE_TICK, Flow, Gauges, Limits, PathId, Tracked};
 use crate::link::job::{Job, Selection};
+use crate::link::key_epochs::Sweep;
 use crate::link::machine::{Carrier, LINGER, Pace, StateMachine};
 use crate::link::own::Own;
 use crate::link::path::{Listener, PathEvent, Picker};
@@ -79,6 +92,7 @@ pub struct Context {
     pub settings: Settings,
     pub counters: Counters,
     pub staging: Arc<Staging>,
+    pub announce_close: Announcer,
 }
 
 pub struct Rail {
@@ -87,7 +101,7 @@ pub struct Rail {
     shared: Shared,
     /// By the id that a router has for a path: who hears of it, and the rail's own id unless it was refused.
     aliases: BTreeMap<PathId, (Listener, Option<PathId>)>,
-    stock_qps: usize,
+    data_qps: usize,
     wake_ups: WakeUps,
     awaited_flush: Option<Instant>,
     moved_at: Option<Instant>,
@@ -98,16 +112,17 @@ pub struct Rail {
 impl Drop for Rail {
     /// The NIC stops before leases and bounce blocks are dropped.
     fn drop(&mut self) {
+        self.paths.all().flat_map(|path| path.asked.drain(..)).for_each(|(_, reply)| reply(Err(destroyed())));
         self.shared.cq.destroy();
     }
 }
 
 impl Rail {
     pub fn new(index: usize, nic: Arc<dyn Nic>, context: Context, run_errand: Runner) -> Result<Self> {
-        let Context { own, settings, counters, staging } = context;
+        let Context { own, settings, counters, staging, announce_close } = context;
         let wake_ups =
             WakeUps::new(staging).map_err(|why| error!(Internal, "cannot make an eventfd: {why}"))?;
-        let cq = Cq::open(nic.clone(), &settings, counters.clone())?;
+        let cq = Cq::open(nic.clone(), Firmware::new(wake_ups.waker(0)), &settings, counters.clone())?;
         let hundreds = (nic.info().speed_gbps / 100.0) as u32;
         let chain_bytes = CHAIN_BYTES.saturating_mul(hundreds).clamp(CHAIN_BYTES, CHAIN_BYTES_MAX);
         let limits = Limits {
@@ -130,31 +145,33 @@ impl Rail {
             leases: Leases::default(),
             unsealed: Unsealed::default(),
             slice_max_bytes: settings.rdma.slice_bytes.min(nic.info().message_max_bytes).min(CHAIN_BYTES),
+            waits: Waits::new(nic.info().speed_gbps, settings.timeout),
+            announce_close,
             pool: BouncePool::new(nic, index, wake_ups.staging_handle(0)),
             own,
             counters,
             run_errand,
             index,
-            books: Books::default(),
+            books: Books::of_nic(index),
         };
         let (paths, aliases, awaited_flush, moved_at, events_due, tick_due) = Default::default();
-        let stock_qps = settings.rdma.stock_qps;
-        Ok(Self {
-            paths,
-            shared,
-            aliases,
-            stock_qps,
-            wake_ups,
-            awaited_flush,
-            moved_at,
-            events_due,
-            tick_due,
-        })
+        let data_qps = settings.rdma.data_qps;
+        Ok(Self { paths, shared, aliases, data_qps, wake_ups, awaited_flush, moved_at, events_due, tick_due })
+    }
+
+    /// Its thread must run before the rail gets a path.
+    pub fn firmware(&self) -> Arc<Firmware> {
+        self.shared.cq.firmware.clone()
+    }
+
+    #[cfg(test)]
+    pub fn is_woken(&self) -> bool {
+        self.wake_ups.is_woken()
     }
 
     /// Lets a router send over a path, or brings the path up to date with a new connection to its peer.
     pub fn attach(&mut self, alias: PathId, far: FarNic, listener: Listener) {
-        let id = handover::attach(&mut self.paths, &mut self.shared, alias, far, &listener, self.stock_qps);
+        let id = handover::attach(&mut self.paths, &mut self.shared, alias, far, &listener, self.data_qps);
         let id = id.map_err(|why| listener.tell(PathEvent::Refused(why))).ok();
         // A path that is refused anew is still there to be detached.
         let earlier = self.aliases.get(&alias).and_then(|known| known.1);
@@ -177,9 +194,8 @@ impl Rail {
         self.paths.find(&PathKey::of_caller(request)).is_some_and(|path| path.route.is_some())
     }
 
-    /// While it is pending, the request is to be made again after a moment.
-    pub fn handle_request(&mut self, origin: Origin, request: &Handshake) -> Poll<Result<Handshake>> {
-        answer::handle_request(&mut self.paths, &mut self.shared, origin, request)
+    pub fn handle_request(&mut self, origin: Origin, request: Handshake, reply: Reply) {
+        answer::handle_request(&mut self.paths, &mut self.shared, origin, request, reply);
     }
 
     /// Lets go of all that is kept for an engine that has gone.
@@ -190,16 +206,32 @@ impl Rail {
 
     /// Closes every queue pair to the Weir engine of this name, by the end of the flushes that this begins.
     pub fn cut_off(&mut self, peer: &str) {
-        for path in self.paths.all().filter(|path| !path.key.is_stock() && path.key.split().0 == peer) {
-            path.close(&mut self.shared);
-            path.tend(&mut self.shared);
-            self.awaited_flush = self.awaited_flush.max(path.flush_deadline());
+        self.cut_off_where(|key, _| key.split().0 == peer);
+    }
+
+    /// The same, to the Weir engines that the sweep concerns.
+    pub fn sweep(&mut self, sweep: Sweep) {
+        let own = self.shared.own.clone();
+        self.cut_off_where(|_, identity| own.keys.concerns(sweep, identity));
+    }
+
+    fn cut_off_where(&mut self, chosen: impl Fn(&PathKey, Identity) -> bool) {
+        let Self { paths, shared: rail, .. } = self;
+        self.awaited_flush = None;
+        for path in
+            paths.all().filter(|path| path.key.identity.is_some_and(|identity| chosen(&path.key, identity)))
+        {
+            path.cut_off(rail);
+            if path.is_closing() {
+                self.awaited_flush = Some(rail.now() + FLUSH_LIMIT);
+            }
         }
     }
 
-    /// Fails if some peer may still write through a queue pair that was closed.
-    pub fn check_closed(&self) -> Result<()> {
-        self.shared.cq.stuck_qp.clone().map_or(Ok(()), Err)
+    /// Fails if this peer, or with `None` any, may still write through a queue pair that was closed.
+    pub fn check_closed(&self, peer: Option<&str>) -> Result<()> {
+        let cq = &self.shared.cq;
+        peer.or(cq.stuck.keys().next().map(String::as_str)).map_or(Ok(()), |peer| cq.check_closed(peer))
     }
 
     fn work(&mut self, now: Instant) -> Pace {
@@ -208,6 +240,7 @@ impl Rail {
         if self.wake_ups.take().is_some() {
             rail.release_awaiting();
             posting::poll_copies(paths, rail, now);
+            commands::take_done(paths, rail, now);
             moved = true;
         }
         if self.events_due.is_none_or(|due| now >= due) {
@@ -220,9 +253,12 @@ impl Rail {
         if self.tick_due.is_none_or(|due| now >= due) {
             self.tick_due = Some(now + DEADLINE_TICK);
             rail.release_awaiting();
-            deadlines::take_down_stalled(paths, rail, now);
+
             deadlines::drain_before_deadlines(paths, rail, now);
-            deadlines::end_waits_for_requests(paths, rail, now);
+            deadlines::end_waits_for_third_steps(paths, rail, now);
+        }
+        if rail.books.watch_due.is_some_and(|due| now >= due) {
+            silence::watch(paths, rail, now);
         }
         posting::post_probes(paths, rail, now);
         for _ in 0..TURN_CHAINS {
@@ -236,6 +272,7 @@ impl Rail {
         deadlines::expire(paths, rail, now);
         moved |= !rail.books.broken.is_empty() && recovery::close_broken(paths, rail, now);
         moved |= !rail.books.flushing.is_empty() && recovery::end_flushes(paths, rail, now);
+        moved |= !rail.books.resumable.is_empty() && commands::resume(paths, rail);
         if !moved && self.moved_at.is_some_and(|at| now < at + LINGER) {
             return Pace::Watching;
         } else if !moved {
@@ -244,8 +281,10 @@ impl Rail {
             // A completion may have come just before the arming, and `expire` may have freed credits.
             if !posting::reap(paths, rail, now) && rail.cq.is_sound() && !rail.flow.has_turns() {
                 let is_idle = rail.flow.is_idle() && rail.books.probing.is_empty();
-                let flush_due = rail.books.flushing.values().copied().min();
-                return Pace::Asleep((!is_idle).then_some(DEADLINE_TICK)).until(now, flush_due);
+                // A flush that is overdue ends by a command, which wakes the rail.
+                let flushes = rail.books.flushing.values().copied().filter(|&due| due > now);
+                let due = flushes.chain(rail.books.watch_due.filter(|_| !is_idle)).min();
+                return Pace::Asleep((!is_idle).then_some(DEADLINE_TICK)).until(now, due);
             }
         }
         self.moved_at = Some(rail.now());
@@ -255,19 +294,23 @@ impl Rail {
     /// In place of the rest of a turn, while the NIC or its completion queue cannot be used.
     fn recover(&mut self, now: Instant) -> Pace {
         let Self { paths, shared: rail, .. } = self;
+        self.events_due = None;
         let (why, pace) = match rail.cq.dead.clone() {
             Some(why) => (why, Pace::Off(None)),
             None => match recovery::rebuild(paths, rail, now) {
-                Ok(()) => return Pace::Moved,
-                Err(why) => (why, Pace::Asleep(Some(REBUILD_PAUSE))),
+                Poll::Pending => return Pace::Asleep(Some(EVENT_INTERVAL)),
+                Poll::Ready(Ok(())) => return Pace::Moved,
+                Poll::Ready(Err(why)) => (why, Pace::Asleep(Some(REBUILD_PAUSE))),
             },
         };
+        commands::resume(paths, rail);
         recovery::bury(paths, rail, now, &why);
         deadlines::expire(paths, rail, now);
         rail.pool.drop_claims();
-        self.events_due = None;
-        // A read that has arrived still ends, and a NIC that is off wakes nobody for it.
-        pace.until(now, (!rail.copying.is_empty()).then_some(now + EVENT_INTERVAL))
+        // Copies and commands still end, and a NIC that is off wakes nobody for them.
+        let is_done =
+            rail.copying.is_empty() && rail.books.resumable.is_empty() && rail.cq.firmware.is_idle();
+        pace.until(now, (!is_done).then_some(now + EVENT_INTERVAL))
     }
 }
 
@@ -293,13 +336,13 @@ impl StateMachine for Rail {
         for id in rail.flow.busy_paths() {
             selection.fail(&mut rail.flow, id, why);
             // Posted work cannot be called back, so its whole queue pair goes and the rest is replayed.
-            let must_stop = |(burst, chain): &(Burst, Chain)| {
+            let must_stop = |Posted { burst, chain, .. }: &Posted| {
                 let job = &rail.flow.job(burst).job;
                 chain.uses_closed_region(&rail.leases)
                     || burst.slices().iter().any(|slice| selection.takes(job, slice.descriptor))
             };
             let is_touched =
-                |path: &&mut Path| path.endpoint.iter().flat_map(|endpoint| &endpoint.chains).any(must_stop);
+                |path: &&mut Path| path.endpoint.iter().flat_map(Endpoint::chains).any(must_stop);
             if let Some(path) = paths.get(id).filter(is_touched) {
                 path.reopen(rail);
                 self.awaited_flush = self.awaited_flush.max(path.flush_deadline());
@@ -319,8 +362,9 @@ impl StateMachine for Rail {
     fn has_flushed(&mut self, now: Instant, deadline: Instant) -> bool {
         let Self { paths, shared: rail, .. } = self;
         while posting::reap(paths, rail, now) {}
+        commands::take_done(paths, rail, now);
         recovery::end_flushes(paths, rail, now);
-        rail.books.flushing.values().all(|&other| other > deadline)
+        rail.books.cut_off.is_empty() && rail.books.flushing.values().all(|&other| other > deadline)
     }
 
     fn is_sealed(&self) -> bool {
@@ -347,6 +391,12 @@ impl Carrier for Rail {
 
     fn probe(&mut self, alias: PathId) {
         self.aliased(alias).into_iter().for_each(|(path, rail)| path.probe(rail));
+    }
+
+    fn note_closed(&mut self, now: Instant, alias: PathId, attempt: u64) {
+        // What has come back says more, such as which key was refused.
+        while posting::reap(&mut self.paths, &mut self.shared, now) {}
+        self.aliased(alias).into_iter().for_each(|(path, rail)| answer::note_closed(path, rail, attempt));
     }
 
     fn refresh(&mut self, _: Instant, alias: PathId, found: &Arc<Found>) {

@@ -7,16 +7,17 @@
 use std::time::{Duration, Instant};
 
 use super::endpoint::{Endpoint, Failure};
-use super::errand::Errand;
+use super::errand::{Answer, Errand, Reply};
 use super::health::Symptom;
+use super::qp::Posted;
 use super::route::Route;
 use super::shared::Shared;
 use crate::base::counters::Counter;
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::directory::shares::Origin;
 use crate::flow::{Outcome, PathId};
 use crate::link::machine::may_still_land;
-use crate::link::rdma::nic::Status;
+
 use crate::wire::Identity;
 use crate::wire::handshake::{Handshake, nic_path, split_nic_path};
 use crate::wire::metadata::SegmentMetadata;
@@ -41,9 +42,13 @@ pub struct Path {
     pub peer_attempt: u64,
     /// Whom the path counts against, once the peer has asked for it.
     pub caller: Option<Origin>,
-    /// The peer's request waits for a flush, and is put again by then. A request from this side would cross it.
-    pub asked_until: Option<Instant>,
-    /// It stays in the table only until its endpoint has flushed.
+    /// The peer's requests that wait for the NIC. A request from this side would cross them.
+    pub asked: Vec<(Handshake, Reply)>,
+    /// What this side's dialling goes on with, once the NIC has made or connected the queue pairs.
+    pub parked: Option<Answer>,
+    /// Queue pairs that have been closed, and through which the peer may still write.
+    pub undestroyed: usize,
+    /// It stays in the table only until its queue pairs are gone.
     pub is_forgotten: bool,
 }
 
@@ -82,7 +87,9 @@ impl Path {
             route: None,
             peer_attempt: 0,
             caller: None,
-            asked_until: None,
+            asked: Vec::new(),
+            parked: None,
+            undestroyed: 0,
             is_forgotten: false,
         }
     }
@@ -96,6 +103,10 @@ impl Path {
         self.endpoint.as_ref()?.flush_deadline
     }
 
+    pub fn is_closing(&self) -> bool {
+        self.flush_deadline().is_some() || self.undestroyed > 0
+    }
+
     pub fn is_down(&self) -> bool {
         self.route.as_ref().is_some_and(|route| route.health.is_down())
     }
@@ -106,17 +117,28 @@ impl Path {
         far.zip(self.route.as_ref()).is_some_and(|(far, route)| far.epoch < route.epoch)
     }
 
+    /// The peer may have given out again a key that this side has from earlier.
+    fn has_old_keys(&self) -> bool {
+        let far = self.endpoint.as_ref().and_then(|endpoint| endpoint.handshake.far.as_ref());
+        far.zip(self.route.as_ref()).is_some_and(|(far, route)| route.key_epoch < far.key_epoch)
+    }
+
     pub fn can_post(&self) -> bool {
         self.endpoint.as_ref().zip(self.route.as_ref()).is_some_and(|(endpoint, route)| {
             let same_epoch = endpoint.handshake.far.as_ref().is_some_and(|far| far.epoch == route.epoch);
-            let is_in_use = !route.health.is_down() && endpoint.probe.is_none();
-            endpoint.is_ready() && same_epoch && !route.is_stale && is_in_use
+            let is_in_use = !route.health.is_down() && endpoint.place_for_data().is_some();
+            endpoint.is_ready() && same_epoch && !route.is_stale && is_in_use && !self.has_old_keys()
         })
     }
 
     pub fn need(&self, rail: &Shared) -> Option<Need> {
         let route = self.route.as_ref().filter(|_| self.flush_deadline().is_none() && !self.is_forgotten)?;
-        if self.asked_until.is_some_and(|until| rail.now() < until) {
+        if !self.asked.is_empty()
+            || self
+                .endpoint
+                .as_ref()
+                .is_some_and(|endpoint| endpoint.handshake.awaits_third_step(|| rail.now()))
+        {
             return None;
         }
         let (health, has_work) = (&route.health, || rail.flow.has_work(self.id));
@@ -125,7 +147,7 @@ impl Path {
         if health.is_down() && route.unconfirmed.is_some() && has_work() {
             // Stock closes old queue pairs only when it is offered new ones.
             Some(if self.key.is_stock() { Need::Qps } else { Need::Closing })
-        } else if route.refresh_after.is_some() && has_work() {
+        } else if (route.refresh_after.is_some() || self.has_old_keys()) && has_work() {
             Some(Need::Metadata)
         } else if !is_connected
             && (route.owes_handshake || health.wants_probe || !health.is_down() && has_work())
@@ -161,28 +183,80 @@ impl Path {
         }
     }
 
-    /// Destroys an idle endpoint. One with work stays, unused, until `end_flush`.
+    /// Has an idle endpoint destroyed. One with work stays, unused, until `end_flush`.
     pub fn close(&mut self, rail: &mut Shared) {
         let (id, now) = (self.id, rail.now());
         rail.flow.set_open(id, false);
         rail.books.broken.remove(&id);
         // They have the keys, and the epoch, of this endpoint.
         rail.take_back_copies(now, |path, _, chain| path == id && chain.is_write());
-        if let Some(mut idle) =
-            self.endpoint.take_if(|endpoint| !endpoint.is_busy() && endpoint.flush_deadline.is_none())
-        {
-            idle.destroy_qps(&mut rail.cq);
-            rail.books.attempts.remove(&idle.attempt);
-        } else if let Some(endpoint) =
-            self.endpoint.as_mut().filter(|endpoint| endpoint.flush_deadline.is_none())
-        {
-            endpoint.begin_flush(&mut rail.cq);
-            rail.books.flushing.extend(endpoint.flush_deadline.map(|deadline| (id, deadline)));
-            // Any completion clears it.
-            if let Some(route) = self.route.as_mut().filter(|_| endpoint.owes_completions()) {
-                route.health.unheard_for += now.saturating_duration_since(endpoint.heard_at);
-            }
+        let Some(endpoint) = self.endpoint.as_mut().filter(|endpoint| endpoint.flush_deadline.is_none())
+        else {
+            return;
+        };
+        // Its next transfer would otherwise begin with a silence.
+        if let Some(peer) = self.key.identity.filter(|_| !self.is_forgotten) {
+            (rail.announce_close)(peer, endpoint.attempt());
         }
+        if endpoint.commands_out > 0 {
+            rail.cq.firmware.cancel(endpoint.subject);
+        }
+        if endpoint.is_busy() {
+            endpoint.begin_flush(&rail.cq);
+            rail.books.flushing.extend(endpoint.flush_deadline.map(|deadline| (id, deadline)));
+        } else {
+            self.take_endpoint(rail);
+        }
+    }
+
+    /// For an endpoint of which the NIC holds nothing.
+    fn take_endpoint(&mut self, rail: &mut Shared) -> Option<Endpoint> {
+        self.destroy_qps(rail);
+        let endpoint = self.endpoint.take()?;
+        rail.books.attempts.remove(&endpoint.attempt());
+        rail.books.flushing.remove(&self.id);
+        self.note_closing(rail);
+        Some(endpoint)
+    }
+
+    fn destroy_qps(&mut self, rail: &Shared) {
+        if let Some(endpoint) = self.endpoint.as_mut().filter(|endpoint| !endpoint.is_being_destroyed) {
+            endpoint.is_being_destroyed = true;
+            endpoint.numbers().for_each(|qp| rail.cq.destroy_qp(endpoint.subject, qp));
+            self.undestroyed += endpoint.qps.len();
+        }
+    }
+
+    /// For an endpoint whose work the NIC does not give back.
+    pub fn destroy_unflushed(&mut self, rail: &Shared) {
+        if self.endpoint.as_ref().is_some_and(|endpoint| !endpoint.is_being_destroyed) {
+            self.destroy_qps(rail);
+            rail.cq.firmware.hurry(self.id);
+        }
+    }
+
+    pub fn note_destroyed(&mut self, rail: &mut Shared, result: &Result<()>) {
+        self.undestroyed -= 1;
+        rail.cq.stuck.extend(result.clone().err().map(|why| (self.key.split().0.into(), why)));
+        self.note_closing(rail);
+    }
+
+    /// Closing has come a step further.
+    fn note_closing(&self, rail: &mut Shared) {
+        rail.books.resumable.insert(self.id);
+        if !self.is_closing() {
+            rail.books.cut_off.remove(&self.id);
+        } else if rail.books.cut_off.contains(&self.id) {
+            rail.cq.firmware.hurry(self.id);
+        }
+    }
+
+    /// Closes it, and has `has_flushed` wait until the peer can reach no memory through it.
+    pub fn cut_off(&mut self, rail: &mut Shared) {
+        rail.books.cut_off.insert(self.id);
+        self.close(rail);
+        self.note_closing(rail);
+        self.tend(rail);
     }
 
     /// Closes it through no fault of its own, and has it connected again where there is need.
@@ -192,44 +266,54 @@ impl Path {
         self.tend(rail);
     }
 
-    /// Takes back the work of an endpoint whose queue pairs are destroyed, and of which the completion queue holds
-    /// nothing. It waits to be sent again, or has failed if the completion queue has.
+    /// Takes back the work of an endpoint of which the NIC and the completion queue hold nothing. It waits to be sent
+    /// again, or has failed if the completion queue has.
     pub fn end_flush(&mut self, rail: &mut Shared, now: Instant) {
-        let Some(endpoint) = self.endpoint.take() else { return };
-        rail.books.attempts.remove(&endpoint.attempt);
-        rail.books.flushing.remove(&self.id);
-        for (burst, _) in endpoint.chains.iter().filter(|(_, chain)| chain.is_write()) {
-            self.route.iter_mut().for_each(|route| route.unconfirmed = Some(endpoint.attempt));
+        let Some(endpoint) = self.take_endpoint(rail) else { return };
+        for Posted { burst, .. } in endpoint.chains().filter(|posted| posted.chain.is_write()) {
+            self.route.iter_mut().for_each(|route| route.unconfirmed = Some(endpoint.attempt()));
             // Nothing is promised about a stock peer, so its failures do not wait.
             if !self.key.is_stock() {
                 let (number, void_at) = (rail.next_serial(), rail.now() + DRAIN_TIME);
                 rail.unsealed.add(self.id, number, &rail.flow.job(burst).job, void_at);
             }
         }
-        endpoint.probe.into_iter().for_each(|credit| rail.flow.give_back_spare(credit));
+        endpoint.probe.into_iter().for_each(|probe| rail.flow.give_back_spare(probe.credit));
         let unanswered = rail.cq.failure.clone().map_or(Outcome::Again, Outcome::Failed);
-        for (burst, chain) in endpoint.chains {
-            // A rejection acknowledges the writes before it, which shows what region their job meant.
-            let (landed, bytes) = match endpoint.failure {
-                Some(Failure::Completion { id, status: Status::Rejected(_) }) if chain.is_write() => {
-                    chain.ahead_of(id, burst.slices())
-                }
-                _ => (0, 0),
-            };
-            rail.counters.add(Counter::RdmaWriteBytes, bytes);
-            rail.retire(
-                now,
-                burst,
-                chain,
-                |place| if place < landed { Outcome::Done } else { unanswered.clone() },
-            );
+        for qp in endpoint.qps {
+            for Posted { burst, mut chain, .. } in qp.chains {
+                // A rejection acknowledges the writes before it, which shows what region their job meant.
+                let rejected = qp.rejected.filter(|_| chain.is_write());
+                let ahead = rejected.map_or((0, 0), |id| chain.ahead_of(id, burst.slices()));
+                chain.acknowledged = chain.acknowledged.max(ahead.0);
+                let (done, bytes) = if rail.must_be_in_memory(&burst) { (0, 0) } else { ahead };
+                rail.counters.add(Counter::RdmaWriteBytes, bytes);
+                rail.retire(
+                    now,
+                    burst,
+                    chain,
+                    |place| if place < done { Outcome::Done } else { unanswered.clone() },
+                );
+            }
         }
+        self.offer_work();
     }
 
     /// The target has closed its end of every queue pair that this side has closed.
     pub fn confirm_closed(&mut self, rail: &mut Shared) {
-        self.route.iter_mut().for_each(|route| route.unconfirmed = None);
         rail.unsealed.seal(self.id);
+        if self.route.as_mut().and_then(|route| route.unconfirmed.take()).is_some() {
+            self.offer_work();
+        }
+    }
+
+    /// Has the routers come at once for work that can now leave a path that is down.
+    fn offer_work(&self) {
+        self.route.iter().filter(|route| route.health.is_down()).for_each(Route::tell_health);
+    }
+
+    pub fn cannot_connect(&self, rail: &Shared, why: &Error) -> Error {
+        why.context(format_args!("cannot connect {} to {}", rail.cq.name(), self.key.nic_path))
     }
 
     /// Fails the writes that may still land, for when the peer will not say that they cannot.
@@ -267,8 +351,7 @@ impl Path {
         }
         route.tell_health();
         self.close(rail);
-        // A probe gets the whole wait.
-        self.route.iter_mut().for_each(|route| route.health.unheard_for = Duration::ZERO);
+
         true
     }
 

@@ -1,10 +1,11 @@
 //! Posting chains under credits, and reaping their completions.
 
 use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::endpoint::Failure;
 use super::path::Path;
+use super::qp::Posted;
 use super::shared::Shared;
 use super::table::PathTable;
 use crate::base::counters::Counter;
@@ -14,7 +15,7 @@ use crate::base::sync::lock;
 use crate::flow::{Burst, Cut, Outcome, PathId, Turn};
 use crate::link::path::PathEvent;
 use crate::link::rdma::bounce::{BLOCKS_PER_PATH, Block};
-use crate::link::rdma::chain::{Chain, ChainBuilder, Last, Wait, attempt_of};
+use crate::link::rdma::chain::{Chain, ChainBuilder, Last, Wait, origin_of};
 use crate::link::rdma::nic::{Completion, Status};
 
 pub fn post(path: &mut Path, rail: &mut Shared, now: Instant, turn: Turn) {
@@ -24,7 +25,7 @@ pub fn post(path: &mut Path, rail: &mut Shared, now: Instant, turn: Turn) {
     }
     let had_bursts = job.has_bursts_out();
     let (endpoint, route) = path.endpoint.as_mut().zip(path.route.as_mut()).expect("an open path can post");
-    let blocks = endpoint.chains.iter().filter(|(_, chain)| chain.block.is_some()).count()
+    let blocks = endpoint.chains().filter(|posted| posted.chain.block.is_some()).count()
         + rail.copying.iter().filter(|copying| copying.0 == path.id).count();
     let remote_binding = job.job.remote_binding().clone();
     let mut claims = lock(&remote_binding);
@@ -101,6 +102,7 @@ pub fn poll_copies(paths: &mut PathTable, rail: &mut Shared, now: Instant) {
 
 fn post_chain(path: &mut Path, rail: &mut Shared, now: Instant, burst: Burst, chain: Chain) {
     let endpoint = path.endpoint.as_mut().expect("the path can post");
+    rail.watch_by(now + rail.waits.quiet);
     endpoint
         .post(&mut rail.cq, now, burst, chain)
         .unwrap_or_else(|why| path.mark_broken(rail, Failure::Other(why)));
@@ -115,15 +117,16 @@ pub fn post_probes(paths: &mut PathTable, rail: &mut Shared, now: Instant) {
             rail.books.probing.remove(&id);
             continue;
         };
-        let is_copying = rail.copying.iter().any(|copying| copying.0 == id);
-        match &mut path.endpoint {
-            Some(endpoint) if endpoint.is_ready() && !endpoint.is_busy() && !is_copying => {
+        match path.endpoint.as_mut().filter(|endpoint| endpoint.is_ready()) {
+            Some(endpoint) => {
+                let Some(place) = endpoint.place_for_probe() else { continue };
                 let Some(credit) = rail.flow.take_spare() else { return };
-                rail.flow.set_open(id, false);
-                let posted = endpoint.post_probe(&mut rail.cq, now, credit);
+                rail.watch_by(now + rail.waits.quiet);
+                let posted = endpoint.post_probe(&mut rail.cq, place, credit);
                 posted.unwrap_or_else(|why| path.mark_broken(rail, Failure::Other(why)));
+                rail.flow.set_open(id, path.can_post());
             }
-            _ => path.tend(rail),
+            None => path.tend(rail),
         }
     }
 }
@@ -136,44 +139,63 @@ pub fn reap(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> bool {
     let mut completions = std::mem::take(&mut rail.books.completions);
     rail.cq.queue().poll(&mut completions).unwrap_or_else(|why| rail.cq.lose(why));
     let any = !completions.is_empty();
+    // Failures first, so that no success before one has anything posted.
+    for &Completion { id, status } in
+        completions.iter().filter(|completion| completion.status != Status::Success)
+    {
+        path_of(paths, rail, id)
+            .into_iter()
+            .for_each(|path| path.mark_broken(rail, Failure::Completion { id, status }));
+    }
     for completion in completions.drain(..) {
-        if let Some(&id) = rail.books.attempts.get(&attempt_of(completion.id)) {
-            complete(paths.get(id).expect("a live endpoint has a path"), rail, now, completion);
-        }
+        path_of(paths, rail, completion.id)
+            .into_iter()
+            .for_each(|path| complete(path, rail, now, completion));
     }
     rail.books.completions = completions;
     any
 }
 
-fn complete(path: &mut Path, rail: &mut Shared, now: Instant, Completion { id, status }: Completion) {
-    if status == Status::Success {
-        rail.books.answered_at = Some(now);
-    } else {
-        path.mark_broken(rail, Failure::Completion { id, status });
-    }
+/// `None` once the request's endpoint has gone.
+fn path_of<'a>(paths: &'a mut PathTable, rail: &Shared, request_id: u64) -> Option<&'a mut Path> {
+    let id = *rail.books.attempts.get(&origin_of(request_id).0)?;
+    Some(paths.get(id).expect("a live endpoint has a path"))
+}
+
+fn complete(path: &mut Path, rail: &mut Shared, now: Instant, completion: Completion) {
+    let (status, (_, place)) = (completion.status, origin_of(completion.id));
     let Some((endpoint, route)) = path.endpoint.as_mut().zip(path.route.as_mut()) else { return };
-    route.health.unheard_for = Duration::ZERO;
-    endpoint.note_completion(id);
-    let ends_here = |(_, chain): &mut (Burst, Chain)| chain.requests.last().is_some_and(|last| last.id == id);
-    if let Some(credit) = endpoint.probe.take_if(|_| status == Status::Success) {
-        rail.flow.give_back_spare(credit);
-        path.revive(rail);
-        path.tend(rail);
-    } else if status == Status::Success
-        && let Some((burst, chain)) = endpoint.chains.pop_front_if(ends_here)
-    {
-        route.health.note_success(&chain.requests);
-        let (since, job) = (std::mem::replace(&mut endpoint.heard_at, now), &rail.flow.job(&burst).job);
-        job.routing.ticket.iter().for_each(|ticket| ticket.note_drained(burst.bytes(), since, now));
-        rail.counters.add(LinkKind::Rdma.counter(job.op), burst.bytes());
-        rail.counters.add(Counter::RdmaBouncedBytes, chain.bounced_bytes.into());
-        if chain.is_write() {
-            rail.retire(now, burst, chain, |_| Outcome::Done);
-        } else if endpoint.flush_deadline.is_some() && chain.block.as_ref().is_some_and(Block::is_staging) {
-            // A withdrawal waits only for the flush, and the copy would outlast that.
-            rail.retire(now, burst, chain, |_| Outcome::Again);
-        } else {
-            copy_in(path.id, rail, now, burst, chain);
+    endpoint.answered_at = now;
+    let Some(posted) = endpoint.qps[place].complete(now, completion) else {
+        if let Some(probe) = endpoint.probe.take_if(|probe| probe.place == place && status == Status::Success)
+        {
+            route.health.note_probe_time(now.saturating_duration_since(probe.at));
+            rail.flow.give_back_spare(probe.credit);
+            rail.watch_by(now + rail.waits.quiet);
+            // On an endpoint that has been given up, the answer has come too late.
+            if endpoint.failure.is_none() {
+                path.revive(rail);
+            }
+            path.tend(rail);
         }
+        return;
+    };
+    route.health.note_success(&posted.chain.requests, now.saturating_duration_since(posted.at));
+    if posted.chain.is_write() && posted.chain.acknowledged == 0 && rail.must_be_in_memory(&posted.burst) {
+        let pushed = endpoint.push_into_memory(&mut rail.cq, now, place, posted);
+        return pushed.unwrap_or_else(|why| path.mark_broken(rail, Failure::Other(why)));
+    }
+    let Posted { burst, chain, .. } = posted;
+    let (since, job) = (std::mem::replace(&mut endpoint.drained_at, now), &rail.flow.job(&burst).job);
+    job.routing.ticket.iter().for_each(|ticket| ticket.note_drained(burst.bytes(), since, now));
+    rail.counters.add(LinkKind::Rdma.counter(job.op), burst.bytes());
+    rail.counters.add(Counter::RdmaBouncedBytes, chain.bounced_bytes.into());
+    if chain.is_write() {
+        rail.retire(now, burst, chain, |_| Outcome::Done);
+    } else if endpoint.flush_deadline.is_some() && chain.block.as_ref().is_some_and(Block::is_staging) {
+        // A withdrawal waits only for the flush, and the copy would outlast that.
+        rail.retire(now, burst, chain, |_| Outcome::Again);
+    } else {
+        copy_in(path.id, rail, now, burst, chain);
     }
 }

@@ -1,11 +1,13 @@
 //! Ending flushes, and what follows from errors and from the NIC's events.
 
+use std::task::Poll;
 use std::time::Instant;
 
-use super::endpoint::Failure;
+use super::endpoint::{Endpoint, Failure};
 use super::health::Symptom;
 use super::path::Path;
 use super::posting::reap;
+use super::qp::Posted;
 use super::shared::Shared;
 use super::table::PathTable;
 use crate::base::counters::Counter;
@@ -16,14 +18,16 @@ use crate::link::rdma::nic::{Event, Status};
 /// Keys that are rejected this often, with fresh metadata each time, will never work.
 const REJECTIONS_MAX: u32 = 3;
 
-/// Destroys the closing endpoints whose work the NIC has given back, or will not. Gives whether there were any.
+/// Takes back the work of the closing endpoints that the NIC has let go of. Gives whether there were any.
 pub fn end_flushes(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> bool {
     let mut ended = Vec::new();
     for (id, deadline) in rail.books.flushing.clone() {
-        let endpoint = paths.get(id).and_then(|path| path.endpoint.as_mut()).expect("it is being closed");
-        if !endpoint.owes_completions() || !rail.cq.is_sound() || now >= deadline {
-            endpoint.destroy_qps(&mut rail.cq);
+        let path = paths.get(id).expect("it is being closed");
+        let endpoint = path.endpoint.as_ref().expect("it is being closed");
+        if !endpoint.owes_completions() || endpoint.is_being_destroyed && path.undestroyed == 0 {
             ended.push(id);
+        } else if !rail.cq.is_sound() || now >= deadline {
+            path.destroy_unflushed(rail);
         }
     }
     // Some providers leave a destroyed queue pair's completions in the queue, where they still take room.
@@ -32,9 +36,7 @@ pub fn end_flushes(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> bo
         let path = paths.get(id).expect("it is being closed");
         path.end_flush(rail, now);
         path.tend(rail);
-        if path.is_forgotten {
-            paths.forget(rail, id);
-        }
+        paths.drop_if_done(id);
     }
     !ended.is_empty()
 }
@@ -55,12 +57,20 @@ pub fn close_broken(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> b
 fn diagnose(path: &mut Path, rail: &mut Shared, now: Instant) {
     let Some((endpoint, route)) = path.endpoint.as_ref().zip(path.route.as_mut()) else { return };
     let Some(failure) = &endpoint.failure else { return };
+    let silence;
     let cause = match failure {
         Failure::Completion { status: Status::Rejected(reason), .. } => reason,
         Failure::Completion { status: Status::RetryExceeded, .. } => {
             "no answer; check the GID index, the MTU and the link"
         }
         Failure::Completion { .. } => "its work was flushed",
+        Failure::Silent(time) | Failure::Stuck(time) => {
+            silence = format!(
+                "no answer within {} ms; check the GID index, the MTU and the link",
+                time.as_millis()
+            );
+            &silence
+        }
         Failure::Other(why) => why.message(),
     };
     let (near, gid_index, far) = (rail.cq.name(), rail.cq.nic.info().gid_index, &path.key.nic_path);
@@ -71,14 +81,17 @@ fn diagnose(path: &mut Path, rail: &mut Shared, now: Instant) {
     route.want_refresh(now);
     route.health.note_failure(&why);
     let Failure::Completion { id, status: Status::Rejected(_) } = *failure else {
-        let is_silence = matches!(failure, Failure::Completion { status: Status::RetryExceeded, .. });
-        if (is_silence || endpoint.probe.is_some()) && route.health.strike(now) {
+        let is_one_qp =
+            matches!(failure, Failure::Completion { status: Status::RetryExceeded, .. } | Failure::Stuck(_));
+        let is_failed_probe = endpoint.probe.is_some() && route.health.is_down();
+        if matches!(failure, Failure::Silent(_)) || is_failed_probe || is_one_qp && route.health.strike(now) {
             path.take_down(rail, &why, Symptom::Silence);
         }
         return;
     };
-    let suspect =
-        endpoint.chains.iter().find_map(|(burst, chain)| Some((burst, chain.requests[chain.place_of(id)?])));
+    let suspect = endpoint
+        .chains()
+        .find_map(|Posted { burst, chain, .. }| Some((burst, chain.requests[chain.place_of(id)?])));
     if let Some((burst, request)) = suspect {
         let rejections = route.health.note_rejection(request);
         let Job { batch, submitted, .. } = *rail.flow.job(burst).job;
@@ -107,7 +120,8 @@ pub fn take_events(paths: &mut PathTable, rail: &mut Shared) {
                 rail.cq.dead.get_or_insert(error!(Device, "{name} has failed; see the kernel log"));
             }
             Event::QpFailed(qp) => {
-                let owns = |path: &&mut Path| path.endpoint.iter().any(|endpoint| endpoint.qps.contains(&qp));
+                let owns =
+                    |path: &&mut Path| path.endpoint.iter().flat_map(Endpoint::numbers).any(|own| own == qp);
                 if let Some(path) = paths.all().find(owns) {
                     path.mark_broken(
                         rail,
@@ -115,43 +129,36 @@ pub fn take_events(paths: &mut PathTable, rail: &mut Shared) {
                     );
                 }
             }
+            // An event may be old news, so the port itself is asked.
             Event::PortDown => {
                 log::warn!("the port of {name} is down");
-                heed_port(paths, rail);
+                rail.cq.ask_port();
             }
             Event::PortUp => {
                 log::info!("the port of {name} is up");
-                heed_port(paths, rail);
+                rail.cq.ask_port();
             }
             Event::Other(event) => log::info!("{name} reports: {event}"),
         }
     }
 }
 
-/// An event may be old news, so the port itself is asked.
-fn heed_port(paths: &mut PathTable, rail: &mut Shared) {
-    let port = rail.cq.check_port();
-    for path in paths.all().filter(|path| path.route.is_some() && path.is_down() == port.is_ok()) {
-        match &port {
-            Ok(()) => path.probe(rail),
-            Err(why) => _ = path.take_down(rail, why, Symptom::Silence),
-        }
-        path.tend(rail);
-    }
-}
-
-/// Replaces a completion queue that has failed, and with it every queue pair. Completions may have been lost, so
+/// Replaces a completion queue that has failed, once every queue pair is gone. Completions may have been lost, so
 /// posted work fails from our own records. Queued work goes on.
-pub fn rebuild(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> Result<()> {
+pub fn rebuild(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> Poll<Result<()>> {
     let ids = Vec::from_iter(rail.books.attempts.values().copied());
-    paths.each(ids.iter().copied(), |path| path.close(rail));
+    paths.each(ids, |path| path.reopen(rail));
     end_flushes(paths, rail, now);
-    rail.cq.rebuild().map(|()| paths.each(ids, |path| path.reopen(rail)))
+    if rail.books.attempts.is_empty() && rail.cq.firmware.is_idle() {
+        Poll::Ready(rail.cq.rebuild())
+    } else {
+        Poll::Pending
+    }
 }
 
 /// A NIC that has failed may have lost completions, so its work moves or ends by our own records.
 pub fn bury(paths: &mut PathTable, rail: &mut Shared, now: Instant, why: &Error) {
-    if !rail.books.attempts.is_empty() {
+    if rail.books.attempts.len() > rail.books.flushing.len() {
         log::error!("{why}");
     }
     let ids: Vec<_> = rail.books.attempts.values().copied().chain(rail.flow.busy_paths()).collect();
@@ -163,6 +170,10 @@ pub fn bury(paths: &mut PathTable, rail: &mut Shared, now: Instant, why: &Error)
     end_flushes(paths, rail, now);
     paths.each(ids, |path| {
         // Through a queue pair that could not be destroyed, a first attempt may still be running.
-        if path.is_down() && rail.cq.stuck_qp.is_none() { path.tend(rail) } else { path.give_up(rail, why) }
+        if path.is_down() && rail.cq.check_closed(path.key.split().0).is_ok() {
+            path.tend(rail)
+        } else {
+            path.give_up(rail, why)
+        }
     });
 }

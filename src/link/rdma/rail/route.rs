@@ -21,6 +21,8 @@ pub struct Route {
     pub owes_handshake: bool,
     pub device: Device,
     pub remote: RemoteMap,
+    /// The peer's, as of `remote`.
+    pub key_epoch: u64,
     /// The epoch that the queued writes were submitted in.
     pub epoch: u64,
     /// Metadata asked for after this is wanted.
@@ -52,6 +54,7 @@ impl Route {
             owes_handshake: false,
             device: device.clone(),
             remote: RemoteMap::new(found, Some(&device.name)),
+            key_epoch: found.metadata.weir_key_epoch.unwrap_or(0),
             epoch,
             refresh_after: None,
             is_stale: false,

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::cq::Cq;
-use super::errand::Runner;
+use super::errand::{Announcer, Runner};
+use super::waits::Waits;
 use crate::base::counters::Counters;
 use crate::base::sync::lock;
-use crate::flow::{Burst, Flow, Outcome, PathId};
+use crate::flow::{Burst, Flow, Outcome, PathId, Verifying};
 use crate::link::job::Job;
 use crate::link::own::Own;
 use crate::link::rdma::bounce::BouncePool;
@@ -32,6 +33,8 @@ pub struct Shared {
     pub own: Arc<Own>,
     pub counters: Counters,
     pub run_errand: Runner,
+    pub announce_close: Announcer,
+    pub waits: Waits,
     /// The NIC's place among the engine's.
     pub index: usize,
     pub slice_max_bytes: u32,
@@ -54,12 +57,23 @@ pub struct Books {
     pub flushing: BTreeMap<PathId, Instant>,
     /// That want a probe, or have one out.
     pub probing: BTreeSet<PathId>,
-    /// The last success on any path.
-    pub answered_at: Option<Instant>,
+    /// Whose queue pairs a fence or a registration waits to see destroyed.
+    pub cut_off: BTreeSet<PathId>,
+    /// Whose handshakes may no longer have to wait for the NIC.
+    pub resumable: BTreeSet<PathId>,
+    /// No path can count as silent before this.
+    pub watch_due: Option<Instant>,
     /// Retired and empty, so that the next ones need no allocation.
     pub spare_chains: Vec<Chain>,
     /// Room for one poll.
     pub completions: Vec<Completion>,
+}
+
+impl Books {
+    /// Each NIC counts from a number of its own, so that an attempt names one endpoint of the engine.
+    pub fn of_nic(index: usize) -> Self {
+        Self { serial: u64::from(index as u8) << 32, ..Self::default() }
+    }
 }
 
 impl Shared {
@@ -70,6 +84,16 @@ impl Shared {
     pub fn next_serial(&mut self) -> u64 {
         self.books.serial += 1;
         self.books.serial
+    }
+
+    pub fn watch_by(&mut self, due: Instant) {
+        self.books.watch_due = Some(self.books.watch_due.map_or(due, |other| other.min(due)));
+    }
+
+    /// A NIC acknowledges a write before it is in memory. A notice or a check, which take the stream, could overtake it.
+    pub fn must_be_in_memory(&self, burst: &Burst) -> bool {
+        let job = self.flow.job(burst);
+        job.job.outcomes.has_notice() || job.verifying() == Verifying::On
     }
 
     /// Lets go of a chain's memory.
@@ -92,7 +116,8 @@ impl Shared {
     pub fn retire(&mut self, now: Instant, burst: Burst, chain: Chain, outcome: impl Fn(usize) -> Outcome) {
         let mut remote_binding = lock(self.flow.job(&burst).job.remote_binding());
         for &(place, claim) in &chain.claims {
-            remote_binding.release(claim, matches!(outcome(place), Outcome::Done));
+            remote_binding
+                .release(claim, place < chain.acknowledged || matches!(outcome(place), Outcome::Done));
         }
         drop(remote_binding);
         self.release(chain);

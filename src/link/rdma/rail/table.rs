@@ -40,6 +40,12 @@ impl PathTable {
         ids.into_iter().for_each(|id| self.get(id).into_iter().for_each(&mut visit));
     }
 
+    /// Whether such a path has been forgotten, and still has queue pairs.
+    pub fn is_still_closing(&self, key: &PathKey) -> bool {
+        self.by_id.len() > self.by_key.len()
+            && self.by_id.values().any(|path| path.is_forgotten && path.key == *key)
+    }
+
     pub fn find_or_add(&mut self, rail: &mut Shared, key: &PathKey) -> Result<&mut Path> {
         if !self.by_key.contains_key(key) {
             if self.by_key.len() == PATHS_MAX && !self.evict(rail, |_| true) {
@@ -65,16 +71,21 @@ impl PathTable {
         self.by_id.values().filter(|path| !path.is_forgotten)
     }
 
-    /// Fails the path's work, and lets go of it once it has no endpoint.
+    /// Fails the path's work, and lets go of it once it has no queue pairs.
     pub fn forget(&mut self, rail: &mut Shared, id: PathId) {
         let Some(path) = self.by_id.get_mut(&id) else { return };
         if !std::mem::replace(&mut path.is_forgotten, true) {
             let why = error!(PeerLost, "the peer has gone");
             path.route.iter().for_each(|route| route.tell(|| PathEvent::Refused(why.clone())));
             path.give_up(rail, &why);
+            path.asked.drain(..).for_each(|(_, reply)| reply(Err(why.clone())));
             self.by_key.remove(&path.key);
         }
-        if path.endpoint.is_none() {
+        self.drop_if_done(id);
+    }
+
+    pub fn drop_if_done(&mut self, id: PathId) {
+        if self.get(id).is_some_and(|path| path.is_forgotten && !path.is_closing()) {
             self.by_id.remove(&id);
         }
     }
@@ -106,7 +117,7 @@ impl PathTable {
 
     /// A path with no queue pairs still takes a place in the table.
     fn qps_of(&self, chosen: impl Fn(&Path) -> bool) -> usize {
-        let qps = |path: &Path| path.endpoint.as_ref().map_or(1, |endpoint| endpoint.qps.len());
+        let qps = |path: &Path| path.endpoint.as_ref().map_or(1, |endpoint| endpoint.count);
         self.kept().filter(|path| chosen(path)).map(qps).sum()
     }
 }

@@ -15,6 +15,7 @@ mod mr;
 mod nic;
 mod port;
 mod qp;
+mod qps;
 mod removal;
 
 use std::sync::Arc;

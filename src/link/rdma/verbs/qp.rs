@@ -151,7 +151,8 @@ mod tests {
             service_level: 0,
             relaxed_ordering: true,
         };
-        let far = FarEnd { gid: [1; 16], lid: 0, number, mtu_bytes, first_packets: Default::default() };
+        let far =
+            FarEnd { gid: [1; 16], lid: 0, number, mtu_bytes, first_packets: Default::default(), place: 0 };
         to_receive(&info, &options, limits, &far).map(|transition| transition.attributes)
     }
 
@@ -160,7 +161,7 @@ mod tests {
         let limits = DeviceAttr { max_qp_rd_atom: 256, max_qp_init_rd_atom: 4, ..DeviceAttr::default() };
         assert_eq!(receive(&limits, 7, 4096).unwrap().max_dest_rd_atomic, 16);
         let first_packets = FirstPackets { sent: 1 << 24 | 5, received: 7 };
-        let far = FarEnd { gid: [1; 16], lid: 0, number: 1, mtu_bytes: 1024, first_packets };
+        let far = FarEnd { gid: [1; 16], lid: 0, number: 1, mtu_bytes: 1024, first_packets, place: 0 };
         let QpAttr { max_rd_atomic, sq_psn, .. } = to_send(&limits, &far).attributes;
         assert_eq!((max_rd_atomic, sq_psn), (4, 5));
     }

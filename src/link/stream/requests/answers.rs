@@ -9,6 +9,7 @@ use crate::base::error::{Error, Result, error};
 use crate::flow::{Flow, Outcome, Slice};
 use crate::link::failures::{locally_unregistered, refusal};
 use crate::link::job::Job;
+use crate::link::path::PathEvent;
 use crate::link::pipe::poller::Connection;
 use crate::link::stream::frames::next_frame;
 use crate::wire::Op;
@@ -62,6 +63,9 @@ impl Connection<Stream> {
         if header.kind == Kind::Hashes {
             let remote = wire::decode_hashes(body)?;
             return self.state.end_check(now, flow, &remote).map(|()| true);
+        } else if header.kind == Kind::QpsClosed {
+            self.state.listener.tell(PathEvent::QpsClosed(wire::decode_qps_closed(body)?));
+            return Ok(true);
         }
         let (count, is_all_done) =
             (body.len(), body.iter().fold(0, |all, code| all | code) == Verdict::Done as u8);

@@ -1,0 +1,78 @@
+//! How long a path may stay silent.
+
+use std::time::{Duration, Instant};
+
+use super::endpoint::{Endpoint, Failure};
+use super::health::Health;
+
+/// From a path's last answer until its probe.
+const QUIET: Duration = Duration::from_millis(4);
+/// For that probe's answer: what a switch takes at `FAST_GBPS` to empty a buffer of 32 MB.
+const PATIENCE: Duration = Duration::from_millis(10);
+/// Below this, both grow as the port's rate falls.
+const FAST_GBPS: f64 = 25.0;
+/// So many of the path's round trips are waited for, if that is longer.
+const ROUND_TRIPS: u32 = 4;
+/// For a probe of a path that is down. Nothing waits for it, and it may find out that the round trip is long.
+const PATIENCE_WHILE_DOWN: Duration = Duration::from_millis(400);
+/// For one queue pair of a path that answers. By then a ConnectX has sent a lost packet again.
+const STUCK: Duration = Duration::from_millis(500);
+/// Where no probe can tell, a queue pair is taken to get at least one part in so many of its port.
+const PORT_PARTS: f64 = 4096.0;
+
+/// The waits that suit one NIC.
+#[derive(Clone, Copy)]
+pub struct Waits {
+    pub quiet: Duration,
+    patience: Duration,
+    least_bytes_per_second: f64,
+    /// Of a path whose work has another way. It leaves that work time before its deadline.
+    longest: Duration,
+}
+
+/// What is due for an endpoint unless it is answered first.
+pub enum Step {
+    Probe,
+    Fail(Failure),
+}
+
+impl Waits {
+    pub fn new(speed_gbps: f64, timeout: Duration) -> Self {
+        let speed_gbps = speed_gbps.max(0.01);
+        let slowness = (FAST_GBPS / speed_gbps).max(1.0);
+        let longest = Duration::from_secs(2).max(timeout / 4).min(timeout / 2);
+        Self {
+            quiet: QUIET.mul_f64(slowness).min(longest / 2),
+            patience: PATIENCE.mul_f64(slowness),
+            least_bytes_per_second: speed_gbps * 1e9 / 8.0 / PORT_PARTS,
+            longest,
+        }
+    }
+
+    /// The first thing that is due, and when.
+    pub fn next(self, endpoint: &Endpoint, health: &Health, may_go_down: bool) -> Option<(Instant, Step)> {
+        let oldest = || {
+            let time_for = |bytes| Duration::from_secs_f64(bytes as f64 / self.least_bytes_per_second);
+            endpoint
+                .qps
+                .iter()
+                .filter_map(move |qp| Some((qp.heard_at, time_for(qp.chains.front()?.burst.bytes()))))
+        };
+        let bounded = |wait: Duration| if may_go_down { wait.min(self.longest) } else { wait };
+        // It doubles, so that a path that is only slow gets through in the end.
+        let stuck = oldest().map(|(since, time)| {
+            let wait = bounded((STUCK + time) * (1 << health.failures.min(6)));
+            (since + wait, Step::Fail(Failure::Stuck(wait)))
+        });
+        let least = if health.is_down() { PATIENCE_WHILE_DOWN } else { Duration::ZERO };
+        let patience = self.patience.max(ROUND_TRIPS * health.round_trip()).max(least);
+        let (since, wait) = match &endpoint.probe {
+            Some(probe) => (probe.at.max(endpoint.answered_at), patience),
+            None => (endpoint.answered_at, self.quiet + patience + oldest().map(|oldest| oldest.1).min()?),
+        };
+        let silent = (since + bounded(wait), Step::Fail(Failure::Silent(bounded(wait))));
+        let probe =
+            (endpoint.probe.is_none() && !health.wants_probe).then_some((since + self.quiet, Step::Probe));
+        probe.into_iter().chain([silent]).filter(|_| may_go_down).chain(stuck).min_by_key(|step| step.0)
+    }
+}
