@@ -6,7 +6,7 @@ unexport MAKEFLAGS MFLAGS
 .DEFAULT_GOAL := help
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
-.PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation headers
+.PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation bench-simulation headers
 .PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale
 .PHONY: test-device-rdma test-stock-tcp test-stock-rdma test-bridge-tcp test-bridge-rdma
 
@@ -103,10 +103,15 @@ bench: setup ## Compare with Weir's peers and the machine's limits, and write do
 
 soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale ## Run the long tests
 
+SIMULATE = cargo test --locked --lib --config profile.dev.package.weir.opt-level=2
+
 soak-simulation: SEEDS ?= 0..100000
-soak-simulation: ## Simulate routers, rails and streams on SEEDS: a range, or one seed to print its run
-	SEEDS=$(SEEDS) cargo test --locked --lib --config profile.dev.package.weir.opt-level=1 \
-		sim::soak -- --ignored --nocapture
+soak-simulation: NIC ?= $(if $(findstring ..,$(SEEDS)),mlx5 rxe,mixed)
+soak-simulation: ## Simulate routers, rails and streams on SEEDS, a range or one seed to print, for each NIC: mlx5, rxe, mixed
+	for nic in $(NIC); do NIC=$$nic SEEDS=$(SEEDS) $(SIMULATE) sim::soak -- --ignored --nocapture || exit; done
+
+bench-simulation: ## Measure rates and failover on eight simulated 400 Gb/s rails
+	$(SIMULATE) sim::speed::figures -- --ignored --nocapture
 
 soak-fuzz: ## Fuzz each parser of a peer's bytes for 10 minutes
 	fuzz/run

@@ -65,7 +65,12 @@ fn run_all(seeds: impl IntoIterator<Item = u64>, provider: Option<Provider>, tra
     let fails = |&seed: &u64| {
         let outcome =
             catch_unwind(|| run(seed, provider, traced)).inspect_err(|_| eprintln!("that was seed {seed}"));
-        let add = |(what, count)| *total.entry(what).or_default() += count;
+        let add = |(what, count)| {
+if !total.contains_key(what) {
+println!("seed {seed} is the first in which {what}");
+}
+*total.entry(what).or_default() += count;
+};
         outcome.map(|(tally, _)| tally.into_iter().for_each(add)).is_err()
     };
     let failed: Vec<u64> = seeds.into_iter().filter(fails).take(FAILURES_MAX).collect();

@@ -20,8 +20,8 @@ impl Provider {
         match name {
             "mlx5" => Some(Self::Mlx5),
             "rxe" => Some(Self::Rxe),
-            "" => None,
-            _ => panic!("a NIC is mlx5 or rxe, not {name:?}"),
+            "mixed" | "" => None,
+            _ => panic!("a NIC is mlx5, rxe or mixed, not {name:?}"),
         }
     }
 
