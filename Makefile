@@ -7,7 +7,7 @@ unexport MAKEFLAGS MFLAGS
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation bench-simulation headers
-.PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale
+.PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale soak-selftest
 .PHONY: test-device-rdma test-stock-tcp test-stock-rdma test-bridge-tcp test-bridge-rdma
 
 help: ## List these targets
@@ -101,7 +101,7 @@ test-upgrade: setup ## Upgrade a cluster one node at a time from an earlier rele
 bench: setup ## Compare with Weir's peers and the machine's limits, and write docs/performance.md and its chart
 	tools/compare.py --write
 
-soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale ## Run the long tests
+soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale soak-selftest ## Run the long tests
 
 SIMULATE = cargo test --locked --lib --config profile.dev.package.weir.opt-level=2
 
@@ -133,6 +133,13 @@ soak-cluster: setup ## Run the 64 hosts for 30 minutes, with a new seed
 
 soak-scale: setup ## Measure cost by size, and the harm that a frozen or dead peer does
 	GUEST_REAL_TIME=1 c_tests/run tcp shm rdma -- '^(scale|isolation)/soak'
+
+soak-selftest: CUDA := $(CURDIR)/target/c_tests/cuda-13000
+soak-selftest: setup ## Run `weir selftest` against hangs, and on Soft-RoCE with isolated rails and GPUs
+	cargo test --locked --test command selftest -- --ignored
+	$(MAKE) -C c_tests OUT=$(CURDIR)/target/c_tests $(CUDA)/libcuda.so.1
+	LD_LIBRARY_PATH=$(CUDA) cargo test --locked --test soft_roce \
+		--config 'target."cfg(unix)".runner="tools/rdma-guest"' selftest -- --ignored
 
 headers: ## Write include/*.h again from src/ffi
 	WEIR_WRITE_HEADERS=1 cargo test --test headers

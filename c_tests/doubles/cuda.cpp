@@ -12,6 +12,12 @@
 // -DCUDA_VERSION=12000, 12080 or 13000 chooses the form of the batch call: none, the first or the second.
 // long cudaDoubleCount(name) reads copy_calls, refused, streams, pinned_bytes or retained.
 // cudaDoubleSetBusy(1) makes the default stream look busy until cudaDoubleSetBusy(0).
+//
+// CUDA_DOUBLE_FAULTS makes the streams of the second GPU misbehave, for the tests of `weir selftest`. It lists any of:
+//   lose   copies of 128 bytes or 4 KiB to the GPU lose their last byte
+//   echo   when a cuMemcpy of 1 MiB has overwritten the last copy to the GPU, a byte of that lands again
+//   leak   each stream keeps a file descriptor
+//   hang   a copy to the GPU never ends
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -19,11 +25,13 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -67,6 +75,8 @@ struct Driver {
   std::map<uintptr_t, Stream> streams;
   uintptr_t last_stream = 0x1000;
   std::map<std::string, long> counts;
+  uint64_t echo_at = 0;
+  char echo = 0;
 };
 // Never destroyed, because callers still run during exit.
 Driver &driver = *new Driver;
@@ -78,6 +88,11 @@ int refuse(const char *call, const char *why, int code) {
   std::lock_guard hold(driver.lock);
   if (++driver.counts["refused"] <= 20) fprintf(stderr, "cuda double: refused %s: %s\n", call, why);
   return code;
+}
+
+bool has_fault(const char *name) {
+  static const char *faults = getenv("CUDA_DOUBLE_FAULTS");
+  return faults && contexts.back() == 1 && strstr(faults, name);
 }
 
 #define NEED(condition, why, code) \
@@ -172,6 +187,11 @@ int cuInit(unsigned) {
 int cuGetErrorName(int code, const char **name) {
   *name = code == kInvalidValue ? "CUDA_ERROR_INVALID_VALUE" : nullptr;
   return *name ? kOk : kInvalidValue;
+}
+int cuDeviceGetCount(int *count) {
+  STARTED;
+  *count = kDevices;
+  return kOk;
 }
 int cuDeviceGet(int *device, int ordinal) {
   STARTED;
@@ -275,6 +295,7 @@ int cuStreamCreate(uintptr_t *stream, unsigned flags) {
   NEED(flags == 1, "it would wait for the default stream's kernels", kInvalidValue);
   driver.streams[*stream = ++driver.last_stream].device = contexts.back();
   driver.counts["streams"]++;
+  if (has_fault("leak")) memfd_create("leak", MFD_CLOEXEC);
   return kOk;
 }
 int cuStreamDestroy_v2(uintptr_t handle) {
@@ -302,7 +323,15 @@ int cuStreamSynchronize(uintptr_t handle) {
   OWN_STREAM(handle);
   std::vector<Copy> work;
   work.swap(stream->second.queued);
+  for (Copy &copy : work) {
+    if (has_fault("lose") && (copy.size == 128 || copy.size == 4096))
+      copy.size -= resolve(copy.to, 1, false).allocation != nullptr;
+    if (has_fault("echo") && copy.size > 65536 && resolve(copy.to, 1, false).allocation)
+      driver.echo_at = copy.to, driver.echo = *resolve(copy.from, 1, false).at;
+  }
+  bool hangs = has_fault("hang") && !work.empty() && resolve(work[0].to, 1, false).allocation;
   hold.unlock();
+  while (hangs) pause();
   // So that a copy is nearly always under way when a test cuts in.
   usleep(200);
   for (const Copy &copy : work)
@@ -312,8 +341,11 @@ int cuStreamSynchronize(uintptr_t handle) {
 
 int cuMemcpy(uint64_t to, uint64_t from, size_t size) {
   IN_CONTEXT;
+  uint64_t echo_at = size == 1 << 20 && driver.echo_at - to < size ? std::exchange(driver.echo_at, 0) : 0;
+  char echo = driver.echo;
   hold.unlock();
-  return copy_now(to, from, size, true);
+  int code = copy_now(to, from, size, true);
+  return code || !echo_at ? code : copy_now(echo_at, reinterpret_cast<uint64_t>(&echo), 1, true);
 }
 int cuMemcpyAsync(uint64_t to, uint64_t from, size_t size, uintptr_t stream) {
   return enqueue(stream, {{to, from, size}});

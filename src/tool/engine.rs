@@ -98,9 +98,9 @@ impl Engine {
             .map(|()| self)
     }
 
-    /// RDMA on this NIC, or the reason why not.
-    pub fn with_only(self, nic: &str) -> Result<Self> {
-        let topology = c_text(&serde_json::json!({"cpu:0": [[nic], []]}).to_string());
+    /// RDMA on these NICs, or the reason why not.
+    pub fn with_only(self, nics: &[&str]) -> Result<Self> {
+        let topology = c_text(&serde_json::json!({"cpu:0": [nics, []]}).to_string());
         let mut arguments = [topology.as_ptr().cast_mut().cast(), null_mut()];
         // SAFETY: the first argument is a C string, which is only read.
         let installed =

@@ -8,6 +8,7 @@ use crate::base::settings::log_level;
 use crate::base::sys;
 use serde::Serialize;
 
+use crate::tool::engine::LOOPBACK;
 use crate::tool::failure::{Result, failure};
 
 /// The names of the variables that the user had set. Values are left out, as some are passwords.
@@ -58,6 +59,15 @@ pub unsafe fn log_by_default(level: &str) {
     if log_level() == Ok(None) {
         // SAFETY: with one thread, nothing reads the environment meanwhile.
         unsafe { env::set_var("WEIR_LOG", level) };
+    }
+}
+
+/// For the engines of a command that has a `peer` on another host, or none.
+pub fn own_address(named: Option<&str>, peer: Option<&str>) -> Result<String> {
+    match (named, peer) {
+        (Some(host), _) => Ok(host.into()),
+        (None, Some(peer)) => address_towards(peer),
+        (None, None) => Ok(LOOPBACK.into()),
     }
 }
 

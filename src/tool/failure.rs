@@ -20,7 +20,7 @@ pub enum Kind {
     OutputClosed = 141,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub kind: Kind,
     pub message: String,

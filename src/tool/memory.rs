@@ -24,27 +24,71 @@ pub enum Access {
     OpenToPeers,
 }
 
+/// Zeroed pages.
+pub fn map(bytes: usize) -> Result<*mut c_void> {
+    let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: a new anonymous mapping overlaps nothing.
+    let start = unsafe { libc::mmap(null_mut(), bytes, rights, flags, -1, 0) };
+    if start == libc::MAP_FAILED {
+        let why = io::Error::last_os_error();
+        return Err(failure!(Failed, "cannot map memory: {why}; ask for less, or raise `ulimit -v`"));
+    }
+    Ok(start)
+}
+
+impl Op {
+    pub fn in_c(self) -> MaybeUninit<weir_op_t> {
+        MaybeUninit::new(match self {
+            Self::Read => weir_op_t::WEIR_READ,
+            Self::Write => weir_op_t::WEIR_WRITE,
+        })
+    }
+}
+
+pub fn milliseconds(time: Duration) -> i32 {
+    i32::try_from(time.as_millis()).unwrap_or(i32::MAX)
+}
+
 impl Engine {
     /// Maps zeroed memory and registers it.
     pub fn allocate(&self, bytes: usize, access: Access) -> Result<Region<'_>> {
-        let is_open = access == Access::OpenToPeers;
-        let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: a new anonymous mapping overlaps nothing.
-        let start = unsafe { libc::mmap(null_mut(), bytes, rights, flags, -1, 0) };
-        if start == libc::MAP_FAILED {
-            let why = io::Error::last_os_error();
-            return Err(failure!(Failed, "cannot map memory: {why}; ask for less, or raise `ulimit -v`"));
-        }
-        let mut region = Region { engine: self, start, bytes, is_registered: false };
+        let mut region = Region { engine: self, start: map(bytes)?, bytes, is_registered: false };
         // SAFETY: `Region` unmaps the memory only once it is unregistered.
-        match unsafe {
-            RegisterLocalMemory(self.handle(), start, bytes, FfiStr::from_cstr(c"cpu:0"), is_open, true)
-        } {
-            0 => region.is_registered = true,
-            WEIR_ERR_DEVICE => return Err(last_error(Kind::Unavailable)),
-            _ => return Err(last_error(Kind::Failed)),
-        }
+        unsafe { self.register(region.start, bytes, c"cpu:0", access) }?;
+        region.is_registered = true;
         Ok(region)
+    }
+
+    /// # Safety
+    /// The range stays allocated while it is registered, and Weir may change it at any time.
+    pub unsafe fn register(
+        &self,
+        start: *mut c_void,
+        bytes: usize,
+        location: &CStr,
+        access: Access,
+    ) -> Result<()> {
+        let (location, is_open) = (FfiStr::from_cstr(location), access == Access::OpenToPeers);
+        // SAFETY: the caller's contract.
+        match unsafe { RegisterLocalMemory(self.handle(), start, bytes, location, is_open, true) } {
+            0 => Ok(()),
+            WEIR_ERR_DEVICE => Err(last_error(Kind::Unavailable)),
+            _ => Err(last_error(Kind::Failed)),
+        }
+    }
+
+    pub fn unregister(&self, start: *mut c_void) -> Result<()> {
+        check(unregisterLocalMemory(self.handle(), start) == 0)
+    }
+
+    /// One `TransferSync`, and its code.
+    ///
+    /// # Safety
+    /// Weir may use each local range until the call returns.
+    pub unsafe fn transfer(&self, peer: &CStr, op: Op, list: &[weir_op_desc_t], timeout: Duration) -> u32 {
+        let (peer, timeout_ms) = (FfiStr::from_cstr(peer), milliseconds(timeout));
+        // SAFETY: the caller's contract.
+        unsafe { TransferSync(self.handle(), peer, op.in_c(), list.as_ptr(), list.len(), timeout_ms) }
     }
 }
 
@@ -74,7 +118,7 @@ impl Region<'_> {
 
     fn unregister(&mut self) -> Result<()> {
         if self.is_registered {
-            check(unregisterLocalMemory(self.engine.handle(), self.start) == 0)?;
+            self.engine.unregister(self.start)?;
             self.is_registered = false;
         }
         Ok(())
@@ -117,14 +161,7 @@ impl<'regions> Batch<'regions> {
 
     /// One `TransferSync`.
     pub fn transfer(&mut self, engine: &Engine, peer: &CStr, op: Op, timeout: Duration) -> Result<()> {
-        let op = MaybeUninit::new(match op {
-            Op::Read => weir_op_t::WEIR_READ,
-            Op::Write => weir_op_t::WEIR_WRITE,
-        });
-        let timeout_ms = i32::try_from(timeout.as_millis()).unwrap_or(i32::MAX);
-        let (peer, list) = (FfiStr::from_cstr(peer), &self.descriptors);
-        // SAFETY: every local range is in a borrowed region, and the call is done with it on return.
-        let code = unsafe { TransferSync(engine.handle(), peer, op, list.as_ptr(), list.len(), timeout_ms) };
-        check(code == WEIR_SYNC_SUCCESS)
+        // SAFETY: every local range is in a borrowed region.
+        check(unsafe { engine.transfer(peer, op, &self.descriptors, timeout) } == WEIR_SYNC_SUCCESS)
     }
 }

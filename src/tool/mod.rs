@@ -1,17 +1,24 @@
 //! The `weir` command. It drives engines only through the C ABI, as any other program would.
 
 mod bench;
+mod control;
 mod doctor;
 mod engine;
 mod environment;
 mod failure;
+mod finding;
 mod headroom;
+mod kernel;
 mod keygen;
 mod link;
 mod list;
 mod memory;
 mod output;
+mod pattern;
 mod ping;
+mod progress;
+mod selftest;
+mod serve;
 mod stats;
 
 use std::ffi::OsString;
@@ -21,7 +28,8 @@ use clap::{Parser, Subcommand};
 use output::Format;
 
 const AFTER_HELP: &str = "\
-Start with `weir doctor`. `weir help COMMAND` has examples and exit codes.
+Start with `weir doctor`, and on RDMA or GPUs go on with `weir selftest`.
+`weir help COMMAND` has examples and exit codes.
 Each command reads the same MC_* and WEIR_* variables as the library.";
 
 /// Moves KV cache between LLM servers over RDMA, TCP and shared memory
@@ -41,6 +49,9 @@ enum Command {
     /// Check this host's NICs, limits, device runtimes, settings and Python
     #[command(long_about = doctor::ABOUT, after_help = doctor::AFTER_HELP)]
     Doctor(doctor::Options),
+    /// Check the five promises and the rate on every NIC pair and GPU, in about a minute
+    #[command(long_about = selftest::ABOUT, after_help = selftest::AFTER_HELP)]
+    Selftest(selftest::Options),
     /// List the Weir engines that run on this host
     #[command(long_about = list::ABOUT, after_help = list::AFTER_HELP)]
     List,
@@ -53,15 +64,18 @@ enum Command {
     /// Move a model's KV cache on this host or to another, check it and time it
     #[command(long_about = bench::ABOUT, after_help = bench::AFTER_HELP)]
     Bench(bench::Options),
-    /// Be the other end of `bench --peer` and `ping`
-    #[command(long_about = bench::serve::ABOUT, after_help = bench::serve::AFTER_HELP)]
-    Serve(bench::serve::Options),
+    /// Be the other end of `selftest`, `bench --peer` and `ping`
+    #[command(long_about = serve::ABOUT, after_help = serve::AFTER_HELP)]
+    Serve(serve::Options),
     /// Make a secret for WEIR_KEY_FILE
     #[command(long_about = keygen::ABOUT, after_help = keygen::AFTER_HELP)]
     Keygen(keygen::Options),
     /// The other end of `bench`, which starts it
     #[command(hide = true)]
     BenchPeer,
+    /// One end of a `selftest`, which starts it
+    #[command(hide = true)]
+    SelftestEnd,
 }
 
 /// Runs the command, and gives its exit code. `program` is a command line that starts it again, and
@@ -78,16 +92,18 @@ pub unsafe fn main(program: &[OsString], arguments: impl IntoIterator<Item = OsS
     let result = unsafe {
         match command {
             Command::Doctor(options) => doctor::run(&options, own_python, format),
+            Command::Selftest(options) => selftest::run(&options, program, format),
             Command::List => list::run(format),
             Command::Ping(options) => ping::run(&options, format),
             Command::Stats(options) => stats::run(&options, format),
             Command::Bench(options) => bench::run(&options, program, format),
             Command::Serve(options) => {
                 environment::log_by_default("warning");
-                bench::serve::run(&options, format)
+                serve::run(&options, program, format)
             }
             Command::Keygen(options) => keygen::run(&options, format),
-            Command::BenchPeer => bench::lend_to_parent(),
+            Command::BenchPeer => bench::target::lend_to_parent(),
+            Command::SelftestEnd => selftest::be_an_end(),
         }
     };
     result.map_or_else(|failure| output::report(&failure, format), |()| 0)

@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod keygen;
 mod peers;
+mod selftest;
 
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};

@@ -13,8 +13,8 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const SMALL: &str = "--model llama3-8b --tp 8 --tokens 16 --op write";
 
 /// A process whose first line of JSON has its engine's name.
-struct Server {
-    process: Child,
+pub struct Server {
+    pub process: Child,
     lines: BufReader<ChildStdout>,
     greeting: Value,
 }
@@ -33,17 +33,17 @@ impl Server {
         server
     }
 
-    fn weir(variables: &[(&str, &str)]) -> Self {
+    pub fn weir(variables: &[(&str, &str)]) -> Self {
         Self::start(weir("serve 127.0.0.2:0 --json --idle-limit 120").envs(variables.iter().copied()))
     }
 
-    fn next(&mut self) -> Value {
+    pub fn next(&mut self) -> Value {
         let mut line = String::new();
         self.lines.read_line(&mut line).unwrap();
         serde_json::from_str(&line).unwrap()
     }
 
-    fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         self.greeting["name"].as_str().unwrap()
     }
 }

@@ -31,6 +31,12 @@ def about_python(*options, status=0, **variables):
     return finding["level"], f"{finding['found']}; {finding['fix']}"
 
 
+def test_the_command_starts_its_own_processes_for_a_selftest():
+    weir = Path(sys.executable).with_name("weir")
+    report = json.loads(run(weir, "selftest", "--json", "--seconds", "1", "--link", "tcp", CUDA_VISIBLE_DEVICES=""))
+    assert [check["result"] for check in report["rows"][-1]["checks"].values()] == ["pass"] * 7
+
+
 def test_installs_without_stock_and_beside_it_and_leaves_it_whole(pytestconfig, tmp_path):
     venv.create(tmp_path, symlinks=True)
     there, (site,) = tmp_path / "bin/python", tmp_path.glob("lib/*/site-packages")

@@ -70,7 +70,7 @@ functions! {
 pub static DRIVER: HostLibrary<Driver> = unsafe { HostLibrary::new("libcuda.so.1", Driver::find) };
 
 impl Driver {
-    fn check(&self, call: &str, code: c_int) -> Result<()> {
+    pub fn check(&self, call: &str, code: c_int) -> Result<()> {
         if code == 0 {
             return Ok(());
         }

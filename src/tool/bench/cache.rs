@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::pattern::Pattern;
-use super::shape::{BlockTable, Extent, Piece, Shape, Side};
+use super::shape::{BlockTable, Extent, Shape, Side};
 use crate::tool::engine::Engine;
 use crate::tool::failure::Result;
 use crate::tool::memory::{Access, Batch, Region, Span};
+use crate::tool::pattern::{Pattern, Piece};
 
 /// What a side does to its own cache: the source fills before a round, the destination checks after.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

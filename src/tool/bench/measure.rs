@@ -3,14 +3,15 @@
 use std::time::{Duration, Instant};
 
 use super::cache::{Cache, Chore};
-use super::control::{Control, Order, Ready};
-use super::pattern::Pattern;
-use super::progress;
-use super::shape::{BlockTable, Extent, PROBE_BYTES, PROBES, Piece, Shape, Side};
+use super::messages::{Order, Ready};
+use super::shape::{BlockTable, Extent, PROBE_BYTES, PROBES, Shape, Side};
+use crate::tool::control::Control;
 use crate::tool::engine::Engine;
 use crate::tool::failure::{Result, failure};
 use crate::tool::link::{Link, Op};
 use crate::tool::output;
+use crate::tool::pattern::{Pattern, Piece};
+use crate::tool::progress;
 
 pub struct Measurement {
     /// According to the counters.
@@ -96,7 +97,7 @@ impl<'engine> Pair<'engine> {
     /// Unregisters and unmaps both caches.
     pub fn release(mut self) -> Result<()> {
         self.cache.release()?;
-        self.peer.order(&Order::Release)
+        Order::Release.give(&mut *self.peer)
     }
 
     fn round<T>(
@@ -119,7 +120,7 @@ impl<'engine> Pair<'engine> {
     fn perform(&mut self, side: Side, chore: Chore) -> Result<()> {
         match side {
             Side::Initiator => self.cache.perform(chore),
-            Side::Target => self.peer.order(&Order::Perform(chore)),
+            Side::Target => Order::Perform(chore).give(&mut *self.peer),
         }
     }
 

@@ -1,35 +1,30 @@
 //! `weir bench`: moves a model-shaped KV cache to and from a peer, on each link in turn.
 
-mod budget;
+pub mod budget;
 mod cache;
-mod control;
 mod measure;
+pub mod messages;
 mod model;
-mod pattern;
-mod process;
-mod progress;
-mod remote;
-pub mod serve;
 mod shape;
 mod table;
-mod target;
+pub mod target;
 
 use std::ffi::OsString;
 
 use clap::{Args, value_parser};
-pub use process::lend_to_parent;
 
-use crate::tool::engine::{Engine, LOOPBACK, c_text};
+use crate::tool::control::Control;
+use crate::tool::control::process::{self, Process, Words};
+use crate::tool::control::remote::{self, Remote};
+use crate::tool::engine::{Engine, c_text};
 use crate::tool::environment;
 use crate::tool::failure::{Kind, Result, failure};
 use crate::tool::link::{Link, Op};
 use crate::tool::output::Format;
 use budget::{Caches, check_memory};
-use control::{Control, Setup};
 use measure::Pair;
+use messages::Setup;
 use model::Model;
-use process::Process;
-use remote::Remote;
 use shape::Shape;
 use table::Table;
 
@@ -132,15 +127,11 @@ pub unsafe fn run(options: &Options, program: &[OsString], format: Format) -> Re
 }
 
 fn run_link(setup: &Setup, options: &Options, program: &[OsString], table: &mut Table) -> Result<()> {
-    let host = match (&options.host, &options.peer) {
-        (Some(host), _) => host.clone(),
-        (None, Some(peer)) => environment::address_towards(peer)?,
-        (None, None) => LOOPBACK.into(),
-    };
+    let host = environment::own_address(options.host.as_deref(), options.peer.as_deref())?;
     let engine = Engine::start(&host, setup.link)?;
     let mut peer: Box<dyn Control> = match &options.peer {
         Some(peer) => Box::new(call(&engine, peer, setup)?),
-        None => Box::new(Process::start(program, setup)?),
+        None => Box::new(start_peer(program, setup)?),
     };
     peer.send(setup)?;
     let mut pair = Pair::prepare(&engine, peer, setup.link, setup.shape)?;
@@ -152,19 +143,25 @@ fn run_link(setup: &Setup, options: &Options, program: &[OsString], table: &mut 
 
 /// Makes sure of the link before either side spends memory.
 fn call<'engine>(engine: &'engine Engine, peer: &str, setup: &Setup) -> Result<Remote<'engine>> {
-    let name = c_text(peer);
-    let regions = engine.describe(engine.open(&name)?)?.regions;
-    match engine.chosen_link()?.filter(|chosen| !chosen.stock) {
-        None => Err(failure!(Unreachable, "{peer} is a stock Mooncake engine; run `weir serve` there")),
-        Some(chosen) if chosen.link != setup.link.to_string() => {
-            Err(failure!(Unavailable, "the engine chose {}, because {}", chosen.link, chosen.why))
-        }
-        // The greeting is a notice, which a serving engine's program would not expect.
-        Some(_) if !regions.iter().any(|region| region.1 == serve::PING_BYTES as u64) => {
-            Err(failure!(Unreachable, "{peer} is some other program's engine; run `weir serve` there"))
-        }
-        Some(_) => Remote::call(engine, &name, setup),
+    let chosen = remote::find_server(engine, peer)?;
+    if chosen.link != setup.link.to_string() {
+        return Err(failure!(Unavailable, "the engine chose {}, because {}", chosen.link, chosen.why));
     }
+    let mut remote = Remote::call(engine, &c_text(peer))?;
+    remote.timeout = setup.shape.timeout();
+    Ok(remote)
+}
+
+fn start_peer(program: &[OsString], setup: &Setup) -> Result<Process> {
+    let words = Words {
+        name: "the peer process",
+        if_killed: "if memory ran out, lower --tokens",
+        if_silent: "check that the machine is not swapping",
+    };
+    let mut command = process::command(program, "bench-peer");
+    // Shared memory takes both sides, so the peer alone can rule it out.
+    command.env("WEIR_SAME_HOST", if setup.link == Link::Tcp { "off" } else { "on" });
+    Process::start(command, words, setup.shape.timeout())
 }
 
 /// Naming none means all.

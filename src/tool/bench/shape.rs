@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::model::Model;
 use crate::tool::failure::{Result, failure};
+use crate::tool::pattern::Piece;
 
 pub const BLOCK_TOKENS: [u32; 5] = [16, 32, 64, 128, 256];
 
@@ -29,15 +30,6 @@ pub enum Extent {
     Whole,
     /// The start of each of the first blocks, for timing small transfers.
     Probes,
-}
-
-/// A block, or the start of one.
-#[derive(Clone, Copy, Debug)]
-pub struct Piece {
-    pub region: usize,
-    /// Counted in the order of the tokens, which is not the order in memory.
-    pub block: usize,
-    pub bytes: usize,
 }
 
 impl Shape {

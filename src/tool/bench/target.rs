@@ -1,9 +1,10 @@
 //! The peer's own work: it lends a cache, and fills or checks it when told.
 
 use super::cache::Cache;
-use super::control::{Control, Order, Ready};
+use super::messages::{Order, Ready, Setup};
 use super::shape::{Shape, Side};
-use crate::tool::engine::Engine;
+use crate::tool::control::{Control, process};
+use crate::tool::engine::{Engine, LOOPBACK};
 use crate::tool::failure::Result;
 
 /// The result is the last answer, for the caller to send: to `Order::Release`, or to whatever failed.
@@ -14,4 +15,12 @@ pub fn lend(engine: &Engine, shape: Shape, control: &mut dyn Control) -> Result<
         control.send(&cache.perform(chore))?;
     }
     cache.release()
+}
+
+/// What the child of `weir bench` does.
+pub fn lend_to_parent() -> Result<()> {
+    let control: &mut dyn Control = &mut process::parent()?;
+    let Setup { link, shape } = control.receive()?;
+    let outcome = Engine::start(LOOPBACK, link).and_then(|engine| lend(&engine, shape, control));
+    control.send(&outcome)
 }

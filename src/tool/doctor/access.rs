@@ -2,10 +2,10 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use super::finding::{Finding, Level};
 use crate::base::allow::Allow;
 use crate::base::settings::Settings;
 use crate::base::sys;
+use crate::tool::finding::{Finding, Level};
 
 const SUBJECT: &str = "access";
 

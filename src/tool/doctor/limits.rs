@@ -1,7 +1,7 @@
 //! The process's limits on locked memory and open files.
 
-use super::finding::{Finding, Level};
-use super::kernel::read;
+use crate::tool::finding::{Finding, Level};
+use crate::tool::kernel::read;
 use crate::tool::output::size;
 
 /// Each peer takes a few fds, so Linux's usual 1,024 run out at a few hundred.

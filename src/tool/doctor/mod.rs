@@ -1,13 +1,11 @@
 //! `weir doctor`: what on this host would stop Weir or slow it, and the fix for each.
 
 mod access;
-mod finding;
-mod kernel;
 mod limits;
-mod nics;
+pub mod nics;
 mod pods;
 mod python;
-mod runtimes;
+pub mod runtimes;
 mod settings;
 mod trial;
 
@@ -18,8 +16,8 @@ use serde_json::json;
 
 use crate::tool::environment;
 use crate::tool::failure::{Failure, Result, failure};
+use crate::tool::finding::{Finding, Level};
 use crate::tool::output::{self, Format, count};
-use finding::{Finding, Level};
 
 pub const ABOUT: &str = "\
 Check this host's NICs, limits, device runtimes, settings and Python

@@ -9,25 +9,35 @@ use crate::base::settings::Settings;
 use crate::link::rdma::discover::read_topology;
 use crate::wire::topology::Topology;
 
-use super::finding::{Finding, Level};
-use super::kernel::read;
 use super::trial;
 use crate::tool::engine::{Engine, LOOPBACK, NO_STORE, Nic};
 use crate::tool::failure::{Result, failure};
+use crate::tool::finding::{Finding, Level};
+use crate::tool::kernel::read;
 use crate::tool::link::Link;
 
-const DEVICES: &str = "/sys/class/infiniband";
+pub const DEVICES: &str = "/sys/class/infiniband";
+
+const NO_DEVICE_FIX: &str =
+    "if this host has an RDMA NIC, load its driver; a container needs /dev/infiniband and the NIC's network";
+
+fn present() -> Vec<String> {
+    let entries = std::fs::read_dir(DEVICES).into_iter().flatten().flatten();
+    let mut present = Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
+    present.sort();
+    present
+}
 
 /// What the user's variables ask of RDMA.
 #[derive(Default)]
 pub struct Wishes {
-    is_required: bool,
+    pub is_required: bool,
     is_off: bool,
     filter: NicFilter,
     /// The filter has the NICs of a topology file, which as in the engine overrules `MC_TE_FILTERS`.
     is_by_file: bool,
     port: u8,
-    mtu_bound: u32,
+    pub mtu_bound: u32,
 }
 
 impl Wishes {
@@ -51,22 +61,33 @@ impl Wishes {
         }
     }
 
+    /// The devices that an engine would try to open, or why there is none and the fix.
+    pub fn devices(&self) -> std::result::Result<Vec<String>, (String, &'static str)> {
+        let present = present();
+        match self.filter.choose(&present, self.port) {
+            _ if present.is_empty() => Err(("there is no RDMA device".into(), NO_DEVICE_FIX)),
+            _ if self.is_off => Err(("MC_FORCE_TCP is set".into(), "unset it to use RDMA")),
+            Ok(names) if !names.is_empty() => Ok(names),
+            _ => Err((format!("{} leaves no device", self.chooser()), "see `weir doctor`")),
+        }
+    }
+
     fn chooser(&self) -> &'static str {
         if self.is_by_file { "MC_CUSTOM_TOPO_JSON" } else { "MC_TE_FILTERS" }
     }
 }
 
 /// What the kernel says of the GID that a NIC uses.
-struct Gid {
+pub struct Gid {
     address: Ipv6Addr,
     is_ethernet: bool,
-    kind: Option<String>,
+    pub kind: Option<String>,
     /// With its own MTU.
     interface: Option<(String, u32)>,
 }
 
 impl Gid {
-    fn of(nic: &Nic) -> Self {
+    pub fn of(nic: &Nic) -> Self {
         let port = Path::new(DEVICES).join(format!("{}/ports/{}", nic.device, nic.port));
         let attribute = |name| read(port.join(format!("gid_attrs/{name}/{}", nic.gid_index)));
         let mtu_of = |name: &str| read(format!("/sys/class/net/{name}/mtu"))?.parse().ok();
@@ -81,9 +102,7 @@ impl Gid {
 
 /// Also gives whether Weir would use any.
 pub fn check(wishes: &Wishes) -> (Vec<Finding>, bool) {
-    let entries = std::fs::read_dir(DEVICES).into_iter().flatten().flatten();
-    let mut present = Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
-    present.sort();
+    let present = present();
     let mut findings = Vec::new();
     for name in wishes.filter.absent(&present) {
         let choices = present.join(", ");
@@ -102,8 +121,12 @@ pub fn check(wishes: &Wishes) -> (Vec<Finding>, bool) {
         } else {
             "other hosts are reached over TCP"
         };
-        let fix = "if this host has an RDMA NIC, load its driver; a container needs /dev/infiniband and the NIC's network";
-        findings.push(Finding::new(level, "rdma", format!("there is no RDMA device, so {outcome}"), fix));
+        findings.push(Finding::new(
+            level,
+            "rdma",
+            format!("there is no RDMA device, so {outcome}"),
+            NO_DEVICE_FIX,
+        ));
         return (findings, false);
     } else if wishes.is_off {
         findings.push(Finding::new(
@@ -158,7 +181,7 @@ pub fn check(wishes: &Wishes) -> (Vec<Finding>, bool) {
 
 /// Gives the MTU, unless the device cannot be opened.
 fn examine(device: &str, wishes: &Wishes, findings: &mut Vec<Finding>) -> Result<u32> {
-    let start = || Engine::create(NO_STORE, LOOPBACK)?.with_only(device);
+    let start = || Engine::create(NO_STORE, LOOPBACK)?.with_only(&[device]);
     let reader = start()?;
     let nic = reader.nics()?.pop().expect("an engine with RDMA has a NIC");
     let gid = Gid::of(&nic);
@@ -186,7 +209,7 @@ fn examine(device: &str, wishes: &Wishes, findings: &mut Vec<Finding>) -> Result
     Ok(mtu)
 }
 
-fn judge(nic: &Nic, gid: &Gid, mtu_bound: u32) -> Vec<Finding> {
+pub fn judge(nic: &Nic, gid: &Gid, mtu_bound: u32) -> Vec<Finding> {
     let warn = |found: String, fix: String| Finding::new(Level::Warn, &nic.device, found, fix);
     let interface = gid.interface.as_ref().map_or("its interface", |(name, _)| name);
     let better_gid =

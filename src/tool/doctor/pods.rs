@@ -1,9 +1,9 @@
 //! Whether engines in other network namespaces of this host can be offered shared memory.
 
-use super::finding::{Finding, Level};
 use crate::base::settings::Settings;
 use crate::base::sys;
 use crate::directory::pairing::create_socket;
+use crate::tool::finding::{Finding, Level};
 
 const SUBJECT: &str = "pods";
 

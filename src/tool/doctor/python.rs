@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 
-use super::finding::{Finding, Level};
+use crate::tool::finding::{Finding, Level};
 
 const SUBJECT: &str = "python";
 const PROBE: &str = include_str!("probe.py");

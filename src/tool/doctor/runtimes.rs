@@ -4,10 +4,14 @@ use std::path::Path;
 
 use crate::memory::{ACL, CUDA};
 
-use super::finding::{Finding, Level};
+use crate::tool::finding::{Finding, Level};
 
 fn exists(path: &str) -> bool {
     Path::new(path).exists()
+}
+
+pub fn has_peermem() -> bool {
+    exists("/sys/module/nvidia_peermem") || exists("/sys/module/nv_peer_mem")
 }
 
 pub fn check(has_nics: bool) -> Vec<Finding> {
@@ -40,7 +44,7 @@ fn cuda(has_nics: bool) -> Vec<Finding> {
         let found = "it has no batched copy, so staging copies blocks one by one";
         findings.push(Finding::new(Level::Note, "cuda", found, "install a driver for CUDA 12.8 or later"));
     }
-    if has_nics && !exists("/sys/module/nvidia_peermem") && !exists("/sys/module/nv_peer_mem") {
+    if has_nics && !has_peermem() {
         let (level, found) = match driver.cuMemGetHandleForAddressRange {
             Some(_) => (Level::Note, "a NIC reaches GPU memory only if the driver exports it as a dmabuf"),
             None => (Level::Warn, "no NIC can reach GPU memory, so it is staged through the host"),

@@ -9,9 +9,9 @@ use std::path::Path;
 use crate::base::settings::{Settings, adxl_vendor};
 use crate::link::rdma::discover::read_topology;
 
-use super::finding::{Finding, Level};
 use super::{access, pods};
 use crate::tool::environment;
+use crate::tool::finding::{Finding, Level};
 
 const SUBJECT: &str = "settings";
 const MANUAL: &str = include_str!("../../../docs/settings.md");

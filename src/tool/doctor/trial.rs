@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::finding::{Finding, Level};
 use crate::base::settings::Settings;
 use crate::tool::engine::{Engine, LOOPBACK};
 use crate::tool::failure::{Result, failure};
+use crate::tool::finding::{Finding, Level};
 use crate::tool::link::{Link, Op};
 use crate::tool::memory::{Access, Batch, Span};
 

@@ -1,6 +1,6 @@
-//! `weir serve`: an engine that lends a cache to one `weir bench --peer` after another.
+//! `weir serve`: an engine that serves one `weir selftest` or `weir bench --peer` after another.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsString};
 use std::time::{Duration, Instant};
 
 use crate::base::error::printable;
@@ -9,29 +9,29 @@ use crate::base::settings::Settings;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::budget::{Caches, check_memory};
-use super::control::{Control, Setup};
-use super::remote::{HELLO, POLL_EVERY, Remote};
-use super::target::lend;
+use crate::tool::bench::budget::{Caches, check_memory};
+use crate::tool::bench::messages::Setup;
+use crate::tool::bench::target::lend;
+use crate::tool::control::remote::{HELLO, PING_BYTES, POLL_EVERY, Remote};
+use crate::tool::control::{Control, unreadable};
 use crate::tool::engine::{Engine, NO_STORE};
 use crate::tool::failure::{Kind, Result, failure};
 use crate::tool::link::Link;
 use crate::tool::memory::Access;
 use crate::tool::output::{self, Format, size};
-
-/// Its one lasting region, whose odd length is how a bench knows it.
-pub const PING_BYTES: usize = 4096 + 7;
+use crate::tool::selftest::{self, Station};
 
 pub const ABOUT: &str = "\
-Be the other end of `bench --peer` and `ping`
+Be the other end of `selftest`, `bench --peer` and `ping`
 
-It uses RDMA if this host has it, and always takes TCP. It serves one bench at a
-time, and keeps no cache between them. Another host needs WEIR_ALLOW here, or
-WEIR_KEY_FILE on both. Whoever is admitted can fill this host's free memory.";
+It uses RDMA if this host has it, and always takes TCP. It serves one caller at
+a time, and keeps no memory between them. Another host needs WEIR_ALLOW here, or
+WEIR_KEY_FILE on both. Whoever is admitted can fill this host's free memory, use
+its GPUs, and learn its hardware and settings.";
 
 pub const AFTER_HELP: &str = "\
 Examples:
-  WEIR_ALLOW=subnet weir serve 10.0.0.1   # elsewhere: weir bench --peer 10.0.0.1
+  WEIR_ALLOW=subnet weir serve 10.0.0.1   # elsewhere: weir selftest 10.0.0.1
   WEIR_ALLOW=10.0.0.2 weir serve 10.0.0.1:15001 --idle-limit 600
 
 Exit codes:
@@ -46,7 +46,7 @@ pub struct Options {
     #[arg(value_name = "HOST[:PORT]")]
     address: String,
 
-    /// Exit after this long with no bench [default: run until interrupted]
+    /// Exit after this long with no caller [default: run until interrupted]
     #[arg(long, value_name = "SECONDS")]
     idle_limit: Option<u64>,
 }
@@ -55,7 +55,7 @@ fn tell(format: Format, text: &str, event: &Value) -> Result<()> {
     if format == Format::Json { output::json(event) } else { output::line(&printable(text)) }
 }
 
-pub fn run(options: &Options, format: Format) -> Result<()> {
+pub fn run(options: &Options, program: &[OsString], format: Format) -> Result<()> {
     let mut wanted = Name::parse(&options.address).map_err(|why| failure!(Usage, "{why}"))?;
     if wanted.literal().is_some_and(|address| address.ip().is_unspecified()) {
         return Err(failure!(
@@ -70,10 +70,11 @@ pub fn run(options: &Options, format: Format) -> Result<()> {
     let _for_pings = engine.allocate(PING_BYTES, Access::OpenToPeers)?;
     announce(&engine, &wanted, format)?;
 
+    let station = Station::for_callers(program, &wanted.host);
     let mut idle_since = Instant::now();
     while options.idle_limit.is_none_or(|seconds| idle_since.elapsed() < Duration::from_secs(seconds)) {
         for (caller, _) in engine.take_notices()?.into_iter().filter(|(_, text)| text == HELLO) {
-            serve_one(&engine, caller, format)?;
+            serve_one(&engine, &station, caller, format)?;
             idle_since = Instant::now();
         }
         std::thread::sleep(4 * POLL_EVERY);
@@ -96,19 +97,38 @@ fn announce(engine: &Engine, wanted: &Name, format: Format) -> Result<()> {
     let links = if nics.is_empty() { "TCP".into() } else { format!("TCP, and RDMA on {}", nics.join(", ")) };
     output::line(&format!("Serving at {name} over {links}"))?;
     metrics_port.map_or(Ok(()), |port| output::line(&format!("Metrics are on port {port}")))?;
-    output::line(&format!("On the other host: weir bench --peer {name}"))
+    output::line(&format!("On the other host: weir selftest {name}, or weir bench --peer {name}"))
+}
+
+enum Wish {
+    Selftest(selftest::Hello),
+    Bench(Setup),
+}
+
+impl Wish {
+    fn read(message: Value) -> Result<Self> {
+        if message.get("selftest").is_some() {
+            return serde_json::from_value(message).map(Self::Selftest).map_err(unreadable);
+        }
+        let setup: Setup = serde_json::from_value(message).map_err(unreadable)?;
+        check_memory(setup.shape.checked()?, Caches::One).map(|()| Self::Bench(setup))
+    }
 }
 
 /// Fails only if the output does: one caller's failure is no reason to stop.
-fn serve_one(engine: &Engine, caller: CString, format: Format) -> Result<()> {
+fn serve_one(engine: &Engine, station: &Station, caller: CString, format: Format) -> Result<()> {
     let (peer, mut remote) = (caller.to_string_lossy().into_owned(), Remote::caller(engine, caller));
     let control: &mut dyn Control = &mut remote;
-    let setup = control
-        .send(&Result::Ok(()))
-        .and_then(|()| control.receive())
-        .and_then(|setup: Setup| check_memory(setup.shape.checked()?, Caches::One).map(|()| setup));
-    let outcome = match setup {
-        Ok(Setup { link, shape }) => {
+    let outcome = match control.send(&Result::Ok(())).and_then(|()| control.receive()).and_then(Wish::read) {
+        Ok(Wish::Selftest(hello)) => {
+            tell(
+                format,
+                &format!("{peer}: selftest, whose orders travel without RDMA"),
+                &json!({"event": "selftest", "peer": peer}),
+            )?;
+            selftest::attend(station, &hello, &mut remote)
+        }
+        Ok(Wish::Bench(Setup { link, shape })) => {
             let text = format!("{peer}: lending {} for {link}", size(shape.bytes()));
             tell(
                 format,

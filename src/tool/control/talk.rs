@@ -1,34 +1,18 @@
-//! What the command and its peer tell each other: JSON, never cache bytes.
-//!
-//! The command sends a `Setup` and gets a `Result<Ready>`. Then each `Order` gets a `Result<()>`.
+//! Messages, whatever carries them.
 
 use std::ffi::CString;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::cache::Chore;
-use super::shape::Shape;
 use crate::tool::failure::{Failure, Result, failure};
-use crate::tool::link::Link;
 
-#[derive(Serialize, Deserialize)]
-pub struct Setup {
-    pub link: Link,
-    pub shape: Shape,
+pub fn unreadable(why: serde_json::Error) -> Failure {
+    failure!(Failed, "the other end sent what this release cannot read ({why}); run the same one on both")
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Ready {
-    pub name: CString,
-    /// Of each region.
-    pub addresses: Vec<usize>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Order {
-    Perform(Chore),
-    Release,
+pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(unreadable)
 }
 
 /// One end of the conversation: a socket to a process on this host, or notices to another host.
@@ -53,19 +37,10 @@ impl dyn Control + '_ {
     }
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        serde_json::from_str(&self.receive_text()?).map_err(|why| {
-            failure!(
-                Failed,
-                "the other end sent what this release cannot read ({why}); run the same one on both"
-            )
-        })
+        parse(&self.receive_text()?)
     }
 
     pub fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
         self.receive::<Result<T>>()?.map_err(|failure| failure.context("in the peer"))
-    }
-
-    pub fn order(&mut self, order: &Order) -> Result<()> {
-        self.send(order).and_then(|()| self.answer())
     }
 }

@@ -8,16 +8,13 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use super::control::{Control, Setup};
-use super::target::lend;
-use crate::tool::engine::{Engine, LOOPBACK};
+use super::Control;
 use crate::tool::failure::{Failure, Result, failure};
-use crate::tool::link::Link;
 
 /// A dying process closes its sockets a moment before it can be reaped.
 const DYING_TIME: Duration = Duration::from_secs(1);
 
-struct Lines(BufReader<UnixStream>);
+pub struct Lines(BufReader<UnixStream>);
 
 impl Lines {
     fn write(&mut self, line: &str) -> io::Result<()> {
@@ -30,44 +27,47 @@ impl Lines {
     }
 }
 
+/// What to call a child, and what to advise when it is lost.
+#[derive(Clone, Copy)]
+pub struct Words {
+    pub name: &'static str,
+    pub if_killed: &'static str,
+    pub if_silent: &'static str,
+}
+
 /// Dropping this kills the process. So does the end of the thread that started it.
 pub struct Process {
     child: Child,
     lines: Lines,
-    timeout: Duration,
+    words: Words,
+    /// For each answer.
+    pub timeout: Duration,
+}
+
+/// This command again, as its hidden `subcommand`.
+pub fn command(program: &[OsString], subcommand: &str) -> Command {
+    let mut command = Command::new(&program[0]);
+    command.args(&program[1..]).arg(subcommand).env_remove("WEIR_METRICS_PORT").stdout(Stdio::null());
+    command
 }
 
 impl Process {
-    pub fn start(program: &[OsString], setup: &Setup) -> Result<Self> {
-        Self::spawn(program, setup).map_err(|why| {
-            failure!(Failed, "cannot start the peer process: {why}; check `ulimit -u` and `ulimit -n`")
-        })
-    }
-
-    fn spawn(program: &[OsString], setup: &Setup) -> io::Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let timeout = setup.shape.timeout();
-        ours.set_read_timeout(Some(timeout))?;
-        let child = Command::new(&program[0])
-            .args(&program[1..])
-            .arg("bench-peer")
-            // Shared memory takes both sides, so the peer alone can rule it out.
-            .env("WEIR_SAME_HOST", if setup.link == Link::Tcp { "off" } else { "on" })
-            .env_remove("WEIR_METRICS_PORT")
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .spawn()?;
-        Ok(Self { child, lines: Lines(BufReader::new(ours)), timeout })
+    pub fn start(mut command: Command, words: Words, timeout: Duration) -> Result<Self> {
+        let spawn = |(ours, theirs)| Ok((command.stdin(OwnedFd::from(theirs)).spawn()?, ours));
+        let (child, ours) = UnixStream::pair().and_then(spawn).map_err(|why| {
+            failure!(Failed, "cannot start {}: {why}; check `ulimit -u` and `ulimit -n`", words.name)
+        })?;
+        Ok(Self { child, lines: Lines(BufReader::new(ours)), words, timeout })
     }
 
     fn lost(&mut self, why: &io::Error) -> Failure {
-        let (id, seconds) = (self.child.id(), self.timeout.as_secs());
+        let (id, seconds, Words { name, if_silent, .. }) =
+            (self.child.id(), self.timeout.as_secs(), self.words);
         self.death().unwrap_or_else(|| match why.kind() {
-            ErrorKind::WouldBlock => failure!(
-                Failed,
-                "the peer process ({id}) gave no answer in {seconds} s; check that the machine is not swapping"
-            ),
-            _ => failure!(Failed, "lost the peer process ({id}): {why}; WEIR_LOG=info may show why"),
+            ErrorKind::WouldBlock => {
+                failure!(Failed, "{name} ({id}) gave no answer in {seconds} s; {if_silent}")
+            }
+            _ => failure!(Failed, "lost {name} ({id}): {why}; WEIR_LOG=info may show why"),
         })
     }
 }
@@ -78,7 +78,8 @@ impl Control for Process {
     }
 
     fn receive_text(&mut self) -> Result<String> {
-        self.lines.read().map_err(|why| self.lost(&why))
+        let limited = self.lines.0.get_ref().set_read_timeout(Some(self.timeout));
+        limited.and_then(|()| self.lines.read()).map_err(|why| self.lost(&why))
     }
 
     fn death(&mut self) -> Option<Failure> {
@@ -86,10 +87,10 @@ impl Control for Process {
         while start.elapsed() < DYING_TIME {
             if let Some(status) = self.child.try_wait().ok()? {
                 let cure = match status.signal() {
-                    Some(libc::SIGKILL) => "if memory ran out, lower --tokens",
+                    Some(libc::SIGKILL) => self.words.if_killed,
                     _ => "WEIR_LOG=info may show why",
                 };
-                return Some(failure!(Failed, "the peer process died ({status}); {cure}"));
+                return Some(failure!(Failed, "{} died ({status}); {cure}", self.words.name));
             }
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -116,17 +117,14 @@ impl Control for Lines {
 }
 
 fn no_command(why: io::Error) -> Failure {
-    failure!(Failed, "the peer cannot reach `weir bench`, which must be the one to start it: {why}")
+    failure!(Failed, "this process cannot reach the `weir` command, which must be the one to start it: {why}")
 }
 
-/// What the child does.
-pub fn lend_to_parent() -> Result<()> {
+/// In a child, the way to the command that started it.
+pub fn parent() -> Result<Lines> {
     // The closed socket would end this process too, but not while it is busy or stopped.
     // SAFETY: the call takes no pointer.
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
     let socket = io::stdin().as_fd().try_clone_to_owned().map_err(no_command)?;
-    let control: &mut dyn Control = &mut Lines(BufReader::new(socket.into()));
-    let Setup { link, shape } = control.receive()?;
-    let outcome = Engine::start(LOOPBACK, link).and_then(|engine| lend(&engine, shape, control));
-    control.send(&outcome)
+    Ok(Lines(BufReader::new(socket.into())))
 }

@@ -1,9 +1,9 @@
-//! One thing that `doctor` found. A warning or a failure cannot be made without its fix.
+//! One thing that `doctor` or `selftest` found. A warning or a failure cannot be made without its fix.
 
 use crate::base::error::printable;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     Ok,
@@ -13,7 +13,7 @@ pub enum Level {
     Fail,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
     pub level: Level,
     pub subject: String,

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
-use super::shape::Piece;
 use crate::tool::failure::{Result, failure};
 
 /// Odd, so that multiplying by it keeps different numbers different.
@@ -14,6 +13,15 @@ const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 const WORDS_PER_BLOCK: u64 = 1 << 20;
 /// More than any model has.
 const REGIONS: usize = 1 << 10;
+
+/// A block, or the start of one.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    pub region: usize,
+    /// Counted in the order of the tokens, which is not the order in memory.
+    pub block: usize,
+    pub bytes: usize,
+}
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Pattern(u8);
@@ -32,6 +40,11 @@ impl Pattern {
 
     pub fn fill(self, piece: Piece, memory: &[AtomicU64]) {
         memory.iter().zip(self.words(piece)).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+
+    /// Whether any word of it is there.
+    pub fn shows_in(self, piece: Piece, memory: &[AtomicU64]) -> bool {
+        memory.iter().zip(self.words(piece)).any(|(word, value)| word.load(Relaxed) == value)
     }
 
     pub fn check(self, piece: Piece, memory: &[AtomicU64]) -> Result<()> {
