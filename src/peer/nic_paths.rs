@@ -27,6 +27,8 @@ const PIECE_MINIMA_MAX: u64 = 64;
 const PIECES_MAX: u64 = 1024;
 /// After dealing a job of many pieces, until the first look at how the paths fare.
 const FIRST_LOOK: Duration = Duration::from_millis(1);
+/// Between two fetches of the metadata of a stock peer that has left a NIC out of its matrix.
+const WITHHELD_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct NicPaths {
     /// Its paths are those of `classes`. Each is attached at its first use.
@@ -45,6 +47,8 @@ pub struct NicPaths {
     pub has_fallen_back: bool,
     /// At the last look.
     paths_down: usize,
+    /// While a stock peer withholds a NIC: when its metadata was last asked for.
+    withheld_at: Option<Instant>,
     witness: Witness,
     /// The two paths along rails on which its testimony rests.
     rails_in_evidence: Option<[usize; 2]>,
@@ -84,6 +88,7 @@ impl NicPaths {
             is_single,
             has_fallen_back: false,
             paths_down: 0,
+            withheld_at: None,
             witness: Witness::default(),
             rails_in_evidence: None,
         }
@@ -113,6 +118,21 @@ impl NicPaths {
         }
         if !self.is_single {
             self.classes.set_peer(found);
+        }
+        if !self.is_single && found.metadata.identity().is_none() {
+            let Found { metadata, asked_at, .. } = &*self.classes.found;
+            let listed = metadata.priority_matrix.devices();
+            let is_withheld = metadata.devices.iter().any(|device| !listed.contains(&device.name.as_str()));
+            self.withheld_at =
+                is_withheld.then(|| self.withheld_at.map_or(*asked_at, |at| at.max(*asked_at)));
+        }
+    }
+
+    /// Stock leaves a NIC out of its matrix while the port is down, and tells nobody when it is back.
+    fn ask_after_withheld(&mut self, now: Instant, out: &mut Outbox) {
+        if let Some(at) = self.withheld_at.as_mut().filter(|at| now >= **at + WITHHELD_PAUSE) {
+            *at = now;
+            out.push(Action::Fetch { dial: self.dial });
         }
     }
 
@@ -218,6 +238,7 @@ impl NicPaths {
             (0..self.dealer.ranks.len()).for_each(|class| self.probe_due(now, class, out));
             return Routed::ForStream(job);
         }
+        self.ask_after_withheld(now, out);
         let (class, is_uniform) = self.classify(now, &job.job, out);
         job.job.routing.class = class;
         self.grow(now, out);

@@ -107,6 +107,12 @@ impl Router {
                         .unwrap_or_else(|why| self.lose(now, lane, why));
                 }
             }
+            Input::Fetched { result: Ok(found), .. }
+                if found.metadata.identity().is_none()
+                    && self.session.is_same_start(&found) == Some(true) =>
+            {
+                self.nics().into_iter().for_each(|nics| nics.take_metadata(&found))
+            }
             Input::Fetched { dial, result } => self.finish_renewal(now, dial, result.ok()),
             Input::Path { place, dial, event } => self.handle_event(now, place, dial, event),
             Input::Timer => self.out.note_timer(now),

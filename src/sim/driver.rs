@@ -76,6 +76,7 @@ async fn run(world: &Rc<Cluster>, engine: &Engine, errand: Errand) -> Result<Ans
     match errand {
         Errand::Pause { failures: 0 } => {}
         Errand::Pause { failures } => world.sleep_up_to(Duration::from_millis(1 << failures.min(9))).await,
+        Errand::Drain { .. } => unreachable!("no peer is stock"),
         Errand::Fetch { address, .. } => {
             return find(world, engine, address.port().into()).await.map(Answer::Fetched);
         }

@@ -242,8 +242,11 @@ class Buffer:
 class World:
     """All that one case has started."""
 
-    def __init__(self, library: str, wheels: dict[str, str], acl_double: str = "", earlier: str = "") -> None:
+    def __init__(
+        self, library: str, wheels: dict[str, str], acl_double: str = "", earlier: str = "", retry_limit: str = ""
+    ) -> None:
         self.library, self.wheels, self.acl_double, self.earlier = library, wheels, acl_double, earlier
+        self.retry_limit = retry_limit
         self.cleanup = ExitStack()
         self.processes: list[Process] = []
 

@@ -11,6 +11,7 @@ import access_cases  # noqa: F401
 import admission_cases  # noqa: F401
 import descriptor_cases  # noqa: F401
 import device_cases  # noqa: F401
+import failover_cases  # noqa: F401
 import pod_cases  # noqa: F401
 import rdma_cases  # noqa: F401
 import store_cases  # noqa: F401
@@ -25,7 +26,7 @@ GUEST_SECONDS = 1200
 
 def run_here(link: str, cases: list[Case], options: argparse.Namespace) -> Iterator[bool]:
     for case in cases:
-        world = World(options.library, dict(options.wheel), options.acl_double, options.earlier)
+        world = World(options.library, dict(options.wheel), options.acl_double, options.earlier, options.retry_limit)
         yield run_case(case, world, CASE_SECONDS[link])
 
 
@@ -54,6 +55,7 @@ def main() -> int:
     parser.add_argument("--library", required=True)
     parser.add_argument("--wheel", nargs=2, action="append", required=True, metavar=("RELEASE", "FOLDER"))
     parser.add_argument("--acl-double", required=True)
+    parser.add_argument("--retry-limit", default="", help="retry_limit.c, built")
     parser.add_argument("--earlier", default="", help="an earlier libweir.so; only the upgrade cases run with it")
     parser.add_argument("--filter", default="")
     parser.add_argument("--in-guest", action="store_true")
@@ -67,6 +69,7 @@ def main() -> int:
     for link in ["rdma"] if options.in_guest else options.links:
         cases = [case for case in CASES[link] if options.filter in case.title]
         cases = [case for case in cases if (" upgrade_" in case.title) == bool(options.earlier)]
+        cases = [case for case in cases if " soak_" not in case.title or "soak" in options.filter]
         if not cases:
             print(f"FAIL {link} has no case that matches '{options.filter}'")
             results.append(False)

@@ -203,6 +203,10 @@ impl Rdma {
             return Err(error!(Invalid, "{:?} names no NIC of this engine", request.peer_nic_path));
         };
         self.start_threads_of(rail)?;
+        // Stock then turns to another NIC at once. If there is none, its retries may outlast the outage.
+        if request.weir.is_none() && self.rails.len() > 1 {
+            self.rails[rail].ask(|rail| rail.check_port()).get().await??;
+        }
         self.lookups[rail].find_sender_of(request).await?;
         let (request, reply) = (request.clone(), Answer::default());
         let promise = reply.promise();

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::lookup::Lookup;
-use super::rail::{Answer, Errand, Rail, Runner};
+use super::rail::{Answer, DRAIN_TIME, Errand, Rail, Runner};
 use crate::base::error::{Result, error};
 use crate::base::panics::surviving_panic;
 use crate::base::runtime::{Runtime, back_off, sleep};
@@ -55,6 +55,10 @@ impl Reconnector {
                 } else {
                     Answer::Replied { attempt, route: self.lookup.find_sender_of(&reply).await, reply }
                 });
+            }
+            Errand::Drain { attempt } => {
+                sleep(DRAIN_TIME).await;
+                return Ok(Answer::Drained { attempt });
             }
             Errand::Confirm { address, request } => {
                 let _ = self.directory.call::<Option<Handshake>>(address, Kind::Handshake, &request).await;

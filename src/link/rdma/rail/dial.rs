@@ -30,6 +30,10 @@ pub fn handle_answer(path: &mut Path, rail: &mut Shared, answer: Answer) {
             handle_no_route(path, rail, attempt, &reply, why).map(|()| None)
         }
         Answer::Closed { attempt, reply } => handle_closed(path, rail, attempt, &reply).map(|()| None),
+        Answer::Drained { attempt } => {
+            handle_drained(path, rail, attempt);
+            Ok(None)
+        }
     };
     let confirmation = confirmation.inspect_err(|why| handle_failure(path, rail, why)).ok().flatten();
     let Some(route) = path.route.as_mut().filter(|_| path.parked.is_none()) else { return };
@@ -60,6 +64,7 @@ fn next_errand(path: &mut Path, rail: &mut Shared) -> Option<Errand> {
                 let attempt = rail.next_serial();
                 return Some(Errand::Shake { address, attempt, request: message(path, rail, attempt, true) });
             }
+            Need::Draining(attempt) => return Some(Errand::Drain { attempt }),
             Need::Qps => {}
         }
         // Stock's answer is worth having even if the queue pairs can carry nothing.
@@ -81,7 +86,7 @@ fn next_errand(path: &mut Path, rail: &mut Shared) -> Option<Errand> {
                 return Some(Errand::Shake { address, attempt, request: introduce(path, rail, Some(false)) });
             }
             Err(why) => {
-                if !take_refusal(path, rail, &why) {
+                if !path.take_down(rail, &why, Symptom::Refusal) {
                     path.give_up(rail, &why);
                 }
             }
@@ -90,20 +95,11 @@ fn next_errand(path: &mut Path, rail: &mut Shared) -> Option<Errand> {
     }
 }
 
-/// Takes a path down whose queue pairs cannot be made or joined. False if its work has no other way.
-fn take_refusal(path: &mut Path, rail: &mut Shared, why: &Error) -> bool {
-    let is_down = path.take_down(rail, why, Symptom::Refusal);
-    if is_down && path.key.is_stock() {
-        path.fail_unconfirmed(rail, why);
-    }
-    is_down
-}
-
 /// A passing failure is tried again, until the work's deadline.
 fn handle_failure(path: &mut Path, rail: &mut Shared, why: &Error) {
     // If it is owed still, it would be tried without end.
     path.route.iter_mut().for_each(|route| route.owes_handshake &= why.kind() != ErrorKind::Device);
-    if why.kind() == ErrorKind::Device && take_refusal(path, rail, why) {
+    if why.kind() == ErrorKind::Device && path.take_down(rail, why, Symptom::Refusal) {
         return;
     }
     path.put_probe_off(rail);
@@ -204,4 +200,14 @@ fn handle_closed(path: &mut Path, rail: &mut Shared, attempt: u64, reply: &Hands
         path.confirm_closed(rail);
     }
     Ok(())
+}
+
+fn handle_drained(path: &mut Path, rail: &mut Shared, attempt: u64) {
+    if path.route.as_ref().is_some_and(|route| route.unconfirmed == Some(attempt)) {
+        // A queue pair that could not be destroyed may still be sending.
+        match rail.cq.check_closed(path.key.split().0) {
+            Ok(()) => path.confirm_closed(rail),
+            Err(why) => path.fail_unconfirmed(rail, &why),
+        }
+    }
 }

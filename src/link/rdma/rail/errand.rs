@@ -25,6 +25,10 @@ pub enum Errand {
         attempt: u64,
         request: Handshake,
     },
+    /// To wait until the packets of an attempt have left the network.
+    Drain {
+        attempt: u64,
+    },
     /// The third step. Only the peer's own transfers wait for it, and it dials by itself if that never comes.
     Confirm {
         address: SocketAddr,
@@ -47,6 +51,9 @@ pub enum Answer {
     Closed {
         attempt: u64,
         reply: Handshake,
+    },
+    Drained {
+        attempt: u64,
     },
 }
 

@@ -40,7 +40,6 @@ pub use errand::{Announcer, Answer, Errand, Reply, Runner};
 pub use firmware::Done;
 pub use firmware::Firmware;
 pub use handover::FarNic;
-#[cfg(test)]
 pub use path::DRAIN_TIME;
 use path::{Path, PathKey};
 use qp::Posted;
@@ -196,6 +195,10 @@ impl Rail {
 
     pub fn handle_request(&mut self, origin: Origin, request: Handshake, reply: Reply) {
         answer::handle_request(&mut self.paths, &mut self.shared, origin, request, reply);
+    }
+
+    pub fn check_port(&mut self) -> Result<()> {
+        self.shared.cq.check_port()
     }
 
     /// Lets go of all that is kept for an engine that has gone.

@@ -55,6 +55,8 @@ pub struct Path {
 /// The RPC that a path needs next.
 pub enum Need {
     Closing,
+    /// No RPC, but time for this attempt's packets to leave the network.
+    Draining(u64),
     Metadata,
     Qps,
 }
@@ -144,9 +146,13 @@ impl Path {
         let (health, has_work) = (&route.health, || rail.flow.has_work(self.id));
         let is_connected =
             self.endpoint.as_ref().is_some_and(|endpoint| endpoint.handshake.is_ready) && !self.is_outdated();
-        if health.is_down() && route.unconfirmed.is_some() && has_work() {
-            // Stock closes old queue pairs only when it is offered new ones.
-            Some(if self.key.is_stock() { Need::Qps } else { Need::Closing })
+        if let Some((outage, attempt)) = health.outage().zip(route.unconfirmed).filter(|_| has_work()) {
+            // Stock is known to have closed its old queue pairs only if it accepts new ones.
+            Some(match (self.key.is_stock(), outage.refused_at) {
+                (false, _) => Need::Closing,
+                (true, None) => Need::Qps,
+                (true, Some(_)) => Need::Draining(attempt),
+            })
         } else if (route.refresh_after.is_some() || self.has_old_keys()) && has_work() {
             Some(Need::Metadata)
         } else if !is_connected
@@ -299,7 +305,7 @@ impl Path {
         self.offer_work();
     }
 
-    /// The target has closed its end of every queue pair that this side has closed.
+    /// Nothing more can land through any queue pair that this side has closed.
     pub fn confirm_closed(&mut self, rail: &mut Shared) {
         rail.unsealed.seal(self.id);
         if self.route.as_mut().and_then(|route| route.unconfirmed.take()).is_some() {
