@@ -35,9 +35,7 @@ fn buffers_of(region: &Region, nics: usize, reader: Reader) -> impl Iterator<Ite
         length: part_bytes.min(length - offset),
         lkey: vec![0; nics],
         // Stock voids metadata with a buffer that lacks keys.
-        rkey: (0..nics)
-            .map(|nic| keys.and_then(|keys| keys.at(offset, nic)).map_or(0, |at| at.0.remote))
-            .collect(),
+        rkey: (0..nics).map(|nic| region.remote_key(offset, nic)).collect(),
         weir_generation: is_for_weir.then_some(region.generation),
         weir_staged: is_for_weir && nics > 0 && region.is_staged(),
         weir_refusers: Some(region.refusers()).filter(|&refusers| is_for_weir && nics > 0 && refusers != 0),

@@ -108,6 +108,11 @@ impl Region {
         self.keys.get().is_none_or(KeyTable::is_staged)
     }
 
+    /// For the metadata: 0 if that NIC has none.
+    pub fn remote_key(&self, offset: u64, nic: usize) -> u32 {
+        self.keys.get().and_then(|keys| keys.at(offset, nic)).map_or(0, |(keys, _)| keys.remote)
+    }
+
     /// The NICs that have refused it, unless it is staged.
     #[inline]
     pub fn refusers(&self) -> NicSet {

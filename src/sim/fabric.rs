@@ -131,6 +131,8 @@ pub struct Fabric {
     pub network: Network,
     pub dice: Dice,
     pub odds: Odds,
+    /// That an mlx5 NIC refuses a region, in a calm too.
+    pub region_refusal_odds: usize,
     /// No byte is moved or checked, so that batches can be as large as real ones.
     pub is_hollow: bool,
     /// A NIC reaches only its namesakes, which are this many devices apart.

@@ -58,7 +58,9 @@ pub fn play(world: &Rc<Cluster>) {
             world.pass(Duration::from_secs(1));
             load();
             settle(world, "the NIC's return");
-            carried() > carried_before && !has_fallen_back(host, peer) && !has_fallen_back(peer, host)
+            // A NIC that refuses memory may have no work to come back to.
+            let is_used = carried() > carried_before || world.fabric().region_refusal_odds > 0;
+            is_used && !has_fallen_back(host, peer) && !has_fallen_back(peer, host)
         });
         assert!(is_back, "a NIC that has recovered is not taken back into use");
         world.fabric().note("a NIC is taken back into use");

@@ -204,7 +204,7 @@ async fn unregister(world: Rc<Cluster>, engine: Rc<Engine>) {
         return;
     }
     assert!(!region.is_leased(), "a link kept its lease on a closed region");
-    engine.mrs.borrow_mut().remove(&zone);
+    engine.nic_regions().deregister(&[region]).unwrap();
     world.fabric().ledger.wipe(range.clone());
     world.sleep_up_to(world.tempo).await;
     let new = engine.prepare(&world, zone);

@@ -1,6 +1,6 @@
 //! One start of an engine: real routers, links and regions, with nothing between them but queues.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -14,15 +14,17 @@ use super::nic::SimulatedNic;
 use super::thread::{Running, Thread};
 use super::world::World;
 use crate::base::counters::{Counter, Counters};
+use crate::base::settings::RdmaSettings;
 use crate::directory::{Found, shares};
 use crate::flow::PathId;
 use crate::link::job::Withdrawals;
 use crate::link::own::Own;
-use crate::link::rdma::nic::{MemoryRegion, Nic};
+use crate::link::rdma::nic::Nic;
 use crate::link::rdma::rail::{Context, Errand, Rail};
+use crate::link::rdma::regions::NicRegions;
 use crate::link::stream::initiator::Initiator;
 use crate::link::stream::target::{Inbox, Served, Target};
-use crate::memory::{KeyTable, Keys, Lent, Region, RegionSpec, RegionTable, Staging};
+use crate::memory::{Lent, Region, RegionSpec, RegionTable, Staging};
 use crate::peer::{Config, Input, Packing, Router};
 use crate::wire::metadata::{Buffer, Device, Extension, SegmentMetadata, encode_gid};
 use crate::wire::topology::Topology;
@@ -34,8 +36,8 @@ pub struct Engine {
     verify: bool,
     pub counters: Counters,
     pub regions: Arc<RegionTable>,
-    /// By zone, from registering until unregistering has returned.
-    pub mrs: RefCell<BTreeMap<usize, Vec<Box<dyn MemoryRegion>>>>,
+    /// `None` once the engine has stopped.
+    nic_regions: RefCell<Option<NicRegions>>,
     /// By host.
     pub peers: RefCell<BTreeMap<usize, Peer>>,
     pub withdrawals: Arc<Withdrawals>,
@@ -161,6 +163,9 @@ impl Engine {
         threads.extend(
             rails.iter().map(|rail| rail.clone() as _).chain(initiators.iter().map(|lane| lane.clone() as _)),
         );
+        let on_this_thread = RdmaSettings { parallel_pin_min_bytes: u64::MAX, ..settings.rdma.clone() };
+        let nic_regions =
+            NicRegions::new(nics.iter().cloned().map(Some), Topology::default(), &on_this_thread);
         let engine = Rc::new(Self {
             peers: RefCell::new((0..world.hosts).filter(|&peer| peer != host).map(peer).collect()),
             host,
@@ -168,7 +173,7 @@ impl Engine {
             verify,
             counters,
             regions,
-            mrs: RefCell::default(),
+            nic_regions: Some(nic_regions).into(),
             withdrawals: Arc::default(),
             calls: (call, Some(calls).into()),
             presences: RefCell::default(),
@@ -195,7 +200,7 @@ impl Engine {
         self.threads.iter().for_each(|thread| thread.stop());
         self.calls.1.take();
         self.peers.take();
-        self.mrs.take();
+        self.nic_regions.take();
         let fabric = world.fabric();
         fabric.ledger.assert_ended("its engine stopped", is_own);
         assert_eq!(self.counters.get(Counter::RdmaEndpoints), 0, "an endpoint outlived its rail");
@@ -228,6 +233,10 @@ impl Engine {
         self.presences.borrow().get(&identity).is_some_and(|presence| presence.strong_count() > 0)
     }
 
+    pub fn nic_regions(&self) -> Ref<'_, NicRegions> {
+        Ref::map(self.nic_regions.borrow(), |regions| regions.as_ref().expect("the engine runs"))
+    }
+
     pub fn prepare(&self, world: &World, zone: usize) -> Vec<Arc<Region>> {
         let range = world.fabric().ledger.zone(self.host, zone);
         // SAFETY: the ledger owns the range for the whole run, and each MR holds the ledger.
@@ -237,16 +246,10 @@ impl Engine {
     }
 
     pub fn register(&self, world: &World, zone: usize, new: &[Arc<Region>]) {
-        let (start, bytes) = (new[0].start(), new[0].spec.length);
         if !(zone == 0 && world.fabric().strikes(world.staging_odds, "a region is staged")) {
-            // SAFETY: the range is lent for the whole run.
-            let register = |nic: &Arc<dyn Nic>| unsafe { nic.pin(start, bytes, true) }.unwrap();
-            let mrs: Vec<_> = self.nics.iter().map(register).collect();
-            let table = new[0].keys.get_or_init(|| KeyTable::new(bytes, bytes, mrs.len()));
-            for (nic, mr) in mrs.iter().enumerate() {
-                table.set(nic, [Keys { local: mr.local_key(), remote: mr.remote_key() }].into_iter());
-            }
-            self.mrs.borrow_mut().insert(zone, mrs);
+            let nics = self.nic_regions();
+            // Until some NIC accepts it.
+            nics.keep(std::iter::repeat_with(|| nics.register(&new[0])).flatten().next().unwrap());
         }
         self.regions.insert(new).unwrap();
     }
@@ -261,11 +264,9 @@ impl Engine {
             name: region.spec.location.clone(),
             addr: region.start(),
             length: region.spec.length,
-            rkey: match region.keys.get() {
-                Some(table) => (0..self.nics.len()).map(|nic| table.at(0, nic).unwrap().0.remote).collect(),
-                None => vec![0; self.nics.len()],
-            },
-            weir_staged: region.keys.get().is_none(),
+            rkey: (0..self.nics.len()).map(|nic| region.remote_key(0, nic)).collect(),
+            weir_staged: region.is_staged(),
+            weir_refusers: Some(region.refusers()).filter(|&refusers| refusers != 0),
             weir_generation: Some(region.generation),
             ..Buffer::default()
         });

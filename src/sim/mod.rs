@@ -33,7 +33,7 @@ use std::panic::catch_unwind;
 
 use cluster::Cluster;
 use provider::Provider;
-use world::{World, has_small_pages, is_verified};
+use world::{World, has_refusals, has_small_pages, is_verified};
 
 type Tally = BTreeMap<&'static str, u64>;
 
@@ -42,6 +42,8 @@ const QUICK_SEEDS: Range<u64> = 0..200;
 const QUICK_VERIFIED_SEEDS: Range<u64> = 200..440;
 /// Of these, only the ones with small pages are run.
 const QUICK_SMALL_PAGE_SEEDS: Range<u64> = 440..600;
+/// Of these, only the ones in which NICs refuse regions are run.
+const QUICK_REFUSAL_SEEDS: Range<u64> = 600..800;
 /// Each is the first to fail without some guard, or to have something happen, that no quick seed shows.
 const RARE_SEEDS: [u64; 11] = [309, 370, 378, 540, 769, 1883, 4826, 10867, 15692, 55068, 77581];
 /// It fails unless checks count among a stream's requests when writes are sealed.
@@ -66,11 +68,11 @@ fn run_all(seeds: impl IntoIterator<Item = u64>, provider: Option<Provider>, tra
         let outcome =
             catch_unwind(|| run(seed, provider, traced)).inspect_err(|_| eprintln!("that was seed {seed}"));
         let add = |(what, count)| {
-if !total.contains_key(what) {
-println!("seed {seed} is the first in which {what}");
-}
-*total.entry(what).or_default() += count;
-};
+            if !total.contains_key(what) {
+                println!("seed {seed} is the first in which {what}");
+            }
+            *total.entry(what).or_default() += count;
+        };
         outcome.map(|(tally, _)| tally.into_iter().for_each(add)).is_err()
     };
     let failed: Vec<u64> = seeds.into_iter().filter(fails).take(FAILURES_MAX).collect();
@@ -154,6 +156,12 @@ fn the_promises_hold_for_small_pages() {
     {
         assert!(tally.contains_key(what), "no seed had this happen: {what}");
     }
+}
+
+#[test]
+fn the_promises_hold_when_nics_refuse_regions() {
+    let tally = run_all(QUICK_REFUSAL_SEEDS.filter(|&seed| has_refusals(seed)), Some(Provider::Mlx5), false);
+    assert!(tally.contains_key("a NIC refuses a region") && tally.contains_key("a path needs metadata"));
 }
 
 #[test]

@@ -92,8 +92,12 @@ impl Nic for SimulatedNic {
     }
 
     unsafe fn pin(&self, address: u64, length: u64, remote: bool) -> Result<Box<dyn MemoryRegion>> {
-        // Only bounce blocks are refused: registering is not the rail's work.
         let mut fabric = if remote { self.0.command(1) } else { self.0.command_or_refuse(1, "pin")? };
+        let odds = fabric.region_refusal_odds;
+        let may_refuse = remote && fabric.devices[self.0.device].provider == Provider::Mlx5;
+        if may_refuse && fabric.strikes(odds, "a NIC refuses a region") {
+            return Err(error!(Device, "cannot pin: {INJECTED}"));
+        }
         fabric.last_key += 1;
         let freed = fabric.devices[self.0.device].free_keys.pop();
         let key = freed.inspect(|_| fabric.note("a key is given out again")).unwrap_or(fabric.last_key);
@@ -136,6 +140,10 @@ unsafe impl MemoryRegion for SimulatedMemoryRegion {
 
     fn release(self: Box<Self>) -> Result<()> {
         Ok(())
+    }
+
+    fn may_hang(&self) -> bool {
+        false
     }
 }
 

@@ -24,6 +24,7 @@ use crate::memory::{Bindings, Lent, RegionSpec};
 use crate::wire::handshake::{Extension, Handshake, nic_path};
 use crate::wire::metadata::encode_gid;
 use crate::wire::stream::NO_HORIZON;
+use crate::wire::topology::{Choice, Topology};
 use crate::wire::{Identity, Op};
 
 const RAIL_BYTES_PER_SECOND: f64 = 50e9;
@@ -81,25 +82,7 @@ impl Batch {
 impl Bench {
     /// With every path connected.
     fn new(rails: usize, wiring: Wiring) -> Self {
-        let mut world = World::of_size(Dice::new(1), (2, rails), Some(Provider::Mlx5), false);
-        world.settings = Settings::from_source(&|_| None).unwrap();
-        (world.has_rdma, world.has_stream, world.staging_odds, world.topology) =
-            (true, true, 0, Arc::default());
-        let (now, mut fabric) = (world.now(), world.fabric());
-        (fabric.is_hollow, fabric.rail_stride) = (true, if wiring == Wiring::Isolated { rails } else { 1 });
-        for device in &mut fabric.devices {
-            device.ports =
-                Some(Ports::new(now, if wiring == Wiring::Bonds { 2 } else { 1 }, RAIL_BYTES_PER_SECOND));
-            (device.queue_depth_max, device.qp_depth_max) = (1 << 22, 1 << 15);
-        }
-        drop(fabric);
-        let bench = Self(Cluster::start(world, driver::control));
-        for engine in bench.0.engines.borrow().iter() {
-            // SAFETY: the fabric is hollow.
-            let lent =
-                unsafe { Lent::new(RegionSpec::host(MEMORY.start, MEMORY.end - MEMORY.start, "*", true)) };
-            engine.register(&bench.0, REGIONS, &engine.regions.prepare(vec![lent]).unwrap());
-        }
+        let bench = Self::unconnected(&["*", "*"], rails, wiring, |_| ());
         drive(&bench.0, &bench.0.engine(0), 1, |router, _| _ = router.reach());
         for _ in 0..2 {
             bench.0.pass(100 * MILLISECOND);
@@ -109,8 +92,38 @@ impl Bench {
         bench
     }
 
-    /// No two blocks are adjacent.
+    /// With a host for each of the `locations`, which is that of its memory.
+    fn unconnected(locations: &[&str], rails: usize, wiring: Wiring, adjust: impl Fn(&mut World)) -> Self {
+        let mut world = World::of_size(Dice::new(1), (locations.len(), rails), Some(Provider::Mlx5), false);
+        world.settings = Settings::from_source(&|_| None).unwrap();
+        (world.has_rdma, world.has_stream, world.staging_odds, world.topology) =
+            (true, true, 0, Arc::default());
+        adjust(&mut world);
+        let (now, mut fabric) = (world.now(), world.fabric());
+        (fabric.is_hollow, fabric.rail_stride) = (true, if wiring == Wiring::Isolated { rails } else { 1 });
+        for device in &mut fabric.devices {
+            device.ports =
+                Some(Ports::new(now, if wiring == Wiring::Bonds { 2 } else { 1 }, RAIL_BYTES_PER_SECOND));
+            (device.queue_depth_max, device.qp_depth_max) = (1 << 22, 1 << 15);
+        }
+        drop(fabric);
+        let bench = Self(Cluster::start(world, driver::control));
+        for (engine, location) in bench.0.engines.borrow().iter().zip(locations) {
+            // SAFETY: the fabric is hollow.
+            let lent = unsafe {
+                Lent::new(RegionSpec::host(MEMORY.start, MEMORY.end - MEMORY.start, location, true))
+            };
+            engine.register(&bench.0, REGIONS, &engine.regions.prepare(vec![lent]).unwrap());
+        }
+        bench
+    }
+
     fn submit(&self, op: Op, block_bytes: u64, bytes: u64) -> Arc<Batch> {
+        self.submit_to(1, op, block_bytes, bytes)
+    }
+
+    /// No two blocks are adjacent.
+    fn submit_to(&self, peer: usize, op: Op, block_bytes: u64, bytes: u64) -> Arc<Batch> {
         let (engine, began, mut bindings) = (self.0.engine(0), self.0.now(), Bindings::default());
         let descriptor = |task| {
             let address = MEMORY.start + 2 * block_bytes * u64::from(task);
@@ -123,8 +136,8 @@ impl Bench {
         let job = Job {
             peer_meters: Default::default(),
             op,
-            peer: 1,
-            peer_name: name_of(1).into(),
+            peer: peer as u64,
+            peer_name: name_of(peer).into(),
             batch: self.0.serial(),
             submitted: began,
             deadline: None,
@@ -134,7 +147,7 @@ impl Bench {
             outcomes: batch.clone(),
             routing: Default::default(),
         };
-        drive(&self.0, &engine, 1, |router, now| router.submit(now, Box::new(job).into()));
+        drive(&self.0, &engine, peer, |router, now| router.submit(now, Box::new(job).into()));
         batch
     }
 
@@ -266,6 +279,41 @@ fn peers_that_come_and_go_hold_up_no_running_transfer() {
     let bench = Bench::new(1, Wiring::Plain);
     let [calm, crowded] = [0, 256].map(|peers| bench.p99_while_peers_come(peers));
     assert!(crowded < calm + 2 * MILLISECOND, "{calm:?} and {crowded:?}");
+}
+
+/// GPU 0 writes to GPU 3 of one host, and later to that of another. Gives each write's time, and the paths that failed.
+fn from_gpu_0_to_gpu_3(wiring: Wiring, keeps_to_rails: bool) -> [(Duration, u64); 2] {
+    let entry = |location: &str, near: Range<usize>| {
+        let (near, far): (Vec<_>, _) = (0..8).partition(|nic| near.contains(nic));
+        let names = |nics: Vec<usize>| nics.iter().map(|nic| format!("nic{nic}")).collect();
+        (location.into(), Choice(names(near), names(far)))
+    };
+    let matrix = [entry("cpu:0", 0..4), entry("cpu:1", 4..8), entry("cuda:0", 0..1), entry("cuda:3", 3..4)];
+    let bench = Bench::unconnected(&["cuda:0", "cuda:3", "cuda:3"], 8, wiring, |world| {
+        (world.topology, world.settings.rdma.keeps_to_rails) =
+            (Topology(matrix.clone().into()).into(), keeps_to_rails);
+    });
+    let outcomes = [1, 2].map(|peer| {
+        let failures = bench.counter(Counter::RdmaPathFailures);
+        let time = bench.finish(&bench.submit_to(peer, Op::Write, 64 << 10, 64 << 20));
+        bench.0.pass(3000 * MILLISECOND);
+        (time, bench.counter(Counter::RdmaPathFailures) - failures)
+    });
+    let is_used = |device: &usize| bench.0.fabric().devices[*device].carried > 100;
+    let far_nic = if wiring == Wiring::Isolated || keeps_to_rails { 0 } else { 3 };
+    assert_eq!(Vec::from_iter((0..24).filter(is_used)), [0, 8 + far_nic, 16 + far_nic]);
+    outcomes
+}
+
+#[test]
+fn isolated_rails_hold_up_one_peer_briefly_and_none_with_the_variable() {
+    let [plain, found, declared] =
+        [(Wiring::Plain, false), (Wiring::Isolated, false), (Wiring::Isolated, true)]
+            .map(|(wiring, keeps_to_rails)| from_gpu_0_to_gpu_3(wiring, keeps_to_rails));
+    assert!(found[0].0 < 200 * MILLISECOND && found[0].1 == 1, "{found:?}");
+    for (time, failures) in [plain[0], plain[1], found[1], declared[0], declared[1]] {
+        assert!(time < 40 * MILLISECOND && failures == 0, "{plain:?} {found:?} {declared:?}");
+    }
 }
 
 #[test]

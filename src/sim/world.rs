@@ -59,6 +59,11 @@ pub fn has_small_pages(seed: u64) -> bool {
     seed >= 100_000 || seed >= 440 && [0, 6].contains(&(seed % 8))
 }
 
+/// Three in sixteen, but none of those that show other guards.
+pub fn has_refusals(seed: u64) -> bool {
+    seed >= 600 && [5, 9, 14].contains(&(seed % 16))
+}
+
 impl World {
     /// Draws the cluster, its queue sizes and its limits. No fault strikes yet.
     pub fn new(seed: u64, provider: Option<Provider>, traced: bool) -> Self {
@@ -68,6 +73,9 @@ impl World {
         let (hosts, dice) = (size.0, &world.dice);
         world.verifiers = if is_verified(seed) { dice.below(2)..hosts } else { 0..0 };
         world.has_small_pages = has_small_pages(seed);
+        if has_refusals(seed) && world.has_rdma && world.has_stream {
+            world.fabric().region_refusal_odds = 2;
+        }
         world
     }
 
@@ -113,6 +121,7 @@ impl World {
             network: Network::default(),
             dice: fabric_dice,
             odds: Odds::default(),
+            region_refusal_odds: 0,
             is_hollow: false,
             rail_stride: 1,
             spent: Duration::ZERO,

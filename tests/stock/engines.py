@@ -20,10 +20,19 @@ Notice = tuple[str, str]
 OPCODES = {"read": 0, "write": 1}
 COMPLETED = 4
 MAP_FIXED = 0x10
+CAPABILITY_VERSION_3, CAP_IPC_LOCK = 0x20080522, 14
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = c_long
 libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
+
+
+def heed_memlock() -> None:
+    """Gives up CAP_IPC_LOCK. Verbs refuses a thread whose credentials have changed since it opened the device."""
+    header, sets = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, sets) == 0
+    sets[0] &= ~(1 << CAP_IPC_LOCK)
+    assert libc.capset(header, sets) == 0
 
 
 class Engine:
@@ -198,15 +207,13 @@ class Weir(Engine):
     def register(self, address: int, size: int, location: str = "cpu:0", accessible: bool = True) -> None:
         self._require(self.api.registerLocalMemory(self.engine, address, size, location.encode(), accessible) == 0)
 
-    def register_on_first_nic(self, address: int, size: int, user: int) -> None:
-        """Each NIC's pin counts against the limit on locked memory, which does not bind root."""
+    def register_on_first_nic(self, address: int, size: int) -> None:
+        """Each NIC's pin counts against the limit on locked memory, after `heed_memlock`."""
         with open("/proc/self/status") as status:
             [pinned_kib] = [int(line.split()[1]) for line in status if line.startswith("VmPin:")]
         limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (pinned_kib * 1024 + size * 3 // 2, limits[1]))
-        os.seteuid(user)
         self.register(address, size)
-        os.seteuid(0)
         resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
 
     def allocate_on_device(self, double: str, size: int) -> tuple[int, str]:

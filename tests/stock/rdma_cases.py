@@ -5,6 +5,7 @@ import socket
 import time
 from contextlib import nullcontext
 
+from engines import Weir, heed_memlock
 from harness import (
     CURRENT,
     KIB,
@@ -12,6 +13,7 @@ from harness import (
     MIDDLE,
     OLDEST,
     OPS,
+    P2P,
     PREVIOUS,
     Move,
     Node,
@@ -25,7 +27,6 @@ from harness import (
     scattered,
     until,
 )
-from hosts import NOBODY
 
 RELEASES = (OLDEST, CURRENT)
 SMALL = 100 * KIB
@@ -83,11 +84,16 @@ def chunked_buffer(world: World, release: str) -> None:
 def a_nic_refuses_the_buffer(world: World, release: str) -> None:
     """Stock must take the other NIC, though by itself it would number them in the order of the last entry."""
     matrix = json.dumps({"cpu:0": [["rxe0", "rxe1"], []], "cpu:1": [["rxe1"], ["rxe0"]]})
-    weir = world.weir(transports={"rdma": matrix})
-    mine = weir.unregistered(MIB)
-    weir.call("register_on_first_nic", mine.address, MIB, NOBODY)
+
+    def start() -> Weir:
+        heed_memlock()
+        return Weir(world.library, P2P, "127.0.0.1:0", {"rdma": matrix})
+
+    weir = Node(world, None, "rdma", {}, start)
+    mine = weir.unregistered(4 * SMALL)
+    weir.call("register_on_first_nic", mine.address, mine.size)
     assert "rxe1 cannot pin" in weir.output()
-    theirs = world.stock(release, nics="rxe0").buffer(MIB)
+    theirs = world.stock(release, nics="rxe0").buffer(mine.size)
     both_ways(theirs, mine)
     expect(weir.counter("rdma.endpoints"), 1, "endpoints")
 
