@@ -95,6 +95,8 @@ def a_nic_refuses_the_buffer(world: World, release: str) -> None:
     assert "rxe1 cannot pin" in weir.output()
     theirs = world.stock(release, nics="rxe0").buffer(mine.size)
     both_ways(theirs, mine)
+    # Stock would get over a void key, on new queue pairs.
+    assert "@rxe1" not in theirs.node.output(), "stock tried the NIC that has no key"
     expect(weir.counter("rdma.endpoints"), 1, "endpoints")
 
 
