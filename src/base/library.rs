@@ -60,7 +60,7 @@ impl<T> HostLibrary<T> {
         Self { file, find, table: OnceLock::new(), absent_at: AtomicU64::new(0) }
     }
 
-    /// Loads the library, as only the `weir` command may. The error says what is wrong with it.
+    /// Loads the library, as for a device's runtime only the `weir` command may. The error says what is wrong with it.
     pub fn load(&self) -> Result<T, String> {
         // SAFETY: the contract of `new`, and the library is never unloaded.
         unsafe {

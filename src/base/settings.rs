@@ -132,6 +132,10 @@ pub struct NicOptions {
     pub service_level: u8,
     /// `MC_IB_PCI_RELAXED_ORDERING`.
     pub relaxed_ordering: bool,
+    /// `MC_MLX5_QP_LAG_PORT_BALANCE`.
+    pub balances_bond: bool,
+    /// `MC_MLX5_QP_UDP_SPORTS`; with none, the driver chooses.
+    pub udp_source_ports: Vec<u16>,
 }
 
 /// A host runs an engine for each of its eight accelerators.
@@ -302,6 +306,22 @@ impl StoreSettings {
     }
 }
 
+fn balances_bond(source: &Source<'_>) -> bool {
+    let parse = |text: &str| text.parse().ok().or_else(|| within(text, &(0..=1)).map(|number| number == 1));
+    source.lenient("MC_MLX5_QP_LAG_PORT_BALANCE", "0, 1, false or true", 0, parse, |_| None) == Some(true)
+}
+
+/// As in Mooncake, one bad entry voids the list.
+fn udp_source_ports(source: &Source<'_>) -> Vec<u16> {
+    const NAME: &str = "MC_MLX5_QP_UDP_SPORTS";
+    let text = source.text(NAME).unwrap_or_default();
+    let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+    entries.map(str::parse).collect::<std::result::Result<_, _>>().unwrap_or_else(|_| {
+        source.pass_over(NAME, "the driver's ports", "ports with commas between them, such as 49152,49153");
+        Vec::new()
+    })
+}
+
 impl RdmaSettings {
     fn from_source(source: &Source<'_>) -> Result<Self> {
         use Otherwise::{Default, LeadingDigits};
@@ -361,6 +381,8 @@ impl RdmaSettings {
                     ordering,
                     odd_ordering,
                 ) != Some(0),
+                balances_bond: balances_bond(source),
+                udp_source_ports: udp_source_ports(source),
             },
         })
     }
@@ -471,6 +493,8 @@ mod tests {
             ("MC_ENABLE_PARALLEL_REG_MR", "2", "-1", ""),
             ("WITH_NVIDIA_PEERMEM", "never", "1", "ON"),
             ("MC_IB_SL", "16", "0", ""),
+            ("MC_MLX5_QP_UDP_SPORTS", "49152,70000", "the driver's ports", ""),
+            ("MC_MLX5_QP_LAG_PORT_BALANCE", "yes", "0", ""),
             ("MC_IB_PCI_RELAXED_ORDERING", "false", "0", "0"),
             ("MC_IB_PCI_RELAXED_ORDERING", "3", "1", ""),
         ] {

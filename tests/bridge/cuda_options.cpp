@@ -21,15 +21,6 @@ static std::string refusal(const char *protocol, const char *variable = "MC_UNUS
 
 static bool has(const std::string &text, const char *words) { return text.find(words) != std::string::npos; }
 
-// What an engine on RDMA warns of.
-static std::string warning(const char *variable, const char *value) {
-  setenv(variable, value, 1);
-  weir_set_last_error("test", "nothing");
-  assert(refusal("rdma").empty());
-  unsetenv(variable);
-  return weir_last_error();
-}
-
 int main(int argc, char **argv) {
   nics = {argc > 1 ? argv[1] : "absent0"};
   assert(has(refusal("rdma", "MC_INTRANODE_NVLINK"), "MC_INTRANODE_NVLINK asks for NVLink"));
@@ -47,8 +38,4 @@ int main(int argc, char **argv) {
   mooncake::TransferEngine store;
   store.setAutoDiscover({true, "efa"});
   assert(store.init(P2PHANDSHAKE, "127.0.0.1:0") != 0 && has(weir_last_error(), "\"efa\""));
-
-  assert(has(warning("MC_MLX5_QP_UDP_SPORTS", "49152,49153"), "MC_MLX5_QP_UDP_SPORTS is ignored"));
-  assert(has(warning("MC_MLX5_QP_LAG_PORT_BALANCE", "true"), "MC_MLX5_QP_LAG_PORT_BALANCE is ignored"));
-  assert(!has(warning("MC_MLX5_QP_LAG_PORT_BALANCE", " 0"), "ignored"));
 }

@@ -19,6 +19,8 @@ pub const OPTIONS: NicOptions = NicOptions {
     traffic_class: 0,
     service_level: 0,
     relaxed_ordering: true,
+    balances_bond: false,
+    udp_source_ports: Vec::new(),
 };
 
 pub fn open(name: &str, options: &NicOptions) -> Arc<dyn Nic> {

@@ -107,7 +107,6 @@ class Engine final : public Core {
   }
 
   mooncake::Transport *note_installed(const std::string &protocol) {
-    if (canonical(protocol) == "rdma") warn_of_mlx5_settings();
     return installed_[canonical(protocol)] = &tokens_.emplace_back(*this, canonical(protocol), view_);
   }
 

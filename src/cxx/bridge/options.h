@@ -3,7 +3,6 @@
 #define WEIR_BRIDGE_OPTIONS_H
 
 #include <cstdlib>
-#include <sstream>
 
 #include "convert.h"
 
@@ -34,17 +33,6 @@ inline const char *lacking_transport([[maybe_unused]] const std::string &protoco
   if (protocol == "efa") return "Weir lacks the protocol \"efa\"; use \"tcp\", or a build without Weir";
 #endif
   return nullptr;
-}
-
-// As Mooncake does when it is built without USE_MLX5DV.
-inline void warn_of_mlx5_settings() {
-  for (std::string name : {"MC_MLX5_QP_UDP_SPORTS", "MC_MLX5_QP_LAG_PORT_BALANCE"}) {
-    const char *text = std::getenv(name.c_str());
-    std::string value;
-    std::istringstream(text ? text : "") >> value;
-    if (value.empty() || value == "0" || value == "false") continue;
-    weir_set_last_error("installTransport", (name + " is ignored, because Weir uses plain verbs").c_str());
-  }
 }
 
 }  // namespace weir::bridge

@@ -67,6 +67,7 @@ structures! {
         ops: ContextOps,
         _cmd_fd: c_int,
         async_fd: c_int,
+        num_comp_vectors: c_int,
     }
     Whole DeviceAttr = "struct ibv_device_attr" {
         _firmware_and_guids: [u64; 10],
@@ -208,9 +209,18 @@ structures! {
         element: *mut c_void,
         event_type: c_uint,
     }
+    Prefix Mlx5Context = "struct mlx5dv_context" {
+        _version_and_flags: [u64; 2],
+        comp_mask: u64,
+        _capabilities: [u64; 9],
+        num_lag_ports: u8,
+    }
 }
 
 constants! {
+    u64 {
+        MLX5DV_CONTEXT_MASK_NUM_LAG_PORTS = 1 << 9,
+    }
     u8 {
         IBV_LINK_LAYER_ETHERNET = 2,
     }

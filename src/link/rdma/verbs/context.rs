@@ -1,6 +1,6 @@
 //! Finds a device, and owns its verbs context and protection domain.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::io;
 use std::os::fd::RawFd;
 use std::ptr;
@@ -11,7 +11,7 @@ use super::abi;
 use super::library::{Verbs, check, created, verbs};
 use super::removal::Sentinel;
 use crate::base::error::{Error, Result, error};
-use crate::base::sys::opening;
+use crate::base::sys::{opening, random};
 
 pub struct DeviceList {
     verbs: &'static Verbs,
@@ -153,6 +153,15 @@ impl Context {
     pub fn event_fd(&self) -> RawFd {
         // SAFETY: the context is open, and this field never changes.
         unsafe { (*self.raw()).async_fd }
+    }
+
+    /// For a new completion queue. It is drawn at random, because a host's engines do not know of each other.
+    pub fn interrupt_vector(&self) -> c_int {
+        /// mlx5 gives the first ones to cores of the NIC's own NUMA node.
+        const VECTORS_MAX: c_int = 16;
+        // SAFETY: the context is open, and this field never changes.
+        let vectors = unsafe { (*self.raw()).num_comp_vectors }.clamp(1, VECTORS_MAX);
+        (random() % vectors as u64) as c_int
     }
 
     pub fn operations(&self) -> abi::ContextOps {

@@ -74,8 +74,10 @@ impl VerbsCompletionQueue {
         let Device { context, limits, .. } = &self.qps.device;
         let (create, depth) = (context.verbs.ibv_create_cq, clamp_depth(depth, limits.max_cqe));
         // SAFETY: the context is open, and the channel is one of its own.
-        self.queue = created(unsafe { create(context.raw(), depth, ptr::null_mut(), self.channel, 0) })
-            .map_err(|cause| self.qps.creation_failure("a completion queue", depth, &cause))?;
+        self.queue = created(unsafe {
+            create(context.raw(), depth, ptr::null_mut(), self.channel, context.interrupt_vector())
+        })
+        .map_err(|cause| self.qps.creation_failure("a completion queue", depth, &cause))?;
         // SAFETY: the queue was just made, and `leave_queue` comes before it is destroyed.
         unsafe {
             self.depth = (*self.queue).cqe as u32;
@@ -179,9 +181,9 @@ impl Drop for VerbsCompletionQueue {
             if !self.queue.is_null() {
                 context.log_if_leaked("the completion queue", (verbs.ibv_destroy_cq)(self.queue));
             }
-            if !self.channel.is_null() {
-                context
-                    .log_if_leaked("the completion channel", (verbs.ibv_destroy_comp_channel)(self.channel));
+            // libibverbs keeps a channel whose queue it could not destroy, as on a device that has been removed.
+            if !self.channel.is_null() && (verbs.ibv_destroy_comp_channel)(self.channel) != 0 {
+                libc::close(self.channel_fd());
             }
         }
         self.qps.device.queues_open.fetch_and(!self.takes_events, Ordering::Release);

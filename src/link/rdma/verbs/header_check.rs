@@ -1,4 +1,4 @@
-//! Has the C compiler compare every size, offset and constant in `abi` with <infiniband/verbs.h>.
+//! Has the C compiler compare every size, offset and constant in `abi` with rdma-core's headers.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -43,7 +43,7 @@ fn claims() -> Vec<String> {
 
 /// The error is what the compiler said.
 fn compile(claims: &[String]) -> Result<(), String> {
-    let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
+    let mut source = String::from("#include <stddef.h>\n#include <infiniband/mlx5dv.h>\n");
     source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
     let mut compiler = Command::new("sh")
         .args(["-c", "${CC:-cc} -fsyntax-only -x c -"])

@@ -11,6 +11,7 @@ mod gid;
 mod header_check;
 mod library;
 mod memlock;
+mod mlx5;
 mod mr;
 mod nic;
 mod port;

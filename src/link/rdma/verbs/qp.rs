@@ -142,15 +142,7 @@ mod tests {
 
     fn receive(limits: &DeviceAttr, number: u32, mtu_bytes: u32) -> Result<QpAttr> {
         let info = NicInfo { mtu_bytes: 2048, ..NicInfo::default() };
-        let options = NicOptions {
-            port: 1,
-            gid_index: None,
-            mtu_bytes: 4096,
-            pkey_index: 0,
-            traffic_class: 0,
-            service_level: 0,
-            relaxed_ordering: true,
-        };
+        let options = crate::base::settings::Settings::from_source(&|_| None).unwrap().rdma.nic;
         let far =
             FarEnd { gid: [1; 16], lid: 0, number, mtu_bytes, first_packets: Default::default(), place: 0 };
         to_receive(&info, &options, limits, &far).map(|transition| transition.attributes)

@@ -5,14 +5,18 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use super::device::Device;
 use super::library::{check, created};
 use super::qp::{self, Transition};
-use super::{abi, memlock};
+use super::{abi, memlock, mlx5};
 use crate::base::error::{Error, Result, error};
 use crate::base::sync::lock;
 use crate::link::rdma::nic::{FarEnd, QueuePair, QueuePairs};
+
+/// For the kernel to free what was made on a device that is being removed. It unpins every region first.
+const REMOVAL_TIME: Duration = Duration::from_secs(5);
 
 pub struct VerbsQueuePairs {
     pub device: Device,
@@ -118,12 +122,16 @@ impl QueuePairs for VerbsQueuePairs {
     }
 
     fn connect(&self, qp: u32, far: &FarEnd) -> Result<()> {
-        let Device { info, options, limits, .. } = &self.device;
+        let Device { context, info, options, limits, .. } = &self.device;
         let (to_receive, to_send) = (qp::to_receive(info, options, limits, far)?, qp::to_send(limits, far));
         self.with(qp, drop)?;
         // This is the step at which the kernel looks for a route to the peer.
         self.modify(qp, to_receive).map_err(|failure| qp::no_route(failure, info, far.gid))?;
-        self.modify(qp, to_send)
+        self.modify(qp, to_send)?;
+        let (_only_command, raw) = (lock(&self.queue), self.with(qp, |raw| raw)?);
+        // SAFETY: the QP is this context's and is ready to send, and destroying it needs the same lock.
+        unsafe { mlx5::steer(&info.name, context.raw(), raw, far.place, options) };
+        Ok(())
     }
 
     fn fail_qp(&self, qp: u32) -> Result<()> {
@@ -134,7 +142,8 @@ impl QueuePairs for VerbsQueuePairs {
         let _only_command = lock(&self.queue);
         let raw = lock(&self.qps).remove(&qp).ok_or_else(|| self.unknown(qp))?;
         // SAFETY: the QP is alive, and no other call can find it.
-        check(unsafe { (self.device.context.verbs.ibv_destroy_qp)(raw) }).map_err(|cause| {
+        let code = unsafe { (self.device.context.verbs.ibv_destroy_qp)(raw) };
+        self.device.context.sentinel().check_freed(code, REMOVAL_TIME).map_err(|cause| {
             lock(&self.qps).insert(qp, raw);
             self.failure(format_args!("destroy queue pair {qp}"), &cause)
         })
