@@ -7,7 +7,7 @@ unexport MAKEFLAGS MFLAGS
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation bench-simulation headers
-.PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale soak-selftest
+.PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-nics soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale soak-selftest
 .PHONY: soak-failover test-device-rdma test-stock-tcp test-stock-rdma test-bridge-tcp test-bridge-rdma
 
 help: ## List these targets
@@ -101,7 +101,7 @@ test-upgrade: setup ## Upgrade a cluster one node at a time from an earlier rele
 bench: setup ## Compare with Weir's peers and the machine's limits, and write docs/performance.md and its chart
 	tools/compare.py --write
 
-soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-failover soak-cluster soak-scale soak-selftest ## Run the long tests
+soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-nics soak-failover soak-cluster soak-scale soak-selftest ## Run the long tests
 
 SIMULATE = cargo test --locked --lib --config profile.dev.package.weir.opt-level=2
 
@@ -127,6 +127,10 @@ soak-verify: ## Run the C suite with WEIR_VERIFY
 
 soak-rdma: setup ## Run the C suite on Soft-RoCE with two CPUs and the real clock
 	GUEST_REAL_TIME=1 c_tests/run rdma
+
+soak-nics: setup ## Bring NICs up, back and to new addresses under running engines, on Soft-RoCE
+	cargo test --locked --test soft_roce --config 'target."cfg(unix)".runner="tools/rdma-guest"' -- \
+	  --include-ignored --nocapture returns::
 
 soak-failover: setup ## Cut cables under transfers between Weir and Mooncake's wheels, on Soft-RoCE
 	tests/stock/run rdma -- soak_failover

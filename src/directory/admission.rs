@@ -47,8 +47,13 @@ impl Admission {
     pub fn add_subnets(&self, chosen: impl Fn(&InterfaceAddress) -> bool) -> bool {
         let nets =
             Vec::from_iter(sys::interface_addresses().into_iter().filter(chosen).map(|own| own.net.trunc()));
-        nets.iter().for_each(|net| log::info!("WEIR_ALLOW=subnet admits {net}"));
-        lock(&self.subnets).extend(&nets);
+        let mut subnets = lock(&self.subnets);
+        for net in &nets {
+            if !subnets.contains(net) {
+                log::info!("WEIR_ALLOW=subnet admits {net}");
+                subnets.push(*net);
+            }
+        }
         !nets.is_empty()
     }
 

@@ -16,7 +16,7 @@ use crate::base::settings::Settings;
 use crate::base::sys;
 use crate::directory::Directory;
 use crate::link::own::Own;
-use crate::link::rdma::Rdma;
+use crate::link::rdma::{Rdma, rail};
 use crate::memory::{Locator, RegionTable, Staging};
 use crate::peer::Isolation;
 use crate::wire::metadata::SegmentMetadata;
@@ -56,6 +56,8 @@ pub struct Notes {
     pub metrics_port: OnceLock<u16>,
     /// Why auto-discovery did not install RDMA, unless the host simply has no device.
     pub rdma_obstacle: OnceLock<String>,
+    /// Auto-discovery chose TCP, because no port was up.
+    pub began_on_tcp: AtomicBool,
     /// Of any dial.
     pub last_attempt: AtomicU64,
     /// Has a clone for each extra lane that is being dialled.
@@ -70,7 +72,23 @@ pub fn cannot_start(why: std::io::Error) -> Error {
 
 impl Context {
     pub fn rdma(&self) -> Option<&Rdma> {
-        self.links.rdma.get()
+        self.links.rdma.get().filter(|rdma| rdma.has_nic())
+    }
+
+    /// Of those in the metadata. It never falls.
+    pub fn nic_count(&self) -> u64 {
+        self.rdma().map_or(0, |rdma| rdma.listing().1.len() as u64)
+    }
+
+    pub fn for_rails(&self) -> rail::Context {
+        let Self { own, settings, staging, counters, links, runtime, .. } = self;
+        rail::Context {
+            announce_close: links.announcer(runtime.clone()),
+            own: own.clone(),
+            settings: settings.clone(),
+            staging: staging.clone(),
+            counters: counters.clone(),
+        }
     }
 
     pub fn has_transport(&self) -> bool {

@@ -1,9 +1,11 @@
 //! This engine's metadata, for each kind of reader.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::context::Context;
 use crate::directory::gate::NEEDS_KEY;
-use crate::memory::Region;
-use crate::wire::metadata::{Buffer, Extension, SegmentMetadata};
+use crate::memory::{Region, only_nic};
+use crate::wire::metadata::{Buffer, Device, Extension, SegmentMetadata, encode_gid};
 use crate::wire::{mooncake_tcp, steering, stream};
 
 /// Who metadata is for. An engine without RDMA gives each reader that for TCP.
@@ -17,9 +19,12 @@ pub enum Reader {
     Own,
 }
 
-/// `nics` is 0 for metadata without RDMA. With it, each MR of the region is an entry.
-fn buffers_of(region: &Region, nics: usize, reader: Reader) -> impl Iterator<Item = Buffer> {
+/// `places` are those of the listed NICs, and none for metadata without RDMA. With it, each MR of the region is an entry.
+fn buffers_of(region: &Region, places: &[usize], reader: Reader) -> impl Iterator<Item = Buffer> {
+    let nics = places.len();
     let (keys, length) = (region.keys.get().filter(|_| nics > 0), region.spec.length);
+    let refuses = |&(_, &place): &(usize, &usize)| region.refusers() & only_nic(place) != 0;
+    let refusers = places.iter().enumerate().filter(refuses).map(|(listed, _)| only_nic(listed)).sum();
     let is_for_weir = reader == Reader::WeirRdma;
     let part_bytes = keys.map_or(length, |keys| keys.part_bytes);
     let location = match region.location() {
@@ -35,14 +40,15 @@ fn buffers_of(region: &Region, nics: usize, reader: Reader) -> impl Iterator<Ite
         length: part_bytes.min(length - offset),
         lkey: vec![0; nics],
         // Stock voids metadata with a buffer that lacks keys.
-        rkey: (0..nics).map(|nic| region.remote_key(offset, nic)).collect(),
+        rkey: places.iter().map(|&nic| region.remote_key(offset, nic)).collect(),
         weir_generation: is_for_weir.then_some(region.generation),
         weir_staged: is_for_weir && nics > 0 && region.is_staged(),
-        weir_refusers: Some(region.refusers()).filter(|&refusers| is_for_weir && nics > 0 && refusers != 0),
+        weir_refusers: Some(refusers).filter(|&refusers| is_for_weir && nics > 0 && refusers != 0),
     })
 }
 
-fn without_buffers(context: &Context, may_use_rdma: bool) -> SegmentMetadata {
+/// Also gives the place of each listed NIC.
+fn without_buffers(context: &Context, may_use_rdma: bool) -> (SegmentMetadata, Vec<usize>) {
     let common = SegmentMetadata {
         name: context.own.name.clone(),
         tcp_data_port: context.data_port,
@@ -53,32 +59,36 @@ fn without_buffers(context: &Context, may_use_rdma: bool) -> SegmentMetadata {
         weir_verify: context.settings.verify,
         ..SegmentMetadata::default()
     };
-    match context.rdma().filter(|_| may_use_rdma) {
-        Some(rdma) => SegmentMetadata {
-            protocol: "rdma".into(),
-            devices: rdma.devices(),
-            priority_matrix: (*rdma.regions.topology()).clone(),
-            ..common
-        },
-        None => SegmentMetadata { protocol: "tcp".into(), ..common },
-    }
+    let Some((topology, nics)) = context.rdma().filter(|_| may_use_rdma).map(|rdma| rdma.listing()) else {
+        return (SegmentMetadata { protocol: "tcp".into(), ..common }, Vec::new());
+    };
+    let (places, devices) = nics
+        .into_iter()
+        .map(|(place, nic)| {
+            (place, Device { name: nic.name, lid: nic.lid.into(), gid: encode_gid(&nic.gid) })
+        })
+        .unzip();
+    (
+        SegmentMetadata { protocol: "rdma".into(), devices, priority_matrix: (*topology).clone(), ..common },
+        places,
+    )
 }
 
 /// All that a peer needs to know of a caller.
 pub fn introduction(context: &Context) -> SegmentMetadata {
-    SegmentMetadata { weir_network: context.network.clone(), ..without_buffers(context, true) }
+    SegmentMetadata { weir_network: context.network.clone(), ..without_buffers(context, true).0 }
 }
 
 pub fn metadata(context: &Context, reader: Reader) -> SegmentMetadata {
     // The protocol is read before the keys, so that RDMA metadata never lacks them.
-    let mut common = without_buffers(context, reader != Reader::StockTcp);
+    let (mut common, places) = without_buffers(context, reader != Reader::StockTcp);
     common.weir_key_epoch = (reader == Reader::WeirRdma).then(|| context.own.keys.epoch());
     let (SegmentMetadata { devices, priority_matrix: matrix, .. }, mut buffers) = (&mut common, Vec::new());
     for region in context.regions.snapshot().iter().filter(|region| region.spec.remote_accessible) {
         let first = buffers.len();
-        buffers.extend(buffers_of(region, devices.len(), reader));
+        buffers.extend(buffers_of(region, &places, reader));
         let Some(keys) = region.keys.get().filter(|_| reader == Reader::StockRdma) else { continue };
-        let has_key = Vec::from_iter((0..devices.len()).map(|nic| keys.at(0, nic).is_some()));
+        let has_key = Vec::from_iter(places.iter().map(|&nic| keys.at(0, nic).is_some()));
         if has_key.contains(&true) && has_key.contains(&false) {
             let name = steering::restrict(matrix, devices, region.location(), &has_key);
             buffers[first..].iter_mut().for_each(|buffer| buffer.name.clone_from(&name));
@@ -98,7 +108,9 @@ pub fn metadata(context: &Context, reader: Reader) -> SegmentMetadata {
 /// What a metadata store shows. Only stock peers read it, so with a key it has no address and no RDMA key.
 pub fn listing(context: &Context) -> SegmentMetadata {
     if context.settings.key.is_none() {
-        return metadata(context, Reader::StockRdma);
+        // A store has one record, and stock peers that are on TCP could not read the other.
+        let began_on_tcp = context.notes.began_on_tcp.load(Relaxed);
+        return metadata(context, if began_on_tcp { Reader::StockTcp } else { Reader::StockRdma });
     }
     // Stock logs a protocol that it does not know.
     SegmentMetadata {

@@ -60,8 +60,9 @@ pub async fn connect(
     }
     let rdma = context.rdma().filter(|_| (lane == 0 || is_for_packing) && found.metadata.offers_rdma());
     let way_over = |rdma: &Rdma| {
-        let names = rdma.nics().map(|nic| nic.name.clone()).collect();
-        rdma.start_threads().map(|()| Way::Rdma(names, rdma.regions.topology()))
+        // The topology first, so that it names no NIC that the list lacks.
+        let topology = rdma.regions.topology();
+        rdma.start_threads().map(|()| Way::Rdma(rdma.names(), topology))
     };
     let Some(weir) = found.metadata.weir.as_ref().filter(|weir| weir.identity != context.own.identity) else {
         let way = match (&found.metadata.weir, rdma) {

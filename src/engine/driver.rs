@@ -217,6 +217,7 @@ impl Peer {
     async fn dial(self: Arc<Self>, dial: u64, request: Dial, ring: Option<(usize, String)>) {
         let ring_paths =
             |rdma: &Rdma, found: &Found| ring.map_or_else(|| self.ring_paths(rdma, found), |ring| vec![ring]);
+        let nics_before = self.context.nic_count();
         let connecting = connect(&self.context, self.key, &self.name, request, ring_paths);
         let result = self.context.directory.in_time(connecting).await.map(|(connected, choice)| {
             if let Some(choice) = choice.filter(|_| lock(&self.state).fallback.is_none()) {
@@ -226,11 +227,15 @@ impl Peer {
             Box::new(connected)
         });
         self.handle(Input::Dialled { lane: request.lane, dial, result });
+        if request.lane == 0 && self.context.nic_count() > nics_before {
+            self.drive(Router::meet_again);
+        }
     }
 
     fn ring_paths(self: &Arc<Self>, rdma: &Rdma, found: &Found) -> Vec<(usize, String)> {
         let (known, turn) = self.drive(|router, now| (router.ring_paths(now, found), router.turn()));
-        let names: Vec<_> = rdma.nics().map(|nic| nic.name.as_str()).collect();
+        let names = rdma.names();
+        let names = Vec::from_iter(names.iter().map(String::as_str));
         known.unwrap_or_else(|| pairs_by_name(&names, &found.metadata, turn))
     }
 

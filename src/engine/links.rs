@@ -136,7 +136,7 @@ impl Links {
     }
 
     pub fn rail(&self, rail: usize) -> &Arc<Worker<Rail>> {
-        &self.rdma.get().expect("a transport is never uninstalled").rails[rail]
+        &self.rdma.get().expect("a transport is never uninstalled").places.at(rail).rail
     }
 
     pub fn link(&self, peer: u64, link: LinkId) -> Arc<dyn Link> {

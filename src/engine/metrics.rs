@@ -25,8 +25,8 @@ pub fn report(context: &Context) -> Report {
 }
 
 pub fn nic_loads(context: &Context) -> Vec<NicLoad> {
-    let nics = context.rdma().into_iter().flat_map(|rdma| rdma.nics());
-    nics.map(|nic| {
+    let nics = context.rdma().into_iter().flat_map(|rdma| rdma.listing().1);
+    nics.map(|(_, nic)| {
         let meter = &context.counters.metrics().link_metrics(Some(LinkKind::Rdma), Some(&nic.name)).meter;
         NicLoad {
             name: nic.name.clone(),

@@ -22,6 +22,7 @@ mod metrics;
 mod metrics_port;
 #[cfg(test)]
 mod models;
+mod nic_watch;
 mod notices;
 mod peers;
 mod pieces;

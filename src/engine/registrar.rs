@@ -75,7 +75,7 @@ impl Registrar {
             .context
             .regions
             .prepare(specs.into_iter().map(|spec| unsafe { Lent::new(spec) }).collect())?;
-        let rdma = self.context.rdma();
+        let rdma = self.context.links.rdma.get();
         rdma.map_or(Ok(()), |rdma| self.register_with_nics(rdma, &new))?;
         self.context.counters.add(Counter::Regions, new.len() as u64);
         self.context.regions.insert(&new).inspect_err(|_| _ = self.release(&new))?;
@@ -108,12 +108,12 @@ impl Registrar {
     /// Lets go of regions that are in no table and have no lease.
     fn release(&self, regions: &[Arc<Region>]) -> Result<()> {
         self.context.counters.subtract(Counter::Regions, regions.len() as u64);
-        self.context.rdma().map_or(Ok(()), |rdma| rdma.regions.deregister(regions))
+        self.context.links.rdma.get().map_or(Ok(()), |rdma| rdma.regions.deregister(regions))
     }
 
     /// As `NicRegions::set_nic`, and peers get the new keys.
     pub fn set_nic(&self, place: usize, nic: Option<Arc<dyn Nic>>) {
-        let Some(rdma) = self.context.rdma() else { return };
+        let Some(rdma) = self.context.links.rdma.get() else { return };
         rdma.regions.set_nic(place, nic);
         self.context.regions.note_change();
         self.publication.note_change();
@@ -155,7 +155,7 @@ impl Registrar {
         let is_destroyed = write(&self.is_destroyed);
         if *is_destroyed {
             return Err(destroyed());
-        } else if self.context.rdma().is_some() {
+        } else if self.context.links.rdma.get().is_some() {
             return Ok(false);
         }
         let rdma = start()?;

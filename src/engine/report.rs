@@ -7,12 +7,14 @@ use serde_json::json;
 use super::context::Context;
 use super::metrics;
 use crate::base::metrics::{Chosen, Figures, NicReport, PeerReport};
+use crate::link::rdma::Rdma;
 use crate::link::rdma::nic::NicInfo;
 use crate::wire::metadata::encode_gid;
 use crate::wire::topology::{Choice, Topology};
 
-fn nics(context: &Context) -> (Vec<&NicInfo>, Topology) {
-    context.rdma().map(|rdma| (rdma.nics().collect(), (*rdma.regions.topology()).clone())).unwrap_or_default()
+fn nics(context: &Context) -> (Vec<NicInfo>, Topology) {
+    let (topology, nics) = context.rdma().map(Rdma::listing).unwrap_or_default();
+    (nics.into_iter().map(|(_, nic)| nic).collect(), (*topology).clone())
 }
 
 pub fn links_as_json(context: &Context) -> String {
@@ -34,7 +36,7 @@ pub fn links_as_json(context: &Context) -> String {
             "bytes_per_second": load.bytes_per_second,
         })
     };
-    let nics: Vec<_> = nics.into_iter().map(describe).collect();
+    let nics: Vec<_> = nics.iter().map(describe).collect();
     json!({"local_nics": nics, "topology": topology}).to_string()
 }
 
@@ -42,7 +44,7 @@ pub fn links_as_text(context: &Context) -> String {
     let (nics, topology) = nics(context);
     let report = metrics::report(context);
     let mut text = format!("Local NICs{}\n", if nics.is_empty() { ": none in use" } else { "" });
-    for NicInfo { name, port, gid, gid_index, mtu_bytes, speed_gbps, .. } in nics {
+    for NicInfo { name, port, gid, gid_index, mtu_bytes, speed_gbps, .. } in &nics {
         let gid = std::net::Ipv6Addr::from(*gid);
         let _ = writeln!(
             text,

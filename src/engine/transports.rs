@@ -4,18 +4,22 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::context::Context;
+use super::nic_watch::{LOOK_PAUSE, NicWatch};
 use super::peers::Peers;
 use super::publication::Publication;
 use super::registrar::Registrar;
 use super::subnets;
 use crate::base::error::{ErrorKind, Result};
+use crate::base::runtime::sleep;
 use crate::base::settings::Settings;
-use crate::link::rdma::discover::{Discovered, custom_topology, discover};
-use crate::link::rdma::survey::survey;
-use crate::link::rdma::{Rdma, rail};
+use crate::directory::blocking::Blocking;
+use crate::link::rdma::Rdma;
+use crate::link::rdma::discover::{Discovered, choose, custom_topology, discover, open_if_up};
+use crate::link::rdma::survey::{allowed, survey};
 use crate::peer::Router;
 use crate::wire::topology::Topology;
 
+#[derive(Clone)]
 pub struct Transports {
     pub(super) context: Arc<Context>,
     pub(super) registrar: Arc<Registrar>,
@@ -32,7 +36,7 @@ pub struct Overview {
 
 /// Each NUMA node with its usable NICs, of those in `names` if there are any. Needs no engine.
 pub fn find_nics(names: &[&str]) -> Result<Topology> {
-    Ok(survey(names, &Settings::from_environment()?.rdma).topology)
+    Ok(survey(names, &Settings::from_environment()?.rdma))
 }
 
 impl Transports {
@@ -54,7 +58,8 @@ impl Transports {
         if self.context.rdma().is_some() || self.stays_on_tls() {
             return Ok(());
         }
-        self.install_nics(discover(topology, &self.context.settings.rdma)?).map(|()| self.republish())
+        let settings = &self.context.settings.rdma;
+        self.install_nics(discover(choose(topology, settings)?, settings)?).map(|()| self.republish())
     }
 
     /// RDMA if there is a device, else TCP. `MC_FORCE_TCP` and `MC_FORCE_HCA` leave no choice.
@@ -66,10 +71,14 @@ impl Transports {
         if self.context.settings.force_tcp {
             self.context.notes.rdma_obstacle.get_or_init(|| "MC_FORCE_TCP is set".into());
             return Ok(());
-        } else if self.stays_on_tls() {
+        } else if self.context.rdma().is_some() || self.stays_on_tls() {
             return Ok(());
         }
-        if let Err(why) = nics().and_then(|nics| self.install_rdma(nics)) {
+        let settings = &self.context.settings.rdma;
+        let wanted = nics().and_then(|nics| choose(nics, settings));
+        let found = wanted.clone().and_then(|nics| discover(nics, settings));
+        let awaited = wanted.ok().filter(|_| found.is_err());
+        if let Err(why) = found.and_then(|nics| self.install_nics(nics)).map(|()| self.republish()) {
             if self.context.settings.force_rdma {
                 return Err(why.context("MC_FORCE_HCA is set"));
             } else if why.kind() == ErrorKind::Invalid {
@@ -82,18 +91,38 @@ impl Transports {
             );
             if has_device {
                 self.context.notes.rdma_obstacle.get_or_init(|| why.to_string());
+                awaited
+                    .into_iter()
+                    .for_each(|nics| self.context.runtime.spawn(self.clone().await_a_port(nics)));
             }
             self.install_tcp();
         }
         Ok(())
     }
 
-    /// As `install_best`, with the topology of `find_nics`. `MC_CUSTOM_TOPO_JSON` comes first.
+    /// Adds the RDMA link once one of the NICs can be opened. It starts with none, so that no lock of the registrar's
+    /// is held while a NIC pins the regions.
+    async fn await_a_port(self, topology: Topology) {
+        let threads = Blocking::default();
+        while self.context.links.rdma.get().is_none() {
+            sleep(LOOK_PAUSE).await;
+            let (this, topology) = (self.clone(), topology.clone());
+            let look = move || {
+                let can_open = |name: &str| open_if_up(name, &this.context.settings.rdma.nic).is_ok();
+                if this.context.links.rdma.get().is_some() || !topology.devices().into_iter().any(can_open) {
+                    return Ok(());
+                }
+                this.context.notes.began_on_tcp.store(true, Relaxed);
+                this.install_nics(Discovered { nics: Vec::new(), topology })
+            };
+            let _ = async { threads.run(look)?.get().await }.await;
+        }
+    }
+
+    /// As `install_best`, with the NICs that `names` allows. `MC_CUSTOM_TOPO_JSON` comes first.
     pub fn install_best_among(&self, names: &[&str]) -> Result<()> {
         let settings = &self.context.settings.rdma;
-        self.install_best_of(|| {
-            custom_topology(settings).map_or_else(|| survey(names, settings).usable(), Ok)
-        })
+        self.install_best_of(|| custom_topology(settings).map_or_else(|| allowed(names, settings), Ok))
     }
 
     /// With `WEIR_ENCRYPT=all` TCP takes the place of RDMA, so that no NIC is ever given a key to user memory.
@@ -107,16 +136,11 @@ impl Transports {
 
     /// Starts the RDMA link on NICs that are already open.
     pub fn install_nics(&self, nics: Discovered) -> Result<()> {
-        let Context { own, settings, staging, counters, runtime, directory, .. } = &*self.context;
-        let for_rails = rail::Context {
-            own: own.clone(),
-            settings: settings.clone(),
-            staging: staging.clone(),
-            counters: counters.clone(),
-            announce_close: self.context.links.announcer(runtime.clone()),
-        };
+        let (Context { runtime, directory, .. }, for_rails) = (&*self.context, self.context.for_rails());
         nics.nics.iter().for_each(|nic| subnets::admit_nic(directory, nic.info()));
         if self.registrar.add_rdma(|| Rdma::start(nics, &for_rails, runtime, directory))? {
+            let Self { context, registrar, peers, publication } = self.clone();
+            NicWatch { context, registrar, peers, publication }.start();
             // Peers that were opened earlier choose their link again at their next use.
             self.peers.all().iter().for_each(|peer| peer.drive(Router::hang_up_if_idle));
         }

@@ -24,6 +24,8 @@ pub enum PathEvent {
     Metadata(Arc<Found>),
     /// From a stream: the peer has closed the queue pairs of this attempt of its own.
     QpsClosed(u64),
+    /// From a stream: the peer has this many NICs.
+    Nics(u64),
     /// Jobs of which nothing can still land.
     Unsent(Vec<Tracked<Job>>),
 }

@@ -152,8 +152,6 @@ impl<M: StateMachine> Worker<M> {
     }
 
     fn run(&self) {
-        let Ok(wake_fds) = &self.apply(&mut lock(&self.slot), |machine| machine.wake_fds()) else { return };
-
         let mut spin = Spin::default();
         loop {
             let began = Instant::now();
@@ -171,17 +169,18 @@ impl<M: StateMachine> Worker<M> {
                 self.orders.run(machine, TURN_ORDERS, false);
                 // After the others, which may be older.
                 self.conversations.run(machine, usize::from(self.orders.is_empty()), false);
-                machine.turn(Instant::now())
+                let pace = machine.turn(Instant::now());
+                // They change when a rail gets another device.
+                (pace, if matches!(pace, Pace::Asleep(_)) { machine.wake_fds() } else { Vec::new() })
             };
-            let Ok(pace) = self.apply(&mut slot, turn) else { return };
+            let Ok((pace, wake_fds)) = self.apply(&mut slot, turn) else { return };
             slot.thread_asleep = matches!(pace, Pace::Asleep(_) | Pace::Off(_));
             drop(slot);
             match pace {
                 _ if self.has_orders() => {}
                 Pace::Moved => {}
                 Pace::Watching => spin.pause(),
-                Pace::Asleep(limit) => self.event_fd.wait(wake_fds, limit),
-                Pace::Off(limit) => self.event_fd.wait(&[], limit),
+                Pace::Asleep(limit) | Pace::Off(limit) => self.event_fd.wait(&wake_fds, limit),
             }
         }
     }

@@ -1,5 +1,6 @@
 //! Sorting descriptors by where their two ends are. Those of one class suit the same paths.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -34,6 +35,8 @@ pub struct Classes {
     pub ranks: Vec<Ranks>,
     /// The class for this side's end and the peer's.
     by_ends: Vec<((End, End), usize)>,
+    /// Classes from before a side had a new NIC, which no work has had since.
+    outgrown: BTreeSet<usize>,
     /// For each side, addresses that are known to fare alike. Neighbours nearly always do.
     last: [(Range<u64>, End); 2],
 }
@@ -41,8 +44,21 @@ pub struct Classes {
 impl Classes {
     pub fn new(nics: Vec<String>, topology: Arc<Topology>, found: Arc<Found>, turn: usize) -> Self {
         let (regions, refusals) = (RemoteMap::new(&found, None), Refusals::of(&found.metadata).into());
-        let (keeps_to_rails, paths, ranks, by_ends, last) = Default::default();
-        Self { nics, topology, found, regions, refusals, turn, keeps_to_rails, paths, ranks, by_ends, last }
+        let (keeps_to_rails, paths, ranks, by_ends, outgrown, last) = Default::default();
+        Self {
+            nics,
+            topology,
+            found,
+            regions,
+            refusals,
+            turn,
+            keeps_to_rails,
+            paths,
+            ranks,
+            by_ends,
+            outgrown,
+            last,
+        }
     }
 
     pub fn keep_to_rails(&mut self, keeps_to_rails: bool) {
@@ -62,6 +78,17 @@ impl Classes {
         }
     }
 
+    pub fn set_nics(&mut self, nics: Vec<String>, topology: Arc<Topology>) {
+        if self.nics != nics || self.topology != topology {
+            (self.nics, self.topology, self.by_ends) = (nics, topology, Vec::new());
+            self.outgrown = (0..self.ranks.len()).collect();
+        }
+    }
+
+    pub fn is_outgrown(&self, class: usize) -> bool {
+        self.outgrown.contains(&class)
+    }
+
     /// Comes before each job, because an address may have been registered again since the last.
     pub fn forget_neighbours(&mut self) {
         self.last = Default::default();
@@ -69,6 +96,9 @@ impl Classes {
 
     pub fn set_peer(&mut self, found: &Arc<Found>) {
         if found.asked_at > self.found.asked_at && found.metadata.offers_rdma() {
+            if found.metadata.devices.len() > self.found.metadata.devices.len() {
+                self.outgrown = (0..self.ranks.len()).collect();
+            }
             (self.regions, self.found) = (RemoteMap::new(found, None), found.clone());
             self.refusals = Refusals::of(&found.metadata).into();
             (self.by_ends, self.last) = Default::default();
@@ -114,6 +144,7 @@ impl Classes {
                     .collect()
             });
         let class = intern(&mut self.ranks, ranks.collect());
+        self.outgrown.remove(&class);
         self.by_ends.push((ends, class));
         class
     }

@@ -112,6 +112,12 @@ impl NicPaths {
         }
     }
 
+    /// Takes in the NICs that either side has gained. `renew` comes next.
+    pub fn widen(&mut self, nics: Vec<String>, topology: Arc<Topology>, found: &Found) {
+        self.is_single &= nics.len() == 1 && found.metadata.devices.len() == 1;
+        self.classes.set_nics(nics, topology);
+    }
+
     pub fn take_metadata(&mut self, found: &Arc<Found>) {
         if self.has_stream && found.metadata.offers_rdma() {
             self.host_memory = HostMemory::of(&found.metadata);
@@ -331,7 +337,8 @@ impl NicPaths {
         }
         let mut classes = 0..self.dealer.ranks.len();
         classes.clone().for_each(|class| self.probe_due(now, class, out));
-        let is_back = self.has_fallen_back && classes.all(|class| !self.dealer.is_cut_off(class));
+        let is_back = self.has_fallen_back
+            && classes.all(|class| !self.dealer.is_cut_off(class) || self.classes.is_outgrown(class));
         if is_back {
             self.has_fallen_back = false;
             out.report(Report::BackOnRdma);

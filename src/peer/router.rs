@@ -42,6 +42,8 @@ pub struct Router {
     pause: Duration,
     /// As of the last connection.
     verifying: Verifying,
+    /// The same: how many NICs the peer listed.
+    far_nics: u64,
     out: Outbox,
 }
 
@@ -74,7 +76,19 @@ impl Router {
         let (session, other, is_awaited, is_own, refusal, pause) = Default::default();
         let (streams, reach) = (Lanes::new(now, &out), (Reach::Own, false));
         let verifying = if out.config.verify { Verifying::On } else { Verifying::Off };
-        Self { session, streams, other, reach, is_awaited, is_own, refusal, pause, verifying, out }
+        Self {
+            session,
+            streams,
+            other,
+            reach,
+            is_awaited,
+            is_own,
+            refusal,
+            pause,
+            verifying,
+            far_nics: 0,
+            out,
+        }
     }
 
     pub fn own(now: Instant, config: Config) -> Self {
@@ -151,6 +165,20 @@ impl Router {
     pub fn hang_up_if_idle(&mut self, now: Instant) {
         if self.other.is_none() && !self.is_awaited && !self.has_work() && !self.is_at_rest() {
             self.reset(now, &error!(PeerLost, "the connection was closed to change its link"));
+        }
+    }
+
+    /// Connects again, because one side has a new NIC. No work fails for it.
+    pub fn meet_again(&mut self, now: Instant) {
+        let may_gain = matches!(self.reach.0, Reach::Stream(_)) || self.nics().is_some();
+        if may_gain
+            && matches!(
+                self.streams.lanes[0].state,
+                State::Up { renewal: None | Some(Renewal::Fetching(_)), .. }
+            )
+        {
+            self.hang_up(now, error!(Stale, "one side has a new NIC"));
+            self.heed_time(now);
         }
     }
 
@@ -356,7 +384,7 @@ impl Router {
                 (None, Way::Local) => Reach::Own,
                 (None, _) => Reach::Stock(found.address),
             };
-            self.reach = (reach, is_over_rdma);
+            (self.reach, self.far_nics) = ((reach, is_over_rdma), found.metadata.devices.len() as u64);
             stream
                 .iter()
                 .for_each(|stream| self.streams.heed_round_trip(stream.pipe.round_trip(), &self.out));
@@ -414,10 +442,15 @@ impl Router {
                     self.detach_other(&error!(PeerLost, "its link has changed to RDMA; submit it again"));
                     let has_stream = matches!(self.reach.0, Reach::Stream(_));
                     self.other = Some(Other::Nics(Box::new(NicPaths::new(
-                        names, topology, &found, has_stream, &self.out,
+                        names.clone(),
+                        topology.clone(),
+                        &found,
+                        has_stream,
+                        &self.out,
                     ))));
                 }
                 let Some(Other::Nics(nics)) = &mut self.other else { unreachable!("it was just set") };
+                nics.widen(names, topology, &found);
                 nics.renew(now, &found, epoch, dial, &mut self.out);
             }
         }
@@ -492,6 +525,7 @@ impl Router {
             (PathEvent::Unsent(jobs), _) => self.deal_again(now, place, jobs),
             (PathEvent::Closed(why), _) if is_current => self.lose(now, lane, why),
             (PathEvent::NeedsMetadata(why), _) if is_current => self.begin_renewal(now, why),
+            (PathEvent::Nics(count), _) if is_current && count > self.far_nics => self.meet_again(now),
             (PathEvent::QpsClosed(attempt), _) => self.tell_other(|| Command::NoteClosed(attempt)),
             (PathEvent::Metadata(found), Some(nics)) => nics.take_metadata(&found),
             (PathEvent::Refused(why), Some(nics)) => {

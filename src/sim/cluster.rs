@@ -58,7 +58,8 @@ impl Cluster {
             let (before, after) = engine.threads.split_at(self.dice.below(engine.threads.len()));
             let a_turn = || after.iter().chain(before).any(|thread| thread.turn_if_due(self, now));
             let a_command = || engine.firmwares.iter().any(|firmware| firmware.step_if_due(self, now));
-            if before.len() % 2 == 0 { a_turn() || a_command() } else { a_command() || a_turn() }
+            let turns_first = before.len() % 2 == 0;
+            (turns_first && a_turn()) || a_command() || (!turns_first && a_turn())
         };
         let control = |engine: &Rc<Engine>| {
             now >= self.busy_until.borrow()[engine.host] && (self.control)(self, engine)

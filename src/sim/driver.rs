@@ -66,6 +66,7 @@ fn note_event(world: &Cluster, engine: &Engine, place: Place, event: &PathEvent)
         (PathEvent::Closed(why) | PathEvent::Refused(why), _) => ("a path is closed", Some(why)),
         (PathEvent::NeedsMetadata(why), _) => ("a path needs metadata", Some(why)),
         (PathEvent::QpsClosed(_), _) => ("a close is announced", None),
+        (PathEvent::Nics(_), _) => unreachable!("no NIC comes late"),
         (PathEvent::Metadata(_), _) => ("a rail has fetched metadata", None),
     };
     fabric.trace(format_args!("host {} hears of {place:x?}: {why:?}", engine.host));

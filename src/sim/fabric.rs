@@ -54,8 +54,12 @@ pub struct Device {
     pub inactive_until: Instant,
     /// It does not even flush.
     pub hung_until: Instant,
-    /// It makes no queue pair again.
+    /// It makes no queue pair until it has been opened again.
     pub has_failed: bool,
+    /// Every call fails too, but for those that free something. So it is once the kernel has let go.
+    pub is_removed: bool,
+    /// Requests whose remote key it did not know.
+    pub unknown_keys: u64,
     /// Requests with bytes that it has sent or taken, and that have landed.
     pub carried: u64,
 }
@@ -365,6 +369,7 @@ impl Fabric {
             return (Status::Success, Vec::new());
         }
         let has_key = self.devices[device].covers(remote_key, &range, true);
+        self.devices[device].unknown_keys += u64::from(!has_key);
         if !has_key || self.strikes(self.odds.rejection, "a good request is rejected") {
             if work.descriptors.len() > 1 {
                 self.note("a shared request is rejected");

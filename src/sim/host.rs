@@ -20,7 +20,7 @@ use crate::flow::PathId;
 use crate::link::job::Withdrawals;
 use crate::link::own::Own;
 use crate::link::rdma::nic::Nic;
-use crate::link::rdma::rail::{Context, Errand, Rail};
+use crate::link::rdma::rail::{Context, Errand, NicQueue, Rail};
 use crate::link::rdma::regions::NicRegions;
 use crate::link::stream::initiator::Initiator;
 use crate::link::stream::target::{Inbox, Served, Target};
@@ -45,7 +45,7 @@ pub struct Engine {
     pub calls: (Sender<Call>, RefCell<Option<Receiver<Call>>>),
     presences: RefCell<BTreeMap<Identity, Weak<Presence>>>,
     topology: Arc<Topology>,
-    nics: Vec<Arc<dyn Nic>>,
+    pub nics: Vec<Arc<dyn Nic>>,
     pub rails: Vec<Rc<Thread<Rail>>>,
     pub firmwares: Vec<FirmwareThread>,
     /// By lane.
@@ -112,7 +112,9 @@ impl Engine {
         let start_rail = |(rail, nic): (usize, &Arc<dyn Nic>)| {
             let call: Sender<Call> = call.clone();
             let run = Box::new(move |path, errand| _ = call.send(Call::Errand { rail, path, errand }));
-            let machine = Rail::new(rail, nic.clone(), context.clone(), run).unwrap();
+            let machine =
+                Rail::new(rail, NicQueue::open(nic.clone(), settings).unwrap(), context.clone(), run)
+                    .unwrap();
             let firmware = FirmwareThread::new(world.now(), machine.firmware());
             (Thread::new(world, host, first_device + rail, machine), firmware)
         };

@@ -20,6 +20,7 @@ mod pipe;
 mod placement;
 mod ports;
 mod provider;
+mod removal;
 mod rpc;
 mod script;
 mod speed;
@@ -118,6 +119,7 @@ fn the_promises_hold_under_every_fault() {
         "a path is closed at its target",
         "a probe is answered",
         "a NIC is taken back into use",
+        "a NIC is removed",
         "a peer falls back to the stream",
         "work leaves the first lane",
         "work leaves an extra lane",

@@ -49,7 +49,8 @@ impl Port {
     fn command_or_refuse(&self, count: u32, call: &str) -> Result<MutexGuard<'_, Fabric>> {
         let mut fabric = self.command(count);
         let odds = fabric.odds.refusal;
-        let refuses = fabric.strikes(odds, "a verbs call is refused");
+        let refuses =
+            fabric.devices[self.device].is_removed || fabric.strikes(odds, "a verbs call is refused");
         if refuses { Err(error!(Device, "cannot {call}: {INJECTED}")) } else { Ok(fabric) }
     }
 
@@ -120,7 +121,8 @@ impl Nic for SimulatedNic {
 
     fn is_active(&self) -> bool {
         let fabric = self.0.command(1);
-        fabric.devices[self.0.device].inactive_until <= fabric.now
+        let device = &fabric.devices[self.0.device];
+        device.inactive_until <= fabric.now && !device.is_removed
     }
 
     fn now(&self) -> Instant {

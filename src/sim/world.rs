@@ -113,6 +113,8 @@ impl World {
             hung_until: now,
             inactive_until: now,
             has_failed: false,
+            is_removed: false,
+            unknown_keys: 0,
             carried: 0,
         };
         let choose = |index| (index, provider.unwrap_or(dice.pick(&[Provider::Mlx5, Provider::Rxe])));

@@ -253,9 +253,9 @@ proptest! {
     }
 
     #[test]
-    fn stream_headers(kind in 0..10u32, bits in any::<u32>(), shift in 0..32u32, rest: [u8; 16]) {
+    fn stream_headers(kind in 0..11u32, bits in any::<u32>(), shift in 0..32u32, rest: [u8; 16]) {
         let bytes = [&kind.to_le_bytes()[..], &(bits >> shift).to_le_bytes(), &rest].concat();
-        let limit = [0, 32_768, 32_768, (1 << 20) + 4, 1024, 0, 32_768, 9216, 8, 0][kind as usize];
+        let limit = [0, 32_768, 32_768, (1 << 20) + 4, 1024, 0, 32_768, 9216, 8, 8, 0][kind as usize];
         let header = Header::decode(bytes.first_chunk().unwrap());
         prop_assert_eq!(header.is_ok(), (1..=limit).contains(&(bits >> shift)));
         if let Ok(header) = header {

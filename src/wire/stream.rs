@@ -129,6 +129,8 @@ pub enum Kind {
     Hashes = 7,
     /// From the target, unasked: it has closed the queue pairs of an attempt.
     QpsClosed = 8,
+    /// From the target, unasked: how many NICs its metadata lists, since one has come late.
+    Nics = 9,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -202,6 +204,7 @@ impl Header {
             [6, 0, 0, 0] => (Kind::Check, ENTRIES_MAX * PART_BYTES),
             [7, 0, 0, 0] => (Kind::Hashes, ENTRIES_MAX * HASHED_BYTES),
             [8, 0, 0, 0] => (Kind::QpsClosed, 8),
+            [9, 0, 0, 0] => (Kind::Nics, 8),
             start => return Err(error!(Protocol, "it sent a frame of the unknown kind {start:?}")),
         };
         let body_bytes = u32::from_le_bytes(field(bytes, 4)) as usize;
@@ -216,15 +219,16 @@ impl Header {
     }
 }
 
-pub fn encode_qps_closed(out: &mut Vec<u8>, attempt: u64) {
-    Header { kind: Kind::QpsClosed, body_bytes: 8, horizon: 0, time_us: 0 }.encode(out);
-    out.extend_from_slice(&attempt.to_le_bytes());
+/// For `QpsClosed` and `Nics`.
+pub fn encode_announcement(out: &mut Vec<u8>, kind: Kind, number: u64) {
+    Header { kind, body_bytes: 8, horizon: 0, time_us: 0 }.encode(out);
+    out.extend_from_slice(&number.to_le_bytes());
 }
 
-pub fn decode_qps_closed(body: &[u8]) -> Result<u64> {
+pub fn decode_announcement(body: &[u8]) -> Result<u64> {
     body.try_into()
         .map(u64::from_le_bytes)
-        .map_err(|_| error!(Protocol, "it sent an attempt that is cut short"))
+        .map_err(|_| error!(Protocol, "it sent an announcement that is cut short"))
 }
 
 /// Whole descriptors of one size, at evenly spaced addresses. Any two of a size make one.

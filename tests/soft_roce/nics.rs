@@ -1,5 +1,8 @@
 //! Engines with two NICs each: spreading, failover, the way over TCP, and pins in parts.
 
+#[path = "returns.rs"]
+mod returns;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -51,7 +54,7 @@ fn over_tcp(node: &Node) -> u64 {
 struct Cables(&'static str);
 
 impl Cables {
-    fn lay(name: &'static str, subnet: u8) -> (Self, Node, Node) {
+    fn string(name: &'static str, subnet: u8) -> Self {
         in_guest(&format!(
             "at={subnet}
              for cable in {name}a {name}b; do
@@ -66,21 +69,27 @@ impl Cables {
                at=$((at + 4))
              done"
         ));
+        let nics = ["a0", "a1", "b0", "b1"].map(|end| format!("{name}{end}"));
+        let has_address =
+            |nic: &String| verbs::open(nic, &OPTIONS).is_ok_and(|nic| nic.info().gid[..10] == [0; 10]);
+        eventually("the ports", || nics.iter().all(has_address));
+        Self(name)
+    }
+
+    fn lay(name: &'static str, subnet: u8) -> (Self, Node, Node) {
+        let cables = Self::string(name, subnet);
         let node = |end| {
             let (node, nics) = (
                 Node::new(&[SMALL_SLICES], vec![0; BYTES]),
                 ["a", "b"].map(|cable| format!("{name}{cable}{end}")),
             );
-            let has_address =
-                |nic: &String| verbs::open(nic, &OPTIONS).is_ok_and(|nic| nic.info().gid[..10] == [0; 10]);
-            eventually("the ports", || nics.iter().all(has_address));
             node.engine
                 .transports
                 .install_rdma(Topology::parse(&format!(r#"{{"cpu:0": [{nics:?}, []]}}"#)).unwrap())
                 .unwrap();
             node
         };
-        (Self(name), node(0), node(1))
+        (cables, node(0), node(1))
     }
 
     /// What the kernel has seen the near end send.
@@ -271,10 +280,19 @@ fn a_nic_that_does_not_drain_loses_its_share_to_the_other() {
 }
 
 #[test]
-fn the_work_of_a_device_that_fails_goes_to_the_other() {
+fn the_work_of_a_device_that_fails_goes_to_the_other_until_it_has_been_opened_again() {
     let mut near = node_with([Fault::Dies, Fault::None], BOTH, &[SMALL_SLICES], vec![0; BYTES]);
     let mut far = node_with([Fault::None; 2], BOTH, &[], vec![0; BYTES]);
-    under_load(&mut near, &mut far, || (), |near| near.counter("rdma.paths_down") > 0);
+    under_load(&mut near, &mut far, || (), |near| near.counter("rdma.path_failures") > 0);
+    under_load(
+        &mut near,
+        &mut far,
+        || (),
+        |near| {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            near.engine.metrics().nics["rxe0"].figures.write_bytes > 0
+        },
+    );
     assert!(near.counter("slices.replayed") > 0 && over_tcp(&near) == 0);
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::sync::Arc;
 
-use super::nic::Nic;
+use super::nic::{Nic, NicOptions};
 use super::survey::by_node;
 use super::sysfs::Sysfs;
 use super::verbs;
@@ -13,16 +13,15 @@ use crate::base::logging;
 use crate::base::settings::RdmaSettings;
 use crate::wire::topology::Topology;
 
-/// At least one open NIC, in the order of `topology.devices()`.
+/// The NICs that are open. The topology also names those that are awaited.
 pub struct Discovered {
     pub nics: Vec<Arc<dyn Nic>>,
     pub topology: Topology,
 }
 
-/// Opens the devices that `wanted` names or, if it names none, those in `MC_CUSTOM_TOPO_JSON`, or
+/// The devices that `wanted` names or, if it names none, those in `MC_CUSTOM_TOPO_JSON`, or
 /// else all that `MC_TE_FILTERS` allows.
-/// A device that cannot be opened is left out with a warning, as long as another can.
-pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discovered> {
+pub fn choose(mut wanted: Topology, settings: &RdmaSettings) -> Result<Topology> {
     if wanted.devices().is_empty() {
         wanted = custom_topology(settings).unwrap_or_default();
     }
@@ -31,6 +30,11 @@ pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discove
     if wanted.devices().is_empty() {
         wanted = by_node(&Sysfs::default(), &settings.device_filter.choose(&names, settings.nic.port)?);
     }
+    Ok(wanted)
+}
+
+/// A device that cannot be opened draws a warning, as long as another can.
+pub fn discover(wanted: Topology, settings: &RdmaSettings) -> Result<Discovered> {
     let (mut nics, mut failures) = (Vec::new(), Vec::new());
     for name in wanted.devices() {
         match verbs::open(name, &settings.nic) {
@@ -42,7 +46,7 @@ pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discove
         let none = || error!(Device, "there is no RDMA device; check `ibv_devices`, or install \"tcp\"");
         return Err(failures.into_iter().next().unwrap_or_else(none));
     }
-    failures.iter().for_each(|why| log::warn!("{why}"));
+    failures.iter().for_each(|why| log::warn!("{why}; Weir will use it once it can be opened"));
     for nic in &nics {
         let nic = nic.info();
         log::info!(
@@ -53,8 +57,15 @@ pub fn discover(mut wanted: Topology, settings: &RdmaSettings) -> Result<Discove
             nic.mtu_bytes
         );
     }
-    wanted.retain(|name| nics.iter().any(|nic| nic.info().name == name));
     Ok(Discovered { nics, topology: wanted })
+}
+
+/// For a device that is tried again and again. Opening takes many firmware commands, and this first look one.
+pub fn open_if_up(name: &str, options: &NicOptions) -> Result<Arc<dyn Nic>> {
+    match Sysfs::default().is_port_active(name, options.port) {
+        true => verbs::open(name, options),
+        false => Err(error!(Device, "it is absent, or its port is down")),
+    }
 }
 
 /// The topology in `MC_CUSTOM_TOPO_JSON`. A file that is of no use stops no engine of Mooncake's, so it only

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use super::nic::{Gid, Nic, narrow_lid};
-use crate::base::error::Result;
+use crate::base::error::{Result, error};
 use crate::base::sync::lock;
 use crate::directory::blocking::Blocking;
 use crate::wire::handshake::Handshake;
@@ -19,7 +19,8 @@ const SILENT_MAX: usize = 16_384;
 /// One for each NIC, so that a dead link holds up no other.
 #[derive(Clone)]
 pub struct Lookup {
-    nic: Arc<dyn Nic>,
+    /// `None` while the device has gone.
+    nic: Arc<Mutex<Option<Arc<dyn Nic>>>>,
     /// The second is for silent NICs, which are probed again and again, so that they hold up only each other.
     threads: Arc<[Blocking; 2]>,
     /// Those whose last look-up failed.
@@ -28,7 +29,19 @@ pub struct Lookup {
 
 impl Lookup {
     pub fn new(nic: Arc<dyn Nic>) -> Self {
-        Self { nic, threads: Arc::default(), silent: Arc::default() }
+        Self { nic: Arc::new(Some(nic).into()), threads: Arc::default(), silent: Arc::default() }
+    }
+
+    pub fn nic(&self) -> Result<Arc<dyn Nic>> {
+        lock(&self.nic)
+            .clone()
+            .ok_or_else(|| error!(Device, "the NIC has failed or been removed; see the kernel log"))
+    }
+
+    pub fn set_nic(&self, nic: Option<Arc<dyn Nic>>) {
+        // Closing a device can block, so the old one goes after the lock.
+        let _old = std::mem::replace(&mut *lock(&self.nic), nic);
+        lock(&self.silent).clear();
     }
 
     /// For what takes the device's firmware, which may hang.
@@ -36,7 +49,7 @@ impl Lookup {
         &self,
         call: impl FnOnce(&dyn Nic) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let nic = self.nic.clone();
+        let nic = self.nic()?;
         let made = self.threads[0].run(move || call(&*nic).map(|made| Arc::new(Mutex::new(Some(made)))))?;
         Ok(lock(&*made.get().await?).take().expect("it is taken once"))
     }
@@ -53,7 +66,7 @@ impl Lookup {
 
     /// Fails if that NIC does not answer.
     pub async fn find(&self, gid: Gid, lid: u16) -> Result<()> {
-        let (nic, silent) = (self.nic.clone(), self.silent.clone());
+        let (nic, silent) = (self.nic()?, self.silent.clone());
         let threads = &self.threads[usize::from(lock(&silent).contains(&gid))];
         let look_up = move || {
             let (found, mut silent) = (nic.find_route(gid, lid), lock(&silent));

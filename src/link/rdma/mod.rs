@@ -3,6 +3,7 @@
 //! Each NIC has a `rail`: a completion queue, its credits and its paths to peers' NICs. A rail does
 //! no I/O beyond the [`nic`] traits; `reconnect` makes the RPCs that it asks for.
 
+pub mod absent;
 mod bounce;
 mod chain;
 pub mod discover;
@@ -11,6 +12,7 @@ mod lookup;
 mod mrs;
 pub mod nic;
 pub mod pipe;
+pub mod places;
 pub mod rail;
 mod reconnect;
 pub mod regions;
@@ -20,40 +22,44 @@ pub mod sysfs;
 pub mod verbs;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use discover::Discovered;
 use lookup::Lookup;
 use nic::{Nic, NicInfo};
 use pipe::Rings;
-use rail::{Context, Firmware, Rail};
-use reconnect::Reconnector;
+use places::{Place, Places};
+use rail::{Context, Rail};
 use regions::NicRegions;
-use sysfs::Sysfs;
 
 use super::key_epochs::KeyEpochs;
 use super::machine::StateMachine;
 use super::worker::{Answer, Driven, Worker};
 use crate::base::error::{Result, error};
 use crate::base::runtime::Runtime;
+use crate::base::sync::lock;
 use crate::directory::Directory;
 use crate::directory::shares::Origin;
 use crate::memory::Region;
 use crate::wire::Identity;
 use crate::wire::handshake::{Handshake, split_nic_path};
-use crate::wire::metadata::{Device, Extension, SegmentMetadata, decode_gid, encode_gid};
+use crate::wire::metadata::decode_gid;
 use crate::wire::stream::RingOffer;
+use crate::wire::topology::Topology;
 
 /// Each locks 2 MiB of memory. Further ones run over TCP. Those for packing leave half to staged memory.
 const STREAMS_MAX: usize = 512;
 
 pub struct Rdma {
-    nics: Vec<Arc<dyn Nic>>,
-    /// In the order of `nics`.
-    pub rails: Vec<Arc<Worker<Rail>>>,
-    /// The same.
-    lookups: Vec<Lookup>,
-    firmwares: Vec<Arc<Firmware>>,
+    pub places: Places,
+    /// With the NICs that have yet to open.
+    wanted: Topology,
+    /// Of those, the ones that do not have their keys yet. Peers do not hear of them.
+    awaited: Mutex<BTreeSet<String>>,
+    /// How many places were filled at the start.
+    first_places: usize,
+    has_nic: AtomicBool,
     pub regions: NicRegions,
     /// Each stream over RDMA holds a copy.
     streams: Arc<()>,
@@ -74,6 +80,12 @@ impl Offered {
     }
 }
 
+fn without(topology: &Topology, names: &BTreeSet<String>) -> Topology {
+    let mut rest = topology.clone();
+    rest.retain(|name| !names.contains(name));
+    rest
+}
+
 impl Rdma {
     pub fn start(
         Discovered { nics, topology }: Discovered,
@@ -81,62 +93,71 @@ impl Rdma {
         runtime: &Runtime,
         directory: &Arc<Directory>,
     ) -> Result<Self> {
-        let mut rdma = Self {
-            lookups: nics.iter().cloned().map(Lookup::new).collect(),
-            regions: NicRegions::new(nics.iter().cloned().map(Some), topology, &context.settings.rdma),
-            nics,
-            rails: Vec::new(),
-            firmwares: Vec::new(),
+        let is_open = |name: &str| nics.iter().any(|nic| nic.info().name == name);
+        let awaited: BTreeSet<_> =
+            topology.devices().into_iter().filter(|name| !is_open(name)).map(String::from).collect();
+        let names = nics.iter().map(|nic| &nic.info().name).chain(&awaited).map(String::as_str);
+        let places = Places::new(names, context.clone(), runtime.clone(), directory.clone());
+        nics.iter().try_for_each(|nic| places.fill(nic.clone(), false).map(drop))?;
+        let by_place = (0..places.len()).map(|index| nics.get(index).cloned());
+        let regions = NicRegions::new(by_place, topology.clone(), &context.settings.rdma);
+        regions.set_topology(without(&topology, &awaited));
+        Ok(Self {
+            places,
+            wanted: topology,
+            awaited: awaited.into(),
+            first_places: nics.len(),
+            has_nic: (!nics.is_empty()).into(),
+            regions,
             streams: Arc::default(),
             packs: context.settings.rdma.pack_bytes > 0,
-        };
-        let caller = Arc::new(SegmentMetadata {
-            name: context.own.name.clone(),
-            protocol: "rdma".into(),
-            weir: Some(Extension { identity: context.own.identity, host: None }),
-            devices: rdma.devices(),
-            priority_matrix: (*rdma.regions.topology()).clone(),
-            ..SegmentMetadata::default()
-        });
-        for (index, nic) in rdma.nics.iter().enumerate() {
-            let (lookup, directory, caller) =
-                (rdma.lookups[index].clone(), directory.clone(), caller.clone());
-            let reconnector = Arc::new(Reconnector { rail: Default::default(), lookup, directory, caller });
-            let rail =
-                Rail::new(index, nic.clone(), context.clone(), reconnector.clone().runner(runtime.clone()))?;
-            rdma.firmwares.push(rail.firmware());
-            let rail = Worker::new("weir-rdma", rail)
-                .map_err(|why| error!(Internal, "cannot make an eventfd: {why}"))?;
-            reconnector.rail.get_or_init(|| Arc::downgrade(&rail));
-            if let Some(node) = nic.info().numa_node {
-                rail.keep_on(&Sysfs::default().cpus_of(node));
-            }
-            rdma.rails.push(rail);
-        }
-        Ok(rdma)
+        })
+    }
+
+    /// Puts a NIC that has come late in the topology, and so in the metadata.
+    pub fn offer(&self, name: &str) {
+        let mut awaited = lock(&self.awaited);
+        awaited.remove(name);
+        self.regions.set_topology(without(&self.wanted, &awaited));
+        self.has_nic.store(true, Ordering::Release);
+    }
+
+    /// Until it has, the link only keeps regions.
+    pub fn has_nic(&self) -> bool {
+        self.has_nic.load(Ordering::Acquire)
     }
 
     /// Comes before any rail gets a path.
     pub fn start_threads(&self) -> Result<()> {
-        (0..self.rails.len()).try_for_each(|rail| self.start_threads_of(rail))
+        self.places.filled().try_for_each(Place::start_threads)
     }
 
-    fn start_threads_of(&self, rail: usize) -> Result<()> {
-        self.firmwares[rail].start().and_then(|()| self.rails[rail].start())
+    fn rails(&self) -> impl Iterator<Item = &Arc<Worker<Rail>>> {
+        self.places.filled().map(|place| &place.rail)
     }
 
     pub fn workers(&self) -> impl Iterator<Item = &dyn Driven> {
-        self.rails.iter().map(|rail| &**rail as &dyn Driven)
+        self.rails().map(|rail| &**rail as &dyn Driven)
     }
 
-    pub fn nics(&self) -> impl Iterator<Item = &NicInfo> {
-        self.nics.iter().map(|nic| nic.info())
+    /// By place.
+    pub fn names(&self) -> Vec<String> {
+        self.places.filled().map(|place| place.name.clone()).collect()
     }
 
-    pub fn devices(&self) -> Vec<Device> {
-        self.nics()
-            .map(|nic| Device { name: nic.name.clone(), lid: nic.lid.into(), gid: encode_gid(&nic.gid) })
-            .collect()
+    /// The topology, and the NICs that peers are told of, each with its place.
+    pub fn listing(&self) -> (Arc<Topology>, Vec<(usize, NicInfo)>) {
+        let topology = self.regions.topology();
+        let is_listed = |place: &&Place| {
+            place.index < self.first_places || topology.devices().contains(&place.name.as_str())
+        };
+        let nics = self
+            .places
+            .filled()
+            .filter(is_listed)
+            .map(|place| (place.index, lock(&place.info).clone()))
+            .collect();
+        (topology, nics)
     }
 
     async fn open_rings(
@@ -156,7 +177,7 @@ impl Rdma {
             true => Rings::open(&*nic.apart()?, &far_nic, counted),
             false => Err(error!(Device, "the port of {} is down", nic.info().name)),
         };
-        self.lookups[rail].call(open).await
+        self.places.at(rail).lookup.call(open).await
     }
 
     /// This side of a stream over RDMA, on the first of `paths` that gives one. Each is a rail and a NIC of the peer.
@@ -168,7 +189,9 @@ impl Rdma {
         let (mut tried, mut failure) = (BTreeSet::new(), None);
         for (rail, far_nic) in paths.into_iter().filter(|path| tried.insert(path.0)) {
             match self.open_rings(rail, far_nic, is_for_packing).await {
-                Ok((rings, offer)) => return Ok(Some((Offered(rings, self.lookups[rail].clone()), offer))),
+                Ok((rings, offer)) => {
+                    return Ok(Some((Offered(rings, self.places.at(rail).lookup.clone()), offer)));
+                }
                 Err(why) => failure = failure.or(Some(why)),
             }
         }
@@ -181,36 +204,38 @@ impl Rdma {
         } else if !is_for_packing && !self.regions.serves_staged() {
             return Err(error!(Invalid, "this engine has no staged memory to serve"));
         }
-        let rail = self.nics().position(|nic| nic.name == far.far_nic);
+        let rail = self.places.named(&far.far_nic).map(|place| place.index);
         let rail = rail.ok_or_else(|| error!(Invalid, "{:?} is no NIC of this engine", far.far_nic))?;
         let (rings, ours) = self.open_rings(rail, far.nic.clone(), is_for_packing).await?;
-        Ok((Offered(rings, self.lookups[rail].clone()).connect(far.clone()).await?, ours))
+        Ok((Offered(rings, self.places.at(rail).lookup.clone()).connect(far.clone()).await?, ours))
     }
 
     fn rail_asked_for(&self, request: &Handshake) -> Option<usize> {
         let (_, device) = split_nic_path(&request.peer_nic_path)?;
-        self.nics().position(|nic| nic.name == device)
+        self.places.named(device).map(|place| place.index)
     }
 
     /// Whether this side sends over the requested path too, and so knows the caller's address.
     pub async fn has_route_to(&self, request: &Handshake) -> bool {
         let (Some(rail), request) = (self.rail_asked_for(request), request.clone()) else { return false };
-        self.rails[rail].ask(move |rail| rail.has_route_to(&request)).get().await == Ok(true)
+        self.places.at(rail).rail.ask(move |rail| rail.has_route_to(&request)).get().await == Ok(true)
     }
 
     pub async fn handshake(&self, origin: Origin, request: &Handshake) -> Result<Handshake> {
         let Some(rail) = self.rail_asked_for(request) else {
             return Err(error!(Invalid, "{:?} names no NIC of this engine", request.peer_nic_path));
         };
-        self.start_threads_of(rail)?;
+        let place = self.places.at(rail);
+        place.start_threads()?;
         // Stock then turns to another NIC at once. If there is none, its retries may outlast the outage.
-        if request.weir.is_none() && self.rails.len() > 1 {
-            self.rails[rail].ask(|rail| rail.check_port()).get().await??;
+        if request.weir.is_none() && self.rails().count() > 1 {
+            place.rail.ask(|rail| rail.check_port()).get().await??;
         }
-        self.lookups[rail].find_sender_of(request).await?;
+        place.lookup.find_sender_of(request).await?;
         let (request, reply) = (request.clone(), Answer::default());
         let promise = reply.promise();
-        self.rails[rail]
+        place
+            .rail
             .ask(move |rail| rail.handle_request(origin, request, Box::new(|result| reply.give(result))))
             .get()
             .await?;
@@ -219,7 +244,7 @@ impl Rdma {
 
     /// Lets go of all that is kept for an engine that has gone.
     pub fn forget(&self, identity: Identity) {
-        self.rails.iter().for_each(|rail| rail.post(move |rail| rail.forget(identity)));
+        self.rails().for_each(|rail| rail.post(move |rail| rail.forget(identity)));
     }
 
     /// Closes every queue pair to the Weir engine of this name.
@@ -240,10 +265,9 @@ impl Rdma {
             rail.take_flush_deadline()
         };
         // A rail that has stopped has no queue pairs.
-        let flushes: Vec<_> =
-            self.rails.iter().filter_map(|rail| Some((rail, rail.with(begin).ok()??))).collect();
+        let flushes: Vec<_> = self.rails().filter_map(|rail| Some((rail, rail.with(begin).ok()??))).collect();
         flushes.into_iter().for_each(|(rail, deadline)| rail.await_flushes(deadline));
-        self.rails.iter().try_for_each(|rail| rail.with(|rail| rail.check_closed(peer)).unwrap_or(Ok(())))
+        self.rails().try_for_each(|rail| rail.with(|rail| rail.check_closed(peer)).unwrap_or(Ok(())))
     }
 }
 

@@ -25,6 +25,17 @@ pub struct NicInfo {
     pub message_max_bytes: u32,
 }
 
+/// What has become of an open NIC.
+pub enum Review {
+    Same,
+    /// Its port is down, or has no address.
+    Down(Error),
+    /// This stands for it from now on. Its MRs and completion queues stay, and connect from the new address.
+    Moved(Arc<dyn Nic>),
+    /// It must be closed, and opened again.
+    Gone(Error),
+}
+
 /// One open port of one device, with its protection domain.
 pub trait Nic: Send + Sync {
     fn info(&self) -> &NicInfo;
@@ -64,6 +75,11 @@ pub trait Nic: Send + Sync {
     /// Its completion queues take none of the device's events.
     fn apart(&self) -> Result<Arc<dyn Nic>> {
         Err(error!(Unsupported, "{} has only one protection domain", self.info().name))
+    }
+
+    /// Reads the port's state and address again. It may block.
+    fn review(&self) -> Review {
+        Review::Same
     }
 
     /// The clock of this NIC's rail. A simulated NIC keeps its own time.
@@ -176,6 +192,8 @@ pub enum Event {
     QpFailed(u32),
     PortDown,
     PortUp,
+    /// The port's LID or its table of GIDs has changed.
+    AddressChanged,
     DeviceFailed,
     /// Worth a log line and nothing more.
     Other(&'static str),

@@ -110,6 +110,14 @@ impl NicRegions {
         lock(&self.topology).clone()
     }
 
+    /// For when the engine has other NICs. Each GPU's entry is made again.
+    pub fn set_topology(&self, topology: Topology) {
+        *lock(&self.topology) = Arc::new(topology);
+        let regions =
+            Vec::from_iter(lock(&self.state).entries.values().filter_map(|entry| entry.region.upgrade()));
+        regions.iter().for_each(|region| self.place_device(region));
+    }
+
     pub fn serves_staged(&self) -> bool {
         self.serves_staged.load(Relaxed)
     }

@@ -2,52 +2,35 @@
 
 use super::sysfs::Sysfs;
 use super::verbs;
-use crate::base::error::{Error, Result, error};
+use crate::base::error::{Result, error};
 use crate::base::nic_filter::NicFilter;
 use crate::base::settings::RdmaSettings;
 use crate::wire::topology::{Choice, Topology};
 
 const SAMPLED_PAGES: u64 = 32;
 
-pub struct Survey {
-    pub topology: Topology,
-    /// The first reason why a NIC is missing from it.
-    failure: Option<Error>,
+/// The devices that both `names` and `MC_TE_FILTERS` allow. Fails if there are none, because a topology that names
+/// none would take them all.
+pub fn allowed(names: &[&str], settings: &RdmaSettings) -> Result<Topology> {
+    let (present, port) = (verbs::device_names()?, settings.nic.port);
+    let named = NicFilter::parse("the list of devices", &names.join(",")).choose(&present, port)?;
+    let mut allowed = settings.device_filter.choose(&present, port)?;
+    allowed.retain(|name| named.contains(name));
+    if allowed.is_empty() {
+        return Err(error!(
+            Device,
+            "there is no such RDMA device; check `ibv_devices`, the device names and MC_TE_FILTERS"
+        ));
+    }
+    Ok(by_node(&Sysfs::default(), &allowed))
 }
 
-impl Survey {
-    /// Fails if there is no NIC in it, because a topology that names none would take them all.
-    pub fn usable(self) -> Result<Topology> {
-        if self.topology.devices().is_empty() {
-            let none =
-                "there is no such RDMA device; check `ibv_devices`, the device names and MC_TE_FILTERS";
-            return Err(self.failure.unwrap_or_else(|| error!(Device, "{none}")));
-        }
-        Ok(self.topology)
-    }
-}
-
-/// Takes the devices that can be opened and that both `names` and `MC_TE_FILTERS` allow.
-pub fn survey(names: &[&str], settings: &RdmaSettings) -> Survey {
-    let port = settings.nic.port;
-    let allowed = verbs::device_names().and_then(|present| {
-        let named = NicFilter::parse("the list of devices", &names.join(",")).choose(&present, port)?;
-        let mut allowed = settings.device_filter.choose(&present, port)?;
-        allowed.retain(|name| named.contains(name));
-        Ok(allowed)
-    });
-    let (allowed, mut failure) = allowed.map_or_else(|why| (Vec::new(), Some(why)), |names| (names, None));
-    let mut nics = Vec::new();
-    for name in allowed {
-        match verbs::open(&name, &settings.nic) {
-            Ok(_) => nics.push(name),
-            Err(why) => {
-                log::info!("{why}");
-                failure.get_or_insert(why);
-            }
-        }
-    }
-    Survey { topology: by_node(&Sysfs::default(), &nics), failure }
+/// Those of the allowed devices that can be opened.
+pub fn survey(names: &[&str], settings: &RdmaSettings) -> Topology {
+    let allowed = allowed(names, settings).unwrap_or_default();
+    let mut nics = allowed.devices();
+    nics.retain(|name| verbs::open(name, &settings.nic).inspect_err(|why| log::info!("{why}")).is_ok());
+    by_node(&Sysfs::default(), &nics)
 }
 
 fn choice(nics: &[impl AsRef<str>], is_near: impl Fn(&str) -> bool) -> Choice {

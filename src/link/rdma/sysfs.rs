@@ -41,6 +41,11 @@ impl Sysfs {
         site(&self.0.join("class/infiniband").join(name).join("device"))
     }
 
+    pub fn is_port_active(&self, nic: &str, port: u8) -> bool {
+        let state = self.0.join("class/infiniband").join(nic).join(format!("ports/{port}/state"));
+        std::fs::read_to_string(state).is_ok_and(|state| state.trim().ends_with(" ACTIVE"))
+    }
+
     /// The network interfaces of an RDMA device.
     pub fn interfaces_of(&self, nic: &str) -> Vec<String> {
         let entries = std::fs::read_dir(self.0.join("class/infiniband").join(nic).join("device/net"));

@@ -50,6 +50,8 @@ pub struct Target {
     poller: Poller<Stream>,
     served: Served,
     last_id: u64,
+    /// Once a NIC has come late.
+    nics: Option<u64>,
 }
 
 struct Stream {
@@ -63,6 +65,8 @@ struct Stream {
     horizons: Horizons,
     /// The attempts whose closing is still to be announced.
     closed: Vec<u64>,
+    /// The same for a count of NICs.
+    nics: Option<u64>,
     /// When the clock that replies show, and by which writes expire, was 0.
     began: Instant,
     _kept: Vec<Box<dyn Any + Send>>,
@@ -70,7 +74,12 @@ struct Stream {
 
 impl Target {
     pub fn new(served: Served) -> io::Result<Self> {
-        Ok(Self { poller: Poller::new(served.staging.clone(), served.counters.clone())?, served, last_id: 0 })
+        Ok(Self {
+            poller: Poller::new(served.staging.clone(), served.counters.clone())?,
+            served,
+            last_id: 0,
+            nics: None,
+        })
     }
 
     /// Answers the hello and serves the connection.
@@ -106,6 +115,7 @@ impl Target {
             nic: pipe
                 .nic()
                 .map(|nic| self.served.counters.metrics().link_metrics(Some(pipe.kind()), Some(nic))),
+            nics: self.nics.filter(|_| !hello.extra),
             hello,
             sender,
             receiving: None,
@@ -133,6 +143,15 @@ impl Target {
         for id in Vec::from_iter(connections.map(|(&id, _)| id)) {
             let closed = &mut self.poller.wake(now, id).expect("it was just seen").state.closed;
             closed.extend((closed.len() < UNANNOUNCED_MAX).then_some(attempt));
+        }
+    }
+
+    /// Tells each caller how many NICs this engine has. Later ones hear it too, as they may have read older metadata.
+    pub fn announce_nics(&mut self, now: Instant, count: u64) {
+        self.nics = self.nics.max(Some(count));
+        let firsts = self.poller.connections.iter().filter(|(_, connection)| !connection.state.hello.extra);
+        for id in Vec::from_iter(firsts.map(|(&id, _)| id)) {
+            self.poller.wake(now, id).expect("it was just seen").state.nics = self.nics;
         }
     }
 
@@ -205,7 +224,7 @@ impl Connection<Stream> {
                     });
                     result?;
                 }
-                Kind::Reply | Kind::Hashes | Kind::QpsClosed => {
+                Kind::Reply | Kind::Hashes | Kind::QpsClosed | Kind::Nics => {
                     return Err(error!(Protocol, "it sent a reply where a request belongs"));
                 }
             }
@@ -220,10 +239,12 @@ impl Connection<Stream> {
         };
         loop {
             if self.channel.takes_frames() {
-                self.state
-                    .closed
-                    .drain(..)
-                    .for_each(|attempt| wire::encode_qps_closed(&mut self.channel.heads, attempt));
+                self.state.closed.drain(..).for_each(|attempt| {
+                    wire::encode_announcement(&mut self.channel.heads, Kind::QpsClosed, attempt)
+                });
+                if let Some(count) = self.state.nics.take() {
+                    wire::encode_announcement(&mut self.channel.heads, Kind::Nics, count);
+                }
             }
             while let Some(reply) = self.state.replies.pop(&served.regions, &mut self.channel) {
                 let time_us = now.saturating_duration_since(self.state.began).as_micros() as u64;

@@ -68,6 +68,11 @@ impl Staging {
         self.halves.iter().any(|(pool, _)| pool.is_short())
     }
 
+    /// Drops the free blocks that the NIC at a place has pinned.
+    pub fn forget_keys(&self, place: usize) {
+        self.halves.iter().for_each(|(pool, _)| pool.forget_keys(place));
+    }
+
     /// Joins the threads and frees the blocks. The links have stopped, so nothing is under way.
     pub fn stop(&self) {
         for (pool, copier) in &self.halves {

@@ -102,6 +102,13 @@ impl Pool {
         !lock(&self.state).waiting.is_empty()
     }
 
+    pub fn forget_keys(&self, place: usize) {
+        // Outside the lock, as the NIC may hang. Each block goes too, because its memory must outlive its keys.
+        let held =
+            Vec::from_iter(lock(&self.state).free.extract_if(.., |block| block.keys.contains_key(&place)));
+        drop(held);
+    }
+
     pub fn free_blocks(&self) {
         drop(std::mem::take(&mut lock(&self.state).free));
     }

@@ -74,7 +74,7 @@ fn refuse(path: &mut Path, rail: &mut Shared, why: &Error) {
     path.parked.iter_mut().for_each(|parked| *parked = Answer::Failed(why.clone()));
 }
 
-fn heed_port(paths: &mut PathTable, rail: &mut Shared, is_active: bool) {
+pub fn heed_port(paths: &mut PathTable, rail: &mut Shared, is_active: bool) {
     let why = rail.cq.port_is_down();
     for path in paths.all().filter(|path| path.route.is_some() && path.is_down() == is_active) {
         if is_active {

@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::firmware::{Done, Firmware, Rank, Subject};
+use super::queue::NicQueue;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
-use crate::base::settings::Settings;
-use crate::link::rdma::nic::{CompletionQueue, FarEnd, MemoryRegion, Nic, QueuePairs, WorkRequest};
+use crate::link::rdma::nic::{CompletionQueue, FarEnd, Nic, QueuePairs, WorkRequest};
 
 pub struct Cq {
-    /// `None` only while the rail is being dropped.
-    queue: Option<Box<dyn CompletionQueue>>,
-    qps: Arc<dyn QueuePairs>,
+    /// `None` once the NIC is dead and no path has anything on it.
+    open: Option<NicQueue>,
     pub firmware: Arc<Firmware>,
     pub nic: Arc<dyn Nic>,
     /// The credits that it has to have room for.
@@ -27,58 +26,55 @@ pub struct Cq {
     /// When the port was last asked.
     is_port_active: bool,
     is_asking_port: bool,
-    sink: Sink,
     counters: Counters,
 }
 
-/// Takes the byte of each READ that only pushes writes into the peer's memory.
-struct Sink {
-    // First, so that the NIC lets go before the memory is freed.
-    mr: Box<dyn MemoryRegion>,
-    address: u64,
-    _memory: Vec<u8>,
-}
-
 impl Cq {
-    pub fn open(
-        nic: Arc<dyn Nic>,
-        firmware: Arc<Firmware>,
-        settings: &Settings,
-        counters: Counters,
-    ) -> Result<Self> {
-        let queue = nic.open_cq(settings.rdma.cq_depth)?;
-        // A device may grant less than was asked, and shows its send-queue limit only by granting a queue.
-        let (qps, depth) = (queue.qps(), queue.depth().min(settings.rdma.cq_depth));
-        let wanted_depth = settings.rdma.send_queue_depth.min(depth);
-        let trial = qps.create_qp(wanted_depth)?;
-        qps.destroy_qp(trial.number)?;
-        let mut memory = vec![0];
-        let address = memory.as_mut_ptr() as u64;
-        // SAFETY: the sink owns the memory for longer than the MR.
-        let sink = Sink { mr: unsafe { nic.pin(address, 1, false) }?, address, _memory: memory };
-        Ok(Self {
-            queue: Some(queue),
-            qps,
+    pub fn new(open: NicQueue, firmware: Arc<Firmware>, counters: Counters) -> Self {
+        Self {
             firmware,
-            nic,
-            depth,
-            send_queue_depth: trial.depth.min(wanted_depth),
+            nic: open.nic.clone(),
+            depth: open.depth,
+            send_queue_depth: open.send_queue_depth,
             dead: None,
             stuck: BTreeMap::new(),
             failure: None,
             is_port_active: true,
             is_asking_port: false,
-            sink,
+            open: Some(open),
             counters,
-        })
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// Only while the NIC is dead, and no path has anything on it.
+    pub fn close(&mut self, stand_in: Arc<dyn Nic>) -> impl Sized + use<> {
+        (self.open.take(), std::mem::replace(&mut self.nic, stand_in))
+    }
+
+    /// Follows `close`.
+    pub fn reopen(&mut self, open: NicQueue) {
+        (self.nic, self.dead, self.failure, self.is_port_active) = (open.nic.clone(), None, None, true);
+        self.open = Some(open);
     }
 
     pub fn queue(&mut self) -> &mut dyn CompletionQueue {
-        self.queue.as_deref_mut().expect("a rail has its completion queue")
+        &mut *self.open.as_mut().expect("a NIC in use is open").queue
+    }
+
+    fn opened(&self) -> &NicQueue {
+        self.open.as_ref().expect("a NIC in use is open")
+    }
+
+    fn qps(&self) -> Arc<dyn QueuePairs> {
+        self.opened().qps.clone()
     }
 
     pub fn wake_fds(&self) -> Vec<std::os::fd::RawFd> {
-        self.queue.iter().flat_map(|queue| queue.wake_fds()).collect()
+        self.open.iter().flat_map(|open| open.queue.wake_fds()).collect()
     }
 
     pub fn name(&self) -> &str {
@@ -95,8 +91,8 @@ impl Cq {
         WorkRequest {
             id: 0,
             write: false,
-            local_address: self.sink.address,
-            local_key: self.sink.mr.local_key(),
+            local_address: self.opened().sink.address,
+            local_key: self.opened().sink.mr.local_key(),
             remote_address: write.remote_address + u64::from(write.length) - 1,
             remote_key: write.remote_key,
             length: 1,
@@ -128,24 +124,24 @@ impl Cq {
     }
 
     pub fn create_qp(&self, subject: Subject, depth: u32) {
-        let qps = self.qps.clone();
+        let qps = self.qps();
         self.firmware.order(Rank::Create, subject, move || {
             Done::Created(subject, qps.create_qp(depth).map(|qp| qp.number))
         });
     }
 
     pub fn connect_qp(&self, subject: Subject, qp: u32, far: FarEnd) {
-        let qps = self.qps.clone();
+        let qps = self.qps();
         self.firmware.order(Rank::Connect, subject, move || Done::Connected(subject, qps.connect(qp, &far)));
     }
 
     pub fn fail_qp(&self, subject: Subject, qp: u32) {
-        let qps = self.qps.clone();
+        let qps = self.qps();
         self.firmware.order(Rank::Urgent, subject, move || Done::Failed(subject, qps.fail_qp(qp)));
     }
 
     pub fn destroy_qp(&self, subject: Subject, qp: u32) {
-        let qps = self.qps.clone();
+        let qps = self.qps();
         self.firmware.order(Rank::Destroy, subject, move || Done::Destroyed(subject.0, qps.destroy_qp(qp)));
     }
 
@@ -186,6 +182,6 @@ impl Cq {
     /// Destroys it with all its queue pairs.
     pub fn destroy(&mut self) {
         self.firmware.stop();
-        self.queue = None;
+        self.open = None;
     }
 }

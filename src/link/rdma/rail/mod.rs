@@ -20,6 +20,7 @@ mod metadata;
 mod path;
 mod posting;
 mod qp;
+mod queue;
 mod recovery;
 mod route;
 mod shared;
@@ -43,6 +44,7 @@ pub use handover::FarNic;
 pub use path::DRAIN_TIME;
 use path::{Path, PathKey};
 use qp::Posted;
+pub use queue::NicQueue;
 use shared::{Books, Shared};
 use table::PathTable;
 use waits::Waits;
@@ -117,11 +119,12 @@ impl Drop for Rail {
 }
 
 impl Rail {
-    pub fn new(index: usize, nic: Arc<dyn Nic>, context: Context, run_errand: Runner) -> Result<Self> {
+    pub fn new(index: usize, queue: NicQueue, context: Context, run_errand: Runner) -> Result<Self> {
         let Context { own, settings, counters, staging, announce_close } = context;
         let wake_ups =
             WakeUps::new(staging).map_err(|why| error!(Internal, "cannot make an eventfd: {why}"))?;
-        let cq = Cq::open(nic.clone(), Firmware::new(wake_ups.waker(0)), &settings, counters.clone())?;
+        let (nic, cq) =
+            (queue.nic.clone(), Cq::new(queue, Firmware::new(wake_ups.waker(0)), counters.clone()));
         let hundreds = (nic.info().speed_gbps / 100.0) as u32;
         let chain_bytes = CHAIN_BYTES.saturating_mul(hundreds).clamp(CHAIN_BYTES, CHAIN_BYTES_MAX);
         let limits = Limits {
@@ -150,6 +153,7 @@ impl Rail {
             own,
             counters,
             run_errand,
+            raise_doubt: Box::new(|| ()),
             index,
             books: Books::of_nic(index),
         };
@@ -161,6 +165,56 @@ impl Rail {
     /// Its thread must run before the rail gets a path.
     pub fn firmware(&self) -> Arc<Firmware> {
         self.shared.cq.firmware.clone()
+    }
+
+    /// `raise` is called under the rail's lock, when the NIC's port, address or device may have changed.
+    pub fn report_doubts_to(&mut self, raise: Box<dyn Fn() + Send>) {
+        self.shared.raise_doubt = raise;
+    }
+
+    pub fn nic_failure(&self) -> Option<Error> {
+        self.shared.cq.dead.clone()
+    }
+
+    /// For `Review::Moved`. Every path is connected again from the new address, and its work is sent again.
+    pub fn take_address(&mut self, nic: Arc<dyn Nic>) {
+        let Self { paths, shared: rail, .. } = self;
+        rail.cq.nic = nic;
+        paths.all().filter(|path| path.endpoint.is_some()).for_each(|path| path.reopen(rail));
+        rail.cq.ask_port();
+    }
+
+    /// Stops all use of the NIC. Once its queue pairs are gone, this gives all that the rail held of it, to be dropped
+    /// outside the rail's lock.
+    pub fn give_up_nic(&mut self, why: &Error, stand_in: Arc<dyn Nic>) -> Option<impl Sized + use<>> {
+        let Shared { cq, pool, books, copying, index, .. } = &mut self.shared;
+        cq.dead.get_or_insert_with(|| why.clone());
+        if !(books.attempts.is_empty() && copying.is_empty() && cq.stuck.is_empty() && cq.firmware.is_idle())
+        {
+            return None;
+        }
+        let empty = BouncePool::new(stand_in.clone(), *index, self.wake_ups.staging_handle(0));
+        Some((cq.close(stand_in), std::mem::replace(pool, empty)))
+    }
+
+    /// The credits were sized for the first device.
+    pub fn check_fit(&self, queue: &NicQueue) -> Result<()> {
+        let Shared { cq, slice_max_bytes, .. } = &self.shared;
+        let fits = queue.depth >= cq.depth
+            && queue.send_queue_depth >= cq.send_queue_depth
+            && queue.nic.info().message_max_bytes >= *slice_max_bytes;
+        fits.then_some(())
+            .ok_or_else(|| error!(Device, "it has lower limits than before; create the engine again"))
+    }
+
+    /// Follows `give_up_nic` and `check_fit`, once the regions have their keys on the new device. Peers then fetch
+    /// those before they post on its queue pairs.
+    pub fn take_nic(&mut self, queue: NicQueue) {
+        let Self { paths, shared: rail, wake_ups, .. } = self;
+        rail.own.keys.raise();
+        rail.pool = BouncePool::new(queue.nic.clone(), rail.index, wake_ups.staging_handle(0));
+        rail.cq.reopen(queue);
+        commands::heed_port(paths, rail, true);
     }
 
     #[cfg(test)]

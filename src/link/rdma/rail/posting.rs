@@ -133,7 +133,7 @@ pub fn post_probes(paths: &mut PathTable, rail: &mut Shared, now: Instant) {
 
 /// Takes some completions, and gives whether there were any.
 pub fn reap(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> bool {
-    if rail.cq.failure.is_some() {
+    if rail.cq.failure.is_some() || !rail.cq.is_open() {
         return false;
     }
     let mut completions = std::mem::take(&mut rail.books.completions);

@@ -106,8 +106,13 @@ fn diagnose(path: &mut Path, rail: &mut Shared, now: Instant) {
 
 pub fn take_events(paths: &mut PathTable, rail: &mut Shared) {
     let mut events = Vec::new();
-    rail.cq.queue().take_events(&mut events);
+    if rail.cq.is_open() {
+        rail.cq.queue().take_events(&mut events);
+    }
     for event in events {
+        if matches!(event, Event::DeviceFailed | Event::PortDown | Event::PortUp | Event::AddressChanged) {
+            (rail.raise_doubt)();
+        }
         let name = rail.cq.name().to_owned();
         match event {
             Event::QueueOverrun => rail.cq.lose(error!(Device, "the completion queue of {name} overran")),
@@ -138,6 +143,7 @@ pub fn take_events(paths: &mut PathTable, rail: &mut Shared) {
                 log::info!("the port of {name} is up");
                 rail.cq.ask_port();
             }
+            Event::AddressChanged => log::debug!("the addresses of {name} have changed"),
             Event::Other(event) => log::info!("{name} reports: {event}"),
         }
     }

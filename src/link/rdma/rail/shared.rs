@@ -33,6 +33,8 @@ pub struct Shared {
     pub own: Arc<Own>,
     pub counters: Counters,
     pub run_errand: Runner,
+    /// Has the engine look at the NIC.
+    pub raise_doubt: Box<dyn Fn() + Send>,
     pub announce_close: Announcer,
     pub waits: Waits,
     /// The NIC's place among the engine's.

@@ -7,8 +7,9 @@ use super::device::Device;
 use super::library::created;
 use super::mr::VerbsMemoryRegion;
 use super::{port, qp};
-use crate::base::error::Result;
-use crate::link::rdma::nic::{CompletionQueue, Gid, MemoryRegion, Nic, NicInfo};
+use crate::base::error::{Result, error};
+use crate::base::sync::lock;
+use crate::link::rdma::nic::{CompletionQueue, Gid, MemoryRegion, Nic, NicInfo, Review};
 use crate::memory::DmaBuf;
 
 impl Nic for Device {
@@ -59,6 +60,22 @@ impl Nic for Device {
     fn apart(&self) -> Result<Arc<dyn Nic>> {
         let (context, queues_open) = (Arc::new(self.context.apart()?), Arc::new(true.into()));
         Ok(Arc::new(Self { context, queues_open, ..self.clone() }))
+    }
+
+    fn review(&self) -> Review {
+        let Self { context, info, limits, options, .. } = self;
+        if port::has_gone(context, info.port) {
+            return Review::Gone(error!(Device, "{} has been removed", info.name));
+        }
+        let address = |info: &NicInfo| (info.gid, info.gid_index, info.lid, info.mtu_bytes);
+        match port::describe(context, limits, options, Some(info.gid)) {
+            Err(why) => Review::Down(why),
+            Ok(now) if address(&now) == address(info) => Review::Same,
+            Ok(info) => {
+                *lock(&self.latest) = info.clone();
+                Review::Moved(Arc::new(Self { info, ..self.clone() }))
+            }
+        }
     }
 
     fn open_cq(&self, depth: u32) -> Result<Box<dyn CompletionQueue>> {

@@ -4,7 +4,7 @@ use std::ffi::c_uint;
 use std::net::Ipv6Addr;
 
 use super::abi::{self, DeviceAttr, PortAttr};
-use super::context::Context;
+use super::context::{Context, DeviceList};
 use super::gid;
 use super::library::check;
 use crate::base::error::{Result, error};
@@ -65,6 +65,15 @@ fn query(context: &Context, number: u8) -> Result<PortAttr> {
     check(unsafe { (context.verbs.ibv_query_port)(context.raw(), number, &mut port) })
         .map_err(|cause| error!(Device, "cannot read the state of port {number}: {cause}"))?;
     Ok(port)
+}
+
+/// A driver that cannot take a device from its users only takes it off the list, and waits for them.
+pub fn has_gone(context: &Context, number: u8) -> bool {
+    let mut port = PortAttr::default();
+    // SAFETY: the context is open, and `port` is as large as what this symbol fills.
+    let answer = check(unsafe { (context.verbs.ibv_query_port)(context.raw(), number, &mut port) });
+    answer.is_err_and(|cause| matches!(cause.raw_os_error(), Some(libc::EIO | libc::ENODEV)))
+        || DeviceList::new().is_ok_and(|list| !list.names().contains(&context.name))
 }
 
 pub fn is_active(context: &Context, number: u8) -> bool {

@@ -122,7 +122,8 @@ impl QueuePairs for VerbsQueuePairs {
     }
 
     fn connect(&self, qp: u32, far: &FarEnd) -> Result<()> {
-        let Device { context, info, options, limits, .. } = &self.device;
+        let Device { context, latest, options, limits, .. } = &self.device;
+        let info = &lock(latest).clone();
         let (to_receive, to_send) = (qp::to_receive(info, options, limits, far)?, qp::to_send(limits, far));
         self.with(qp, drop)?;
         // This is the step at which the kernel looks for a route to the peer.

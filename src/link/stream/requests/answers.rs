@@ -64,7 +64,10 @@ impl Connection<Stream> {
             let remote = wire::decode_hashes(body)?;
             return self.state.end_check(now, flow, &remote).map(|()| true);
         } else if header.kind == Kind::QpsClosed {
-            self.state.listener.tell(PathEvent::QpsClosed(wire::decode_qps_closed(body)?));
+            self.state.listener.tell(PathEvent::QpsClosed(wire::decode_announcement(body)?));
+            return Ok(true);
+        } else if header.kind == Kind::Nics {
+            self.state.listener.tell(PathEvent::Nics(wire::decode_announcement(body)?));
             return Ok(true);
         }
         let (count, is_all_done) =
