@@ -1,0 +1,119 @@
+//! NVIDIA GPUs, through the driver API.
+
+mod copying;
+mod driver;
+mod exposing;
+mod pinned;
+mod waiting;
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_int};
+use std::sync::{Arc, Mutex};
+
+pub use driver::DRIVER;
+use driver::{CAPTURE_MODE_RELAXED, Driver, Handle};
+pub use waiting::wait_for_stream;
+
+use super::{Device, DeviceCopy, Direction, Exposure, PinnedMemory};
+use crate::base::error::Result;
+use crate::base::sync::lock;
+
+/// The GPUs that an engine has met, by ordinal.
+#[derive(Default)]
+pub struct Gpus(Mutex<BTreeMap<c_int, Arc<Gpu>>>);
+
+impl Gpus {
+    pub fn locate(&self, driver: &'static Driver, address: u64) -> Result<Option<Arc<dyn Device>>> {
+        let Some(ordinal) = driver.ordinal_of(address)? else { return Ok(None) };
+        let mut gpus = lock(&self.0);
+        if let std::collections::btree_map::Entry::Vacant(place) = gpus.entry(ordinal) {
+            place.insert(Arc::new(Gpu::open(driver, ordinal)?));
+        }
+        Ok(Some(gpus[&ordinal].clone()))
+    }
+
+    pub fn clear(&self) {
+        lock(&self.0).clear();
+    }
+}
+
+struct Gpu {
+    driver: &'static Driver,
+    name: String,
+    device: c_int,
+    /// The primary one. It reaches the memory of any context, and stays while we retain it.
+    context: Handle,
+    /// Those not in use: at most one for each thread that copies.
+    streams: Mutex<Vec<Handle>>,
+}
+
+impl Gpu {
+    fn open(driver: &'static Driver, ordinal: c_int) -> Result<Self> {
+        let (mut device, mut context) = (0, 0);
+        // SAFETY: the results outlive the calls.
+        unsafe {
+            driver.check("cuDeviceGet", (driver.cuDeviceGet)(&mut device, ordinal))?;
+            driver
+                .check("cuDevicePrimaryCtxRetain", (driver.cuDevicePrimaryCtxRetain)(&mut context, device))?;
+        }
+        Ok(Self { driver, name: format!("cuda:{ordinal}"), device, context, streams: Mutex::default() })
+    }
+
+    fn in_context<T>(&self, work: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+        let (driver, mut mode) = (self.driver, CAPTURE_MODE_RELAXED);
+        // SAFETY: the context is retained, and the thread gets its own context and mode back.
+        let result = unsafe {
+            driver.check("cuCtxPushCurrent", (driver.cuCtxPushCurrent_v2)(self.context)).and_then(|()| {
+                // In the default mode, waiting for a stream spoils a graph that another thread is capturing.
+                (driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
+                let result = work(driver);
+                (driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
+                (driver.cuCtxPopCurrent_v2)(&mut 0);
+                result
+            })
+        };
+        result.map_err(|why| why.context(&self.name))
+    }
+}
+
+// SAFETY: `copy` waits for the runtime, and `allocate_pinned` asks it for all the bytes.
+unsafe impl Device for Gpu {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn pci_address(&self) -> Option<String> {
+        let mut text = [0u8; 32];
+        // SAFETY: the driver writes at most the length that it is given.
+        let code = unsafe {
+            self.driver.cuDeviceGetPCIBusId?(text.as_mut_ptr().cast(), text.len() as c_int, self.device)
+        };
+        Some(CStr::from_bytes_until_nul(&text).ok().filter(|_| code == 0)?.to_str().ok()?.to_owned())
+    }
+
+    unsafe fn copy(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.copy_and_wait(direction, copies) }
+    }
+
+    fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {
+        pinned::allocate(self, bytes)
+    }
+
+    fn expose(&self, start: u64, length: u64) -> Option<Exposure> {
+        self.expose_range(start, length)
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // SAFETY: the streams are ours and idle, and the context was retained once.
+        unsafe {
+            let _ = self.in_context(|driver| {
+                lock(&self.streams).drain(..).for_each(|stream| _ = (driver.cuStreamDestroy_v2)(stream));
+                Ok(())
+            });
+            (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device);
+        }
+    }
+}
