@@ -1,11 +1,9 @@
 //! Registered memory, and transfers that stay inside it.
 
 use std::ffi::{CStr, c_void};
-use std::io;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
-use std::ptr::null_mut;
-use std::sync::atomic::AtomicU64;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::Deref;
 use std::time::Duration;
 
 use crate::ffi::mooncake::unregisterLocalMemory;
@@ -14,26 +12,15 @@ use crate::ffi::weir::{
 };
 use ffi_support::FfiStr;
 
+use crate::tool::allocation::Allocation;
 use crate::tool::engine::{Engine, check, last_error};
-use crate::tool::failure::{Kind, Result, failure};
+use crate::tool::failure::{Kind, Result};
 use crate::tool::link::Op;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Private,
     OpenToPeers,
-}
-
-/// Zeroed pages.
-pub fn map(bytes: usize) -> Result<*mut c_void> {
-    let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    // SAFETY: a new anonymous mapping overlaps nothing.
-    let start = unsafe { libc::mmap(null_mut(), bytes, rights, flags, -1, 0) };
-    if start == libc::MAP_FAILED {
-        let why = io::Error::last_os_error();
-        return Err(failure!(Failed, "cannot map memory: {why}; ask for less, or raise `ulimit -v`"));
-    }
-    Ok(start)
 }
 
 impl Op {
@@ -52,11 +39,13 @@ pub fn milliseconds(time: Duration) -> i32 {
 impl Engine {
     /// Maps zeroed memory and registers it.
     pub fn allocate(&self, bytes: usize, access: Access) -> Result<Region<'_>> {
-        let mut region = Region { engine: self, start: map(bytes)?, bytes, is_registered: false };
-        // SAFETY: `Region` unmaps the memory only once it is unregistered.
-        unsafe { self.register(region.start, bytes, c"cpu:0", access) }?;
-        region.is_registered = true;
-        Ok(region)
+        self.adopt(Allocation::new(bytes, None)?, access)
+    }
+
+    pub fn adopt(&self, memory: Allocation, access: Access) -> Result<Region<'_>> {
+        // SAFETY: `Region` frees the memory only once it is unregistered.
+        unsafe { self.register(memory.pointer(), memory.bytes(), memory.location(), access) }?;
+        Ok(Region { engine: self, memory: ManuallyDrop::new(memory), is_registered: true })
     }
 
     /// # Safety
@@ -95,30 +84,27 @@ impl Engine {
 /// Registered memory. Its owner agrees with its peers on when they may touch it.
 pub struct Region<'engine> {
     engine: &'engine Engine,
-    start: *mut c_void,
-    bytes: usize,
+    memory: ManuallyDrop<Allocation>,
     is_registered: bool,
 }
 
+impl Deref for Region<'_> {
+    type Target = Allocation;
+
+    fn deref(&self) -> &Allocation {
+        &self.memory
+    }
+}
+
 impl Region<'_> {
-    pub fn address(&self) -> usize {
-        self.start.expose_provenance()
-    }
-
-    /// Atomic, because a peer may write them at any time.
-    pub fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is initialised and page-aligned, and lasts as long as the region.
-        unsafe { std::slice::from_raw_parts(self.start.cast(), self.bytes / size_of::<u64>()) }
-    }
-
-    /// Unregisters and unmaps, as dropping does, but reports a failure.
+    /// Unregisters and frees, as dropping does, but reports a failure.
     pub fn release(mut self) -> Result<()> {
         self.unregister()
     }
 
     fn unregister(&mut self) -> Result<()> {
         if self.is_registered {
-            self.engine.unregister(self.start)?;
+            self.engine.unregister(self.pointer())?;
             self.is_registered = false;
         }
         Ok(())
@@ -128,8 +114,8 @@ impl Region<'_> {
 impl Drop for Region<'_> {
     fn drop(&mut self) {
         if self.unregister().is_ok() {
-            // SAFETY: the mapping is ours, and unregistering is a fence.
-            unsafe { libc::munmap(self.start, self.bytes) };
+            // SAFETY: this is its only drop, and unregistering is a fence.
+            unsafe { ManuallyDrop::drop(&mut self.memory) };
         }
     }
 }
@@ -152,7 +138,7 @@ impl<'regions> Batch<'regions> {
     pub fn new(regions: &'regions mut [Region<'_>], spans: impl Iterator<Item = Span>) -> Self {
         let describe = |span: Span| {
             let region = &regions[span.region];
-            assert!(span.offset <= region.bytes && span.bytes <= region.bytes - span.offset);
+            assert!(span.offset <= region.bytes() && span.bytes <= region.bytes() - span.offset);
             let local_addr = region.address() + span.offset;
             weir_op_desc_t { local_addr, remote_addr: span.remote_address, len: span.bytes }
         };

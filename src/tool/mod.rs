@@ -1,7 +1,9 @@
 //! The `weir` command. It drives engines only through the C ABI, as any other program would.
 
+mod allocation;
 mod bench;
 mod control;
+mod cuda;
 mod doctor;
 mod engine;
 mod environment;

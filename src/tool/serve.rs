@@ -9,6 +9,7 @@ use crate::base::settings::Settings;
 use clap::Args;
 use serde_json::{Value, json};
 
+use crate::tool::allocation::Location;
 use crate::tool::bench::budget::{Caches, check_memory};
 use crate::tool::bench::messages::Setup;
 use crate::tool::bench::target::lend;
@@ -25,9 +26,9 @@ pub const ABOUT: &str = "\
 Be the other end of `selftest`, `bench --peer` and `ping`
 
 It uses RDMA if this host has it, and always takes TCP. It serves one caller at
-a time, and keeps no memory between them. Another host needs WEIR_ALLOW here, or
-WEIR_KEY_FILE on both. Whoever is admitted can fill this host's free memory, use
-its GPUs, and learn its hardware and settings.";
+a time, and keeps no cache between them. Another host needs WEIR_ALLOW here, or
+WEIR_KEY_FILE on both. Whoever is admitted can fill the free memory of this host
+and its GPUs, and learn its hardware and settings.";
 
 pub const AFTER_HELP: &str = "\
 Examples:
@@ -128,18 +129,21 @@ fn serve_one(engine: &Engine, station: &Station, caller: CString, format: Format
             )?;
             selftest::attend(station, &hello, &mut remote)
         }
-        Ok(Wish::Bench(Setup { link, shape })) => {
-            let text = format!("{peer}: lending {} for {link}", size(shape.bytes()));
+        Ok(Wish::Bench(setup)) => {
+            let (link, shape, memory) = (setup.link, setup.shape, setup.memory.to_string());
+            let text = format!("{peer}: lending {} of {memory} memory for {link}", size(shape.bytes()));
             tell(
                 format,
                 &text,
-                &json!({"event": "lending", "peer": peer, "link": link, "bytes": shape.bytes()}),
+                &json!({"event": "lending", "peer": peer, "link": link, "bytes": shape.bytes(), "memory": memory}),
             )?;
             // The caller fills or checks its own cache, and moves it, between two orders.
             remote.timeout = 4 * shape.timeout();
-            lend(engine, shape, &mut remote).map_err(|why| match link {
+            lend(engine, &setup, &mut remote).map_err(|why| match link {
                 Link::Tcp
-                    if why.kind == Kind::Unavailable && engine.nics().is_ok_and(|nics| !nics.is_empty()) =>
+                    if why.kind == Kind::Unavailable
+                        && setup.memory == Location::Host
+                        && engine.nics().is_ok_and(|nics| !nics.is_empty()) =>
                 {
                     failure!(
                         Unavailable,

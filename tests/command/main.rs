@@ -1,13 +1,26 @@
 //! Runs the `weir` command as a user would, with small caches. Speed is never asserted.
 
 mod bench;
+mod bench_gpu;
 mod doctor;
 mod keygen;
 mod peers;
 mod selftest;
 
 use std::process::{Command, Output, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
+
+const TEMPORARY: &str = env!("CARGO_TARGET_TMPDIR");
+
+/// The folder of a CUDA driver with two GPUs.
+static CUDA: LazyLock<String> = LazyLock::new(|| {
+    let (out, tests) = (format!("{TEMPORARY}/command"), concat!(env!("CARGO_MANIFEST_DIR"), "/c_tests"));
+    let library = "doubles/cuda-13000/libcuda.so.1";
+    let mut make = Command::new("make");
+    run(0, make.args(["-C", tests, &format!("OUT={out}/doubles"), &format!("{out}/{library}")]));
+    format!("{out}/doubles/cuda-13000")
+});
 
 fn weir(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));

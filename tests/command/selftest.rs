@@ -3,24 +3,13 @@
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
-use std::sync::LazyLock;
 
 use serde_json::Value;
 
 use super::peers::Server;
-use super::{ended_with, eventually, json, run, signal, weir};
+use super::{CUDA, TEMPORARY, ended_with, eventually, json, run, signal, weir};
 
 const CHECKS: [&str; 7] = ["connect", "rate", "overflow", "fence", "final", "isolation", "guest"];
-const TEMPORARY: &str = env!("CARGO_TARGET_TMPDIR");
-
-/// The folder of a CUDA driver with two GPUs.
-static CUDA: LazyLock<String> = LazyLock::new(|| {
-    let (out, tests) = (format!("{TEMPORARY}/selftest"), concat!(env!("CARGO_MANIFEST_DIR"), "/c_tests"));
-    let library = "doubles/cuda-13000/libcuda.so.1";
-    let mut make = Command::new("make");
-    run(0, make.args(["-C", tests, &format!("OUT={out}/doubles"), &format!("{out}/{library}")]));
-    format!("{out}/doubles/cuda-13000")
-});
 
 fn selftest(more: &str) -> Command {
     let mut command = weir(&format!("selftest --seconds 1 {more}"));

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::shape::{BlockTable, Extent, Shape, Side};
+use crate::tool::allocation::{Allocation, Location, Toward};
 use crate::tool::engine::Engine;
 use crate::tool::failure::Result;
 use crate::tool::memory::{Access, Batch, Region, Span};
@@ -23,21 +24,25 @@ pub struct Cache<'engine> {
 
 impl<'engine> Cache<'engine> {
     /// Touches every page, so that no round pays for page faults.
-    pub fn allocate(engine: &'engine Engine, shape: Shape, side: Side) -> Result<Self> {
+    pub fn allocate(engine: &'engine Engine, shape: Shape, side: Side, memory: Location) -> Result<Self> {
         let access = if side == Side::Target { Access::OpenToPeers } else { Access::Private };
-        let regions =
-            shape.region_bytes().map(|bytes| engine.allocate(bytes, access)).collect::<Result<_>>()?;
+        let gpu = memory.open()?;
+        let allocate = |bytes| engine.adopt(Allocation::new(bytes, gpu.as_ref())?, access);
+        let regions = shape.region_bytes().map(allocate).collect::<Result<_>>()?;
         let mut cache = Self { shape, table: BlockTable::scattered(shape, side), regions };
         cache.perform(Chore::Fill(Extent::Whole, Pattern::default()))?;
         Ok(cache)
     }
 
     pub fn addresses(&self) -> Vec<usize> {
-        self.regions.iter().map(Region::address).collect()
+        self.regions.iter().map(|region| region.address()).collect()
     }
 
     pub fn perform(&mut self, chore: Chore) -> Result<()> {
         let (Chore::Fill(extent, pattern) | Chore::Check(extent, pattern)) = chore;
+        if let Chore::Check(..) = chore {
+            self.mirror(Toward::Host)?;
+        }
         for piece in self.shape.pieces(extent) {
             let words = self.regions[piece.region].words();
             let memory = &words[self.table.offset(piece) / 8..][..piece.bytes / 8];
@@ -46,7 +51,11 @@ impl<'engine> Cache<'engine> {
                 Chore::Check(..) => pattern.check(piece, memory)?,
             }
         }
-        Ok(())
+        if let Chore::Fill(..) = chore { self.mirror(Toward::Gpu) } else { Ok(()) }
+    }
+
+    fn mirror(&self, toward: Toward) -> Result<()> {
+        self.regions.iter().try_for_each(|region| region.mirror(&(0..region.bytes()), toward))
     }
 
     /// Pairs each piece with the peer's address of it.

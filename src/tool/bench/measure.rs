@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::cache::{Cache, Chore};
-use super::messages::{Order, Ready};
+use super::messages::{Order, Ready, Setup};
 use super::shape::{BlockTable, Extent, PROBE_BYTES, PROBES, Shape, Side};
+use crate::tool::allocation::Location;
 use crate::tool::control::Control;
 use crate::tool::engine::Engine;
 use crate::tool::failure::{Result, failure};
@@ -40,19 +41,20 @@ impl<'engine> Pair<'engine> {
     pub fn prepare(
         engine: &'engine Engine,
         mut peer: Box<dyn Control + 'engine>,
-        link: Link,
-        shape: Shape,
+        setup: &Setup,
+        memory: Location,
     ) -> Result<Self> {
+        let Setup { link, shape, .. } = *setup;
         let _shown =
             progress::announce(format!("{link}: preparing two caches of {}", output::size(shape.bytes())));
-        let cache = Cache::allocate(engine, shape, Side::Initiator)?;
+        let cache = Cache::allocate(engine, shape, Side::Initiator, memory)?;
         let (mut remote, remote_table) =
             (peer.answer::<Ready>()?, BlockTable::scattered(shape, Side::Target));
         remote.name = peer.dialled_name().unwrap_or(remote.name);
-        if remote.addresses.len() != shape.regions() {
+        if remote.addresses.len() != shape.regions() || remote.memory != setup.memory {
             return Err(failure!(
                 Failed,
-                "the peer lent another shape of cache; run the same release on both"
+                "the peer lent another kind of cache; run the same release on both"
             ));
         }
         let mut pair =
@@ -94,7 +96,7 @@ impl<'engine> Pair<'engine> {
         })
     }
 
-    /// Unregisters and unmaps both caches.
+    /// Unregisters and frees both caches.
     pub fn release(mut self) -> Result<()> {
         self.cache.release()?;
         Order::Release.give(&mut *self.peer)
@@ -160,7 +162,7 @@ fn carrier(wanted: Link, moved: BytesByLink, total_bytes: u64) -> Result<Link> {
     }
 }
 
-fn median(sorted: &[Duration]) -> Duration {
+pub fn median(sorted: &[Duration]) -> Duration {
     (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cache::Chore;
 use super::shape::Shape;
+use crate::tool::allocation::Location;
 use crate::tool::control::Control;
 use crate::tool::failure::Result;
 use crate::tool::link::Link;
@@ -16,6 +17,9 @@ use crate::tool::link::Link;
 pub struct Setup {
     pub link: Link,
     pub shape: Shape,
+    /// Of the peer's cache.
+    #[serde(default)]
+    pub memory: Location,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -23,6 +27,8 @@ pub struct Ready {
     pub name: CString,
     /// Of each region.
     pub addresses: Vec<usize>,
+    #[serde(default)]
+    pub memory: Location,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 pub mod budget;
 mod cache;
+mod limit;
 mod measure;
 pub mod messages;
 mod model;
@@ -13,20 +14,23 @@ use std::ffi::OsString;
 
 use clap::{Args, value_parser};
 
+use crate::tool::allocation::Location;
 use crate::tool::control::Control;
 use crate::tool::control::process::{self, Process, Words};
 use crate::tool::control::remote::{self, Remote};
+use crate::tool::cuda::Gpu;
 use crate::tool::engine::{Engine, c_text};
 use crate::tool::environment;
-use crate::tool::failure::{Kind, Result, failure};
+use crate::tool::failure::{Failure, Kind, Result, failure};
 use crate::tool::link::{Link, Op};
 use crate::tool::output::Format;
 use budget::{Caches, check_memory};
+use limit::Limit;
 use measure::Pair;
 use messages::Setup;
 use model::Model;
 use shape::Shape;
-use table::Table;
+use table::{Run, Table};
 
 pub const ABOUT: &str = "\
 Move a model's KV cache on this host or to another, check it and time it
@@ -35,6 +39,7 @@ The cache has two regions for each layer, and its blocks are scattered. Each
 round moves all of it with one TransferSync and then checks every byte.
 GB/s is 10^9 bytes a second, in the median round. The 4 KiB figures come from
 1000 single transfers. The engine's counters say which link carried the bytes.
+With a cache on a GPU, one large cuMemcpy there is timed too, as the limit.
 
 MC_FORCE_TCP and WEIR_SAME_HOST are ignored, and without --peer so are WEIR_BIND
 and WEIR_ALLOW. Other MC_* and WEIR_* variables apply, and the report names them.";
@@ -43,13 +48,14 @@ pub const AFTER_HELP: &str = "\
 Examples:
   weir bench
   weir bench --link shm,tcp --op read --tokens 32768
+  weir bench --memory cuda:0 --peer-memory cuda:1
   weir bench --peer 10.0.0.1 --model llama3-70b --tp 8    # there: weir serve 10.0.0.1
 
 Exit codes:
   0  every byte arrived
   1  a transfer or the peer failed
   2  bad usage
-  3  too little memory, a busy peer, or a link named in --link is not available
+  3  too little memory, no such GPU, a busy peer, or no link that --link names
   4  wrong bytes arrived
   5  the peer cannot be reached";
 
@@ -70,6 +76,14 @@ pub struct Options {
     /// Pull from the peer, or push to it [default: both]
     #[arg(long, value_delimiter = ',')]
     op: Vec<Op>,
+
+    /// Where the cache lies: host, cuda or cuda:N
+    #[arg(long, value_name = "WHERE", default_value = "host")]
+    memory: Location,
+
+    /// Where the peer's cache lies [default: as --memory]
+    #[arg(long, value_name = "WHERE")]
+    peer_memory: Option<Location>,
 
     /// Whose cache to move
     #[arg(long, default_value = "deepseek-v3")]
@@ -112,9 +126,13 @@ pub unsafe fn run(options: &Options, program: &[OsString], format: Format) -> Re
     let block_tokens = options.block_tokens.unwrap_or(options.model.usual_block_tokens());
     let shape = Shape::new(options.model, options.tp, block_tokens, options.tokens)?;
     check_memory(shape, if is_remote { Caches::One } else { Caches::Two })?;
-    let mut table = Table::introduce(shape, options.rounds, options.peer.as_deref(), &variables, format)?;
+    let memories = [options.memory, options.peer_memory.unwrap_or(options.memory)];
+    let gpu = find_gpu(&memories[..if is_remote { 1 } else { 2 }])?;
+    let run =
+        Run { shape, rounds: options.rounds, peer: options.peer.as_deref(), memories, gpu: gpu.as_ref() };
+    let mut table = Table::introduce(&run, &variables, format)?;
     for link in chosen(Link::ALL, &options.link).filter(|&link| !is_remote || link != Link::Shm) {
-        match run_link(&Setup { link, shape }, options, program, &mut table) {
+        match run_link(&Setup { link, shape, memory: memories[1] }, options, program, &mut table) {
             Err(why) if why.message.contains(remote::BUSY) => return Err(why),
             // Any machine has TCP, so a run that succeeds has measured something.
             Err(why) if why.kind == Kind::Unavailable && options.link.is_empty() && link != Link::Tcp => {
@@ -123,7 +141,15 @@ pub unsafe fn run(options: &Options, program: &[OsString], format: Format) -> Re
             result => result.map_err(|why| why.context(link))?,
         }
     }
-    table.conclude()
+    table.conclude(gpu.map(|gpu| Limit::measure(&gpu, shape.bytes())).transpose()?)
+}
+
+/// Makes sure of each GPU before anything is measured, and gives the first.
+fn find_gpu(memories: &[Location]) -> Result<Option<Gpu>> {
+    let advise = |why: Failure| {
+        Failure::new(why.kind, format!("{}; check `weir doctor`, or use --memory host", why.message))
+    };
+    memories.iter().try_fold(None, |first: Option<Gpu>, memory| Ok(first.or(memory.open().map_err(advise)?)))
 }
 
 fn run_link(setup: &Setup, options: &Options, program: &[OsString], table: &mut Table) -> Result<()> {
@@ -134,7 +160,7 @@ fn run_link(setup: &Setup, options: &Options, program: &[OsString], table: &mut 
         None => Box::new(start_peer(program, setup)?),
     };
     peer.send(setup)?;
-    let mut pair = Pair::prepare(&engine, peer, setup.link, setup.shape)?;
+    let mut pair = Pair::prepare(&engine, peer, setup, options.memory)?;
     for op in chosen(Op::ALL, &options.op) {
         table.add(&pair.measure(op, options.rounds)?)?;
     }

@@ -5,12 +5,25 @@ use std::collections::BTreeMap;
 use crate::base::error::printable;
 use serde_json::{Value, json};
 
+use super::limit::Limit;
 use super::measure::Measurement;
 use super::shape::Shape;
+use crate::tool::allocation::Location;
+use crate::tool::cuda::Gpu;
 use crate::tool::environment::Variables;
 use crate::tool::failure::{Failure, Result};
 use crate::tool::link::Link;
 use crate::tool::output::{self, Format, line, size, time};
+
+pub struct Run<'a> {
+    pub shape: Shape,
+    pub rounds: u32,
+    pub peer: Option<&'a str>,
+    /// Here and in the peer.
+    pub memories: [Location; 2],
+    /// The first that the run uses on this host.
+    pub gpu: Option<&'a Gpu>,
+}
 
 pub struct Table {
     format: Format,
@@ -21,13 +34,9 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn introduce(
-        shape: Shape,
-        rounds: u32,
-        peer: Option<&str>,
-        variables: &Variables,
-        format: Format,
-    ) -> Result<Self> {
+    pub fn introduce(run: &Run, variables: &Variables, format: Format) -> Result<Self> {
+        let Run { shape, rounds, peer, memories: [here, there], gpu } = *run;
+        let gpu = gpu.and_then(Gpu::model);
         let (tokens, blocks, regions) = (shape.tokens(), shape.descriptors(), shape.regions());
         let run = json!({
             "model": shape.model,
@@ -39,6 +48,9 @@ impl Table {
             "descriptors": blocks,
             "rounds": rounds,
             "peer": peer,
+            "memory": here.to_string(),
+            "peer_memory": there.to_string(),
+            "gpu": gpu,
             "variables": variables,
             "debug_build": cfg!(debug_assertions),
         });
@@ -55,6 +67,10 @@ impl Table {
             (sizes.join(" and "), peer.map_or("two processes".into(), |peer| format!("with {peer}")));
         let rounds = if rounds == 1 { "one round".into() } else { format!("median of {rounds} rounds") };
         line(&format!("{blocks} scattered blocks of {sizes}, one TransferSync, {ends}, {rounds}"))?;
+        if [here, there] != [Location::Host; 2] {
+            let model = gpu.map(|model| format!("; this host's GPU is {model}")).unwrap_or_default();
+            line(&format!("In {here} memory here, and {there} memory in the peer{model}"))?;
+        }
         if !variables.kept.is_empty() {
             line(&format!("Set in the environment: {}", variables.kept.join(", ")))?;
         }
@@ -97,12 +113,20 @@ impl Table {
         self.left_out.insert(link.to_string(), printable(&why.message));
     }
 
-    pub fn conclude(mut self) -> Result<()> {
+    pub fn conclude(mut self, limit: Option<Limit>) -> Result<()> {
         if self.format == Format::Json {
             (self.run["rows"], self.run["left_out"]) = (self.rows.into(), json!(self.left_out));
+            self.run["limit"] = json!(limit);
             return output::json(&self.run);
         }
         line("")?;
+        if let Some(Limit { bytes, to_host, from_host, within_gpu }) = limit {
+            let [to, from, within] = [to_host, from_host, within_gpu].map(|rate| rate as f64 / 1e9);
+            line(&format!(
+                "One cuMemcpy of {}, in GB/s: {to:.2} to pinned memory, {from:.2} from it, {within:.2} within the GPU.",
+                size(bytes)
+            ))?;
+        }
         if !self.rows.is_empty() {
             line("Every byte was checked after every round.")?;
         }

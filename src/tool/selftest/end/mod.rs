@@ -1,7 +1,6 @@
 //! The hidden command `selftest-end`: the only part of a selftest that touches a NIC or a GPU.
 
 mod buffer;
-mod cuda;
 mod errands;
 mod orders;
 mod sender;

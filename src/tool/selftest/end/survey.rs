@@ -4,9 +4,9 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::cuda::Driver;
 use crate::base::settings::Settings;
 use crate::link::rdma::sysfs::Sysfs;
+use crate::tool::cuda::Driver;
 use crate::tool::doctor::nics::{DEVICES, Gid, Wishes, judge};
 use crate::tool::engine::{Engine, LOOPBACK, NO_STORE};
 use crate::tool::environment;
