@@ -134,6 +134,8 @@ pub struct NicOptions {
     pub relaxed_ordering: bool,
     /// `MC_MLX5_QP_LAG_PORT_BALANCE`.
     pub balances_bond: bool,
+    /// `MLX5_SINGLE_THREADED`, with which libmlx5 takes no locks.
+    pub is_single_threaded: bool,
     /// `MC_MLX5_QP_UDP_SPORTS`; with none, the driver chooses.
     pub udp_source_ports: Vec<u16>,
 }
@@ -382,6 +384,7 @@ impl RdmaSettings {
                     odd_ordering,
                 ) != Some(0),
                 balances_bond: balances_bond(source),
+                is_single_threaded: source.text("MLX5_SINGLE_THREADED").as_deref() == Some("1"),
                 udp_source_ports: udp_source_ports(source),
             },
         })

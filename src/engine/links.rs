@@ -3,9 +3,9 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::base::runtime::{Runtime, destroyed};
 use crate::base::settings::Settings;
 use crate::base::sys;
@@ -151,21 +151,32 @@ impl Links {
     /// For a batch or a peer. On return its work has ended, but for writes that await their seal.
     pub fn withdraw(&self, selection: Selection, why: &Error) {
         let withdrawal = self.withdrawals.announce(selection, why);
-        withdraw_from(self.carriers(), selection, why);
+        for (worker, deadline) in withdraw_from(self.carriers(), selection, why) {
+            // The caller will reuse its buffer whatever it is told, so a NIC that has hung must be waited for.
+            while worker.await_flushes(deadline).is_err() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
         withdrawal.await_moves();
     }
 
     /// On return no link holds a lease on a closed region. A job that is between two links has none, and fails
-    /// when it arrives.
-    pub fn leave_closed_regions(&self, closed: &[Arc<Region>]) {
+    /// when it arrives. If a NIC has hung, this fails once all other links have let go.
+    pub fn leave_closed_regions(&self, closed: &[Arc<Region>]) -> Result<()> {
         /// So few are looked for one by one, because many others may lie between them.
         const FEW: usize = 8;
+        let mut outcome = Ok(());
         for group in closed.chunks(if closed.len() <= FEW { 1 } else { closed.len() }) {
             let generations = || group.iter().map(|region| region.generation);
             let (oldest, newest) = generations().min().zip(generations().max()).unwrap_or_default();
             let selection = Selection::ClosedRegions { oldest, newest };
-            withdraw_from(self.carriers().chain(self.targets()), selection, &locally_unregistered());
+            for (worker, deadline) in
+                withdraw_from(self.carriers().chain(self.targets()), selection, &locally_unregistered())
+            {
+                outcome = outcome.and(worker.await_flushes(deadline));
+            }
         }
+        outcome
     }
 
     pub fn stop(&self, why: &Error) {
@@ -176,8 +187,11 @@ impl Links {
 }
 
 /// Begins every flush before it waits for any, so that hung NICs cost the time of one.
-fn withdraw_from<'a>(workers: impl Iterator<Item = &'a dyn Driven>, selection: Selection, why: &Error) {
-    let flushes: Vec<_> =
-        workers.filter_map(|worker| Some((worker, worker.withdraw(selection, why)?))).collect();
-    flushes.into_iter().for_each(|(worker, deadline)| worker.await_flushes(deadline));
+/// Gives the flushes to wait for.
+fn withdraw_from<'a>(
+    workers: impl Iterator<Item = &'a dyn Driven>,
+    selection: Selection,
+    why: &Error,
+) -> Vec<(&'a dyn Driven, Instant)> {
+    workers.filter_map(|worker| Some((worker, worker.withdraw(selection, why)?))).collect()
 }

@@ -96,7 +96,8 @@ impl Registrar {
         self.note_regions(&closed);
         // Work and leases hold their regions, so the links need not be asked about one that only we hold.
         if closed.iter().any(|region| Arc::strong_count(region) > 1) {
-            self.context.links.leave_closed_regions(&closed);
+            // The other NICs still let go.
+            self.context.links.leave_closed_regions(&closed).inspect_err(|_| _ = self.release(&closed))?;
         }
         closed.iter().for_each(|region| region.wait_for_leases());
         self.release(&closed)?;
@@ -145,7 +146,9 @@ impl Registrar {
             }
             result => result,
         };
-        let all: Vec<_> = regions.iter().map(register).collect::<Result<_>>()?;
+        let all: Result<Vec<_>> = regions.iter().map(register).collect();
+        // Before the first peer no rail runs, so this is the only sign that a device has gone.
+        let all = all.inspect_err(|_| rdma.places.doubts.values().for_each(|doubt| doubt.raise()))?;
         all.into_iter().for_each(|registered| rdma.regions.keep(registered));
         Ok(())
     }

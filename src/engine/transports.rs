@@ -115,7 +115,9 @@ impl Transports {
                 this.context.notes.began_on_tcp.store(true, Relaxed);
                 this.install_nics(Discovered { nics: Vec::new(), topology })
             };
-            let _ = async { threads.run(look)?.get().await }.await;
+            if let Err(why) = async { threads.run(look)?.get().await }.await {
+                crate::base::logging::warn_once(&format!("a port is up, but Weir stays on TCP: {why}"));
+            }
         }
     }
 

@@ -46,6 +46,8 @@ struct Readers {
 /// The closing of some peers' queue pairs.
 #[derive(Clone, Copy)]
 pub struct Sweep {
+    /// The one that it has begun.
+    pub epoch: u64,
     oldest: u64,
     additions: u64,
 }
@@ -79,8 +81,8 @@ impl KeyEpochs {
     }
 
     /// Peers then fetch metadata before they post on any queue pair that is made afterwards.
-    pub fn raise(&self) {
-        self.epoch.fetch_add(1, SeqCst);
+    pub fn raise(&self) -> u64 {
+        self.epoch.fetch_add(1, SeqCst) + 1
     }
 
     /// Runs `describe`, which lists the regions for a Weir peer. Only one thread calls it.
@@ -116,8 +118,7 @@ impl KeyEpochs {
             region.spec.remote_accessible && freed.overlapping(region.start(), region.end()).is_some()
         };
         let oldest = freed.oldest.filter(|_| regions.iter().any(is_again))?;
-        self.raise();
-        Some(Sweep { oldest, additions: freed.additions })
+        Some(Sweep { epoch: self.raise(), oldest, additions: freed.additions })
     }
 
     /// Whether the sweep must close this peer's queue pairs.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::failures::locally_unregistered;
 use super::job::{Job, Selection};
 use super::path::{Listener, PathEvent, Pick, Picker};
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::directory::Found;
 use crate::flow::{DEADLINE_TICK, Flow, PathId, Tracked, Verifying};
 use crate::wire::Op;
@@ -63,6 +63,11 @@ pub trait StateMachine: Send + 'static {
     /// Moves flushes on, and gives whether all have ended that are due by `deadline`.
     fn has_flushed(&mut self, _now: Instant, _deadline: Instant) -> bool {
         true
+    }
+
+    /// For a caller that keeps asking while it waits. Fails once the device has hung.
+    fn check_device(&self, _now: Instant) -> Result<()> {
+        Ok(())
     }
 
     /// False if the jobs that it has taken since its last turn gain by waiting for more.

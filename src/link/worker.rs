@@ -35,7 +35,8 @@ pub trait Driven: Send + Sync {
     /// Gives what to pass to `await_flushes`, if the work's memory is still in a NIC.
     #[must_use]
     fn withdraw(&self, selection: Selection, why: &Error) -> Option<Instant>;
-    fn await_flushes(&self, deadline: Instant);
+    /// Fails if a device has hung, which may then still reach that memory.
+    fn await_flushes(&self, deadline: Instant) -> Result<()>;
     /// Begins to end all work with `why`, and any that is submitted later.
     fn close(&self, why: &Error);
     /// Closes it, waits until its writes are sealed, drops the machine and joins the thread.
@@ -281,6 +282,18 @@ impl<M: StateMachine> Worker<M> {
         promise
     }
 
+    /// Waits until `is_done` or the machine has stopped. Fails if its device hangs.
+    pub fn await_device(&self, is_done: impl Fn(&mut M, Instant) -> bool) -> Result<()> {
+        let look = |machine: &mut M| {
+            (!is_done(machine, Instant::now())).then(|| machine.check_device(Instant::now()))
+        };
+        loop {
+            let Ok(Some(device)) = self.change(&mut self.catch_up(), look) else { return Ok(()) };
+            device?;
+            sleep(FLUSH_PAUSE);
+        }
+    }
+
     /// For a change that takes no longer than a turn. It is given the machine, or why that has stopped.
     pub fn soon(&self, change: impl FnOnce(Result<&mut M>) + Send + 'static) {
         self.order(true, change);
@@ -297,11 +310,8 @@ impl<M: StateMachine> Driven for Worker<M> {
         self.change(&mut self.catch_up(), withdraw).ok()?
     }
 
-    fn await_flushes(&self, deadline: Instant) {
-        let has_flushed = |machine: &mut M| machine.has_flushed(Instant::now(), deadline);
-        while self.change(&mut self.catch_up(), has_flushed) == Ok(false) {
-            sleep(FLUSH_PAUSE);
-        }
+    fn await_flushes(&self, deadline: Instant) -> Result<()> {
+        self.await_device(|machine, now| machine.has_flushed(now, deadline))
     }
 
     fn close(&self, why: &Error) {

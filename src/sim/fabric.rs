@@ -139,6 +139,7 @@ pub struct Fabric {
     pub region_refusal_odds: usize,
     /// No byte is moved or checked, so that batches can be as large as real ones.
     pub is_hollow: bool,
+    pub loses_probes: bool,
     /// A NIC reaches only its namesakes, which are this many devices apart.
     pub rail_stride: usize,
     /// By the calls that a thread is making.
@@ -344,7 +345,8 @@ impl Fabric {
                 .map_or(self.now, |_| self.now + LATENCY),
         };
         let answer = (status, bytes, arrival);
-        let is_lost = self.strikes(self.odds.lost_answer, "an answer is lost");
+        let is_lost = self.loses_probes && work.request.length == 0
+            || self.strikes(self.odds.lost_answer, "an answer is lost");
         let answered_number = self.qps[responder].far.1;
         let qp = &mut self.qps[id];
         qp.deaf |= is_lost || answered_number != qp.number || qp.stage != Stage::Ready;

@@ -11,7 +11,7 @@ use super::host::{Engine, name_of};
 use super::ledger::{Order, REGIONS, overlap};
 use super::network::opposite;
 use super::rpc::find;
-use super::thread::Running;
+
 use super::users::{BATCHES, submit};
 use super::world::World;
 use crate::base::error::{Error, error};
@@ -262,8 +262,8 @@ fn close_on_every_rail(
         engine.rails.iter().filter_map(|rail| Some((rail.clone(), rail.with(world, begin)??))).collect();
     let world = world.clone();
     Box::pin(async move {
-        for (rail, deadline) in flushes {
-            while !rail.has_flushed(&world, deadline) {
+        for (rail, _) in flushes {
+            while rail.with(&world, |rail| rail.has_cut_off(world.now())) == Some(false) {
                 world.sleep_up_to(100 * MOMENT).await;
             }
         }

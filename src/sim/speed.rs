@@ -265,6 +265,19 @@ fn a_path_that_is_merely_busy_stays_in_use() {
 }
 
 #[test]
+fn a_path_whose_data_is_answered_stays_in_use_though_its_probe_is_lost() {
+    let bench = Bench::new(2, Wiring::Plain);
+    let (until, probes) =
+        (bench.0.now() + 6 * MILLISECOND, || bench.0.fabric().tally.get("a probe is answered").copied());
+    let earlier = probes();
+    bench.0.fabric().loses_probes = true;
+    bench.0.fabric().devices[2].hung_until = until;
+    bench.finish(&bench.submit(Op::Read, 64 << 10, 8 << 20));
+    bench.0.pass(1000 * MILLISECOND);
+    assert!(probes() > earlier && bench.counter(Counter::RdmaPathFailures) == 0);
+}
+
+#[test]
 fn a_cancel_does_not_stall_the_peers_next_transfer() {
     let bench = Bench::new(1, Wiring::Plain);
     let target = bench.0.engine(1);

@@ -125,6 +125,7 @@ impl World {
             odds: Odds::default(),
             region_refusal_odds: 0,
             is_hollow: false,
+            loses_probes: false,
             rail_stride: 1,
             spent: Duration::ZERO,
             unplaced: Vec::new(),

@@ -30,6 +30,9 @@ pub struct Panel {
     /// No call that makes or changes a queue pair returns while this is set.
     pub is_firmware_hung: AtomicBool,
     pub commands: AtomicU64,
+    /// Each takes a millisecond.
+    pub has_slow_commands: AtomicBool,
+    pub fails_to_destroy: AtomicBool,
     has_failed_qp: AtomicBool,
     pub far_ends: Mutex<Vec<FarEnd>>,
     /// Its MRs by key, each with its address.
@@ -145,6 +148,9 @@ impl Drop for InstantMemoryRegion {
 impl Panel {
     fn command(&self) -> u32 {
         let number = self.commands.fetch_add(1, Relaxed) as u32;
+        if self.has_slow_commands.load(Relaxed) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
         while self.is_firmware_hung.load(Relaxed) {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
@@ -171,7 +177,11 @@ impl QueuePairs for Panel {
 
     fn destroy_qp(&self, _: u32) -> Result<()> {
         self.command();
-        Ok(())
+        if self.fails_to_destroy.load(Relaxed) {
+            Err(Error::new(ErrorKind::Device, "it keeps the pair"))
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use weir::internal::engine::{Span, TaskState};
 use weir::internal::link::rdma::discover::Discovered;
 use weir::internal::link::rdma::nic::FirstPackets;
 use weir::internal::link::rdma::pipe::Rings;
+use weir::internal::memory::RegionSpec;
 use weir::internal::wire::Op;
 use weir::internal::wire::topology::Topology;
 
@@ -128,15 +129,79 @@ fn hung_firmware_holds_up_no_transfer_and_no_fence_that_does_not_need_it() {
         while !others.is_finished() && began.elapsed() < Duration::from_secs(20) {
             std::thread::sleep(Duration::from_millis(1));
         }
+        let had_finished = others.is_finished();
         // This peer has queue pairs there, through which it could still write.
-        let needy = scope.spawn(|| node.engine.fence(target.engine.name()));
-        std::thread::sleep(Duration::from_millis(200));
-        let were_finished = [others.is_finished(), needy.is_finished()];
+        let needy = node.engine.fence(target.engine.name()).map_err(|why| why.kind());
         panel.is_firmware_hung.store(false, SeqCst);
-        assert_eq!(were_finished, [true, false]);
-        assert_eq!((others.join().unwrap(), needy.join().unwrap()), ([Ok(()), Ok(())], Ok(())));
+        assert_eq!((had_finished, needy), (true, Err(ErrorKind::Device)));
+        assert_eq!(others.join().unwrap(), [Ok(()), Ok(())]);
     });
+    assert_eq!(node.engine.fence(target.engine.name()), Ok(()));
     assert_eq!(caller.finish(called), Ok(()));
+}
+
+#[test]
+fn unregistering_gives_up_on_firmware_that_hangs_with_the_regions_work() {
+    let ((node, nics), (target, _)) = (with_nics(1, 4096), with_nics(1, 4096));
+    let panel = &nics[0].panel;
+    panel.is_hung.store(true, SeqCst);
+    let read = node.start(target.engine.name(), Op::Read, &node.blocks(&target, 4096));
+    eventually("the post", || nics[0].posted_bytes() > 0);
+    panel.is_firmware_hung.store(true, SeqCst);
+    let outcome = std::thread::scope(|scope| {
+        let unregistering = scope.spawn(|| node.engine.registrar.unregister(&[node.address]));
+        let began = Instant::now();
+        while !unregistering.is_finished() && began.elapsed() < Duration::from_secs(20) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        panel.is_firmware_hung.store(false, SeqCst);
+        unregistering.join().unwrap()
+    });
+    assert_eq!(outcome.map_err(|why| why.kind()), Err(ErrorKind::Device));
+    assert!(node.finish(read).is_err());
+}
+
+#[test]
+fn a_peer_gets_its_work_done_while_other_addresses_are_registered_over_and_over() {
+    let [(node, near), (target, far)] = [(); 2].map(|()| with_nics(1, 4096));
+    [&near[0], &far[0]].iter().for_each(|nic| nic.panel.has_slow_commands.store(true, SeqCst));
+    let mut other = vec![0u8; 4096];
+    let address = other.as_mut_ptr() as u64;
+    let read = || node.transfer(target.engine.name(), Op::Read, &node.blocks(&target, 4096));
+    let outcome = std::thread::scope(|scope| {
+        let reads = scope.spawn(|| {
+            (0..)
+                .take_while(|_| far[0].panel.far_ends.lock().unwrap().len() < 30)
+                .try_for_each(|_: u64| read())
+        });
+        while !reads.is_finished() {
+            // SAFETY: it is unregistered before the vector goes.
+            unsafe { target.engine.registrar.register([RegionSpec::host(address, 4096, "*", true)]) }
+                .unwrap();
+            target.engine.registrar.unregister(&[address]).unwrap();
+        }
+        reads.join().unwrap()
+    });
+    assert_eq!(outcome, Ok(()));
+    assert!(near[0].posted_bytes() > 0 && node.counter("rdma.path_failures") == 0);
+}
+
+#[test]
+fn addresses_can_be_registered_again_once_a_stuck_queue_pair_has_gone() {
+    let ((node, _), (target, nics)) = (with_nics(1, 4096), with_nics(1, 4096));
+    assert_eq!(node.transfer(target.engine.name(), Op::Read, &node.blocks(&target, 4096)), Ok(()));
+    nics[0].panel.fails_to_destroy.store(true, SeqCst);
+    target.engine.registrar.unregister(&[target.address]).unwrap();
+    // SAFETY: the node keeps this memory until its engine is destroyed.
+    let again =
+        || unsafe { target.engine.registrar.register([RegionSpec::host(target.address, 4096, "*", true)]) };
+    assert_eq!(
+        again().map_err(|why| why.kind()),
+        Err(ErrorKind::Device),
+        "the peer's old key could reach it"
+    );
+    nics[0].panel.fails_to_destroy.store(false, SeqCst);
+    eventually("the registration", || again().is_ok());
 }
 
 #[test]

@@ -20,6 +20,7 @@ pub const OPTIONS: NicOptions = NicOptions {
     service_level: 0,
     relaxed_ordering: true,
     balances_bond: false,
+    is_single_threaded: false,
     udp_source_ports: Vec::new(),
 };
 

@@ -255,6 +255,8 @@ impl Rdma {
     /// Comes before the NICs are given these regions, so that no key from an earlier registration reaches them.
     pub fn make_way_for(&self, keys: &KeyEpochs, regions: &[Arc<Region>]) -> Result<()> {
         let Some(sweep) = keys.begin_sweep(regions) else { return Ok(()) };
+        // A NIC that has hung shows below, if it matters.
+        self.rails().for_each(|rail| _ = rail.await_device(|rail, now| rail.may_sweep(now, sweep)));
         self.close_on_every_rail(None, |rail| rail.sweep(sweep)).map(|()| keys.end_sweep(sweep))
     }
 
@@ -262,11 +264,11 @@ impl Rdma {
     fn close_on_every_rail(&self, peer: Option<&str>, close: impl Fn(&mut Rail)) -> Result<()> {
         let begin = |rail: &mut Rail| {
             close(rail);
-            rail.take_flush_deadline()
+            rail.take_flush_deadline().is_some()
         };
         // A rail that has stopped has no queue pairs.
-        let flushes: Vec<_> = self.rails().filter_map(|rail| Some((rail, rail.with(begin).ok()??))).collect();
-        flushes.into_iter().for_each(|(rail, deadline)| rail.await_flushes(deadline));
+        let closing = Vec::from_iter(self.rails().filter(|rail| rail.with(begin) == Ok(true)));
+        closing.into_iter().try_for_each(|rail| rail.await_device(Rail::has_cut_off))?;
         self.rails().try_for_each(|rail| rail.with(|rail| rail.check_closed(peer)).unwrap_or(Ok(())))
     }
 }

@@ -4,6 +4,7 @@ use std::task::Poll;
 
 use super::endpoint::{Endpoint, Failure};
 use super::errand::Reply;
+use super::firmware::Rank;
 use super::handshake::{Far, QPS_MAX, QPS_SPENT, psn_share};
 use super::joining::{ensure_endpoint, introduce, join};
 use super::path::{Path, PathKey};
@@ -117,7 +118,7 @@ fn close_for_peer(path: &mut Path, rail: &mut Shared, request: Extension) -> Out
         path.close(rail);
     }
     if path.is_closing() {
-        rail.cq.firmware.hurry(path.id);
+        rail.cq.firmware.hurry(path.id, Rank::Urgent);
         return Poll::Pending;
     }
     Poll::Ready(closed(rail, &path.key, request))

@@ -42,10 +42,18 @@ pub fn take_done(paths: &mut PathTable, rail: &mut Shared, now: Instant) -> bool
                     paths.each([subject.0], |path| path.destroy_unflushed(rail));
                 }
             }
-            Done::Destroyed(id, result) => {
+            Done::StillStuck(qps) => {
+                if qps.is_empty() {
+                    rail.cq.stuck.clear();
+                }
+                rail.cq.stuck_qps = qps;
+            }
+            Done::Destroyed(id, qp, result) => {
                 if let Err(why) = &result {
                     log::error!("{why}");
                     rail.cq.dead.get_or_insert(why.clone());
+                    rail.cq.stuck_qps.push(qp);
+                    (rail.raise_doubt)();
                 }
                 paths.each([id], |path| path.note_destroyed(rail, &result));
                 paths.drop_if_done(id);

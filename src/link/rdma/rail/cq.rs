@@ -21,6 +21,7 @@ pub struct Cq {
     pub dead: Option<Error>,
     /// By name, the peers that may still write through a queue pair that could not be destroyed.
     pub stuck: BTreeMap<String, Error>,
+    pub stuck_qps: Vec<u32>,
     /// Why it cannot be used until it is rebuilt.
     pub failure: Option<Error>,
     /// When the port was last asked.
@@ -38,6 +39,7 @@ impl Cq {
             send_queue_depth: open.send_queue_depth,
             dead: None,
             stuck: BTreeMap::new(),
+            stuck_qps: Vec::new(),
             failure: None,
             is_port_active: true,
             is_asking_port: false,
@@ -142,7 +144,17 @@ impl Cq {
 
     pub fn destroy_qp(&self, subject: Subject, qp: u32) {
         let qps = self.qps();
-        self.firmware.order(Rank::Destroy, subject, move || Done::Destroyed(subject.0, qps.destroy_qp(qp)));
+        self.firmware
+            .order(Rank::Destroy, subject, move || Done::Destroyed(subject.0, qp, qps.destroy_qp(qp)));
+    }
+
+    /// They go once the kernel has let go of a device that was removed, or its firmware has recovered.
+    pub fn destroy_stuck_qps(&self) {
+        let (qps, mut stuck) = (self.qps(), self.stuck_qps.clone());
+        self.firmware.order(Rank::Destroy, (0, 0), move || {
+            stuck.retain(|&qp| qps.destroy_qp(qp).is_err());
+            Done::StillStuck(stuck)
+        });
     }
 
     /// Fails if the peer may still write through a queue pair that was closed.

@@ -17,13 +17,17 @@ use crate::link::rdma::nic::{FarEnd, FirstPackets, Gid, Status, WorkRequest, nar
 use crate::wire::Identity;
 use crate::wire::handshake::Handshake;
 
-/// A flush takes microseconds. Past this the queue pair is destroyed without it, to keep unregistering under 1 s.
+/// A flush takes microseconds. Past this the queue pair is destroyed without it.
 pub const FLUSH_LIMIT: Duration = Duration::from_millis(100);
+/// The longest that a sweep waits for an endpoint to be connected and used.
+const TURN_MAX: Duration = Duration::from_millis(250);
 
 pub struct Endpoint {
     pub subject: Subject,
     /// This engine's, when the endpoint was begun.
     pub key_epoch: u64,
+    begun_at: Instant,
+    pub ready_at: Option<Instant>,
     /// Those that have been made, of `count`.
     pub qps: Vec<Qp>,
     pub count: usize,
@@ -83,6 +87,8 @@ impl Endpoint {
         Self {
             subject,
             key_epoch,
+            begun_at: now,
+            ready_at: None,
             qps: Vec::new(),
             count,
             data_qps,
@@ -152,6 +158,13 @@ impl Endpoint {
         self.handshake.is_ready && self.failure.is_none()
     }
 
+    /// Whether it has been of use for as long as it took to connect.
+    pub fn has_had_its_turn(&self, now: Instant) -> bool {
+        self.failure.is_some()
+            || now >= self.begun_at + TURN_MAX
+            || self.ready_at.is_some_and(|at| now >= at + (at - self.begun_at))
+    }
+
     /// The queue pair with the least to do, of those that may take a chain.
     pub fn place_for_data(&self) -> Option<usize> {
         let is_free = |place: &usize| self.probe.as_ref().is_none_or(|probe| probe.place != *place);
@@ -167,7 +180,10 @@ impl Endpoint {
     pub fn post(&mut self, cq: &mut Cq, now: Instant, burst: Burst, mut chain: Chain) -> Result<()> {
         if self.chains().next().is_none() {
             self.drained_at = now;
-            self.answered_at = if self.probe.is_some() { self.answered_at } else { now };
+            // A probe that nothing has overtaken is owed from before.
+            if self.probe.as_ref().is_none_or(|probe| probe.at < self.answered_at) {
+                self.answered_at = now;
+            }
         }
         let place = self.place_for_data().expect("the path can post");
         // SAFETY: each local range is leased by the chain or is its block, and the chain is kept until
@@ -177,7 +193,7 @@ impl Endpoint {
         result
     }
 
-    /// Keeps a chain whose writes have been acknowledged, and its credits, until a READ behind them is answered. If
+    /// Keeps a chain whose writes have been acknowledged, and its credits, until READs behind them are answered. If
     /// the endpoint has failed, the chain ends with it.
     pub fn push_into_memory(
         &mut self,
@@ -187,7 +203,9 @@ impl Endpoint {
         mut posted: Posted,
     ) -> Result<()> {
         let Posted { burst, chain, .. } = &mut posted;
-        let mut read = [cq.read_behind(chain.requests.last().expect("a chain has a request"))];
+        // Each region may lie behind another PCIe port. The writes have left their credits to these.
+        let by_region = chain.requests.chunk_by(|one, next| one.remote_key == next.remote_key);
+        let mut read = Vec::from_iter(by_region.flat_map(<[_]>::last).map(|write| cq.read_behind(write)));
         let result = match self.failure {
             // SAFETY: the local range is the sink, which outlives every queue pair.
             None => unsafe { self.qps[place].post(cq, now, &mut read) },
@@ -200,11 +218,11 @@ impl Endpoint {
     }
 
     pub fn post_probe(&mut self, cq: &mut Cq, place: usize, credit: Spare) -> Result<()> {
-        // A turn can be long, and the wait for the answer is short.
-        let at = cq.nic.now();
-        self.probe = Some(Probe { credit, place, at });
         // SAFETY: the request names no memory.
-        unsafe { self.qps[place].post(cq, at, &mut [WorkRequest::probe(0)]) }
+        let result = unsafe { self.qps[place].post(cq, cq.nic.now(), &mut [WorkRequest::probe(0)]) };
+        // After the post, because this thread may be held up, and the wait for the answer is short.
+        self.probe = Some(Probe { credit, place, at: cq.nic.now() });
+        result
     }
 
     /// Has the NIC give back what it holds. The flushes that follow are no fault of the path.

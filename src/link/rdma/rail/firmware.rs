@@ -8,18 +8,28 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Condvar, Mutex};
 use std::task::Waker;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use crate::base::error::{Result, error};
 use crate::base::sync::lock;
 use crate::base::sys;
 use crate::flow::PathId;
 
+/// A command that lasts longer has hung. The rest of unregistering's second is for releasing the region.
+const COMMAND_TIME: Duration = Duration::from_millis(400);
+/// Connecting may wait a second for the kernel to find a route.
+const CONNECT_TIME: Duration = Duration::from_secs(2);
+/// A longer gap between two looks counts as this, because the whole process may have been stopped.
+const LOOK_TIME_MAX: Duration = Duration::from_millis(20);
+
 /// Commands run one at a time, by rank and then in order. So a path's new queue pairs are made only once its old ones
 /// are destroyed, and peers that arrive together are connected one by one.
 #[derive(Clone, Copy)]
 pub enum Rank {
-    /// Work or a fence waits for it.
+    /// Work waits for it.
     Urgent,
+    /// A fence or a registration waits for it, and perhaps for hundreds more.
+    CutOff,
     Destroy,
     Connect,
     Create,
@@ -32,8 +42,12 @@ pub enum Done {
     Created(Subject, Result<u32>),
     Connected(Subject, Result<()>),
     Failed(Subject, Result<()>),
-    Destroyed(PathId, Result<()>),
-    PortRead { is_active: bool },
+    Destroyed(PathId, u32, Result<()>),
+    /// Those that still cannot be destroyed.
+    StillStuck(Vec<u32>),
+    PortRead {
+        is_active: bool,
+    },
 }
 
 type Call = Box<dyn FnOnce() -> Done + Send>;
@@ -48,16 +62,23 @@ pub struct Firmware {
 #[derive(Default)]
 struct Queues {
     /// By rank. A path has at most one command for each of its queue pairs in each.
-    waiting: [VecDeque<(Subject, Call)>; 4],
-    is_running: bool,
+    waiting: [VecDeque<(Subject, Call)>; 5],
+    running: Option<Running>,
     done: Vec<std::thread::Result<Done>>,
     has_stopped: bool,
 }
 
+struct Running {
+    time_left: Duration,
+    seen_at: Option<Instant>,
+}
+
 impl Queues {
     fn begin(&mut self) -> Option<Call> {
-        let (_, call) = self.waiting.iter_mut().find_map(VecDeque::pop_front)?;
-        self.is_running = true;
+        let rank = self.waiting.iter().position(|queue| !queue.is_empty())?;
+        let (_, call) = self.waiting[rank].pop_front()?;
+        let time_left = if rank == Rank::Connect as usize { CONNECT_TIME } else { COMMAND_TIME };
+        self.running = Some(Running { time_left, seen_at: None });
         Some(call)
     }
 }
@@ -102,7 +123,7 @@ impl Firmware {
 
     pub fn finish(&self, done: std::thread::Result<Done>) {
         let mut queues = lock(&self.queues);
-        queues.is_running = false;
+        queues.running = None;
         queues.done.push(done);
         drop(queues);
         self.rail.wake_by_ref();
@@ -120,11 +141,23 @@ impl Firmware {
     }
 
     /// Has the path's old queue pairs destroyed ahead of those that nobody waits for.
-    pub(super) fn hurry(&self, path: PathId) {
-        let [urgent, destroy, ..] = &mut lock(&self.queues).waiting;
-        let its: VecDeque<_>;
-        (its, *destroy) = std::mem::take(destroy).into_iter().partition(|order| order.0.0 == path);
-        urgent.extend(its);
+    pub(super) fn hurry(&self, path: PathId, rank: Rank) {
+        let waiting = &mut lock(&self.queues).waiting;
+        for lower in rank as usize + 1..=Rank::Destroy as usize {
+            let its: VecDeque<_>;
+            (its, waiting[lower]) =
+                std::mem::take(&mut waiting[lower]).into_iter().partition(|order| order.0.0 == path);
+            waiting[rank as usize].extend(its);
+        }
+    }
+
+    /// For a caller that waits, and keeps asking.
+    pub(super) fn has_hung(&self, now: Instant) -> bool {
+        lock(&self.queues).running.as_mut().is_some_and(|Running { time_left, seen_at }| {
+            let gap = now.saturating_duration_since(seen_at.replace(now).unwrap_or(now));
+            *time_left = time_left.saturating_sub(gap.min(LOOK_TIME_MAX));
+            time_left.is_zero()
+        })
     }
 
     /// A panic in a command goes on here, and so stops the rail.
@@ -135,7 +168,7 @@ impl Firmware {
 
     pub(super) fn is_idle(&self) -> bool {
         let queues = lock(&self.queues);
-        !queues.is_running && queues.done.is_empty() && queues.waiting.iter().all(VecDeque::is_empty)
+        queues.running.is_none() && queues.done.is_empty() && queues.waiting.iter().all(VecDeque::is_empty)
     }
 
     /// Waits for the command that has begun, and drops the others.

@@ -110,6 +110,12 @@ pub struct Rail {
     tick_due: Option<Instant>,
 }
 
+/// Queue pairs that were begun in the sweep's key epoch get no old key.
+fn is_swept(path: &Path, own: &Own, sweep: Sweep) -> bool {
+    let is_new = path.endpoint.as_ref().is_some_and(|endpoint| endpoint.key_epoch >= sweep.epoch);
+    (path.is_closing() || !is_new) && path.key.identity.is_some_and(|peer| own.keys.concerns(sweep, peer))
+}
+
 impl Drop for Rail {
     /// The NIC stops before leases and bounce blocks are dropped.
     fn drop(&mut self) {
@@ -189,8 +195,10 @@ impl Rail {
     pub fn give_up_nic(&mut self, why: &Error, stand_in: Arc<dyn Nic>) -> Option<impl Sized + use<>> {
         let Shared { cq, pool, books, copying, index, .. } = &mut self.shared;
         cq.dead.get_or_insert_with(|| why.clone());
-        if !(books.attempts.is_empty() && copying.is_empty() && cq.stuck.is_empty() && cq.firmware.is_idle())
-        {
+        if !(books.attempts.is_empty() && copying.is_empty() && cq.firmware.is_idle()) {
+            return None;
+        } else if !cq.stuck_qps.is_empty() {
+            cq.destroy_stuck_qps();
             return None;
         }
         let empty = BouncePool::new(stand_in.clone(), *index, self.wake_ups.staging_handle(0));
@@ -263,21 +271,31 @@ impl Rail {
 
     /// Closes every queue pair to the Weir engine of this name, by the end of the flushes that this begins.
     pub fn cut_off(&mut self, peer: &str) {
-        self.cut_off_where(|key, _| key.split().0 == peer);
+        self.cut_off_where(|path| !path.key.is_stock() && path.key.split().0 == peer);
     }
 
     /// The same, to the Weir engines that the sweep concerns.
     pub fn sweep(&mut self, sweep: Sweep) {
         let own = self.shared.own.clone();
-        self.cut_off_where(|_, identity| own.keys.concerns(sweep, identity));
+        self.cut_off_where(|path| is_swept(path, &own, sweep));
     }
 
-    fn cut_off_where(&mut self, chosen: impl Fn(&PathKey, Identity) -> bool) {
+    /// A program may register the same addresses over and over, and its peers must get work done in between.
+    pub fn may_sweep(&mut self, now: Instant, sweep: Sweep) -> bool {
+        let swept = self.paths.all().filter(|path| is_swept(path, &self.shared.own, sweep));
+        swept.filter_map(|path| path.endpoint.as_ref()).all(|endpoint| endpoint.has_had_its_turn(now))
+    }
+
+    /// Moves closing on, and gives whether the queue pairs of `cut_off` and `sweep` are gone.
+    pub fn has_cut_off(&mut self, now: Instant) -> bool {
+        self.has_flushed(now, now);
+        self.shared.books.cut_off.is_empty()
+    }
+
+    fn cut_off_where(&mut self, chosen: impl Fn(&Path) -> bool) {
         let Self { paths, shared: rail, .. } = self;
         self.awaited_flush = None;
-        for path in
-            paths.all().filter(|path| path.key.identity.is_some_and(|identity| chosen(&path.key, identity)))
-        {
+        for path in paths.all().filter(|path| chosen(path)) {
             path.cut_off(rail);
             if path.is_closing() {
                 self.awaited_flush = Some(rail.now() + FLUSH_LIMIT);
@@ -421,7 +439,19 @@ impl StateMachine for Rail {
         while posting::reap(paths, rail, now) {}
         commands::take_done(paths, rail, now);
         recovery::end_flushes(paths, rail, now);
-        rail.books.cut_off.is_empty() && rail.books.flushing.values().all(|&other| other > deadline)
+        rail.books.flushing.values().all(|&other| other > deadline)
+    }
+
+    fn check_device(&self, now: Instant) -> Result<()> {
+        let cq = &self.shared.cq;
+        match cq.firmware.has_hung(now) {
+            true => Err(error!(
+                Device,
+                "{} does not answer, and may still reach the memory; keep it mapped, and see the kernel log",
+                cq.name()
+            )),
+            false => Ok(()),
+        }
     }
 
     fn is_sealed(&self) -> bool {

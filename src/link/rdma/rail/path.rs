@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::endpoint::{Endpoint, Failure};
 use super::errand::{Answer, Errand, Reply};
+use super::firmware::Rank;
 use super::health::Symptom;
 use super::qp::Posted;
 use super::route::Route;
@@ -167,6 +168,9 @@ impl Path {
     /// Opens or closes the path in the flow to match its state, and starts reconnecting if it needs to.
     pub fn tend(&mut self, rail: &mut Shared) {
         rail.flow.set_open(self.id, self.can_post());
+        if let Some(endpoint) = self.endpoint.as_mut().filter(|endpoint| endpoint.handshake.is_ready) {
+            endpoint.ready_at.get_or_insert_with(|| rail.now());
+        }
         let Some(is_reconnecting) = self.route.as_ref().map(|route| route.reconnecting.is_some()) else {
             return;
         };
@@ -237,7 +241,7 @@ impl Path {
     pub fn destroy_unflushed(&mut self, rail: &Shared) {
         if self.endpoint.as_ref().is_some_and(|endpoint| !endpoint.is_being_destroyed) {
             self.destroy_qps(rail);
-            rail.cq.firmware.hurry(self.id);
+            rail.cq.firmware.hurry(self.id, Rank::Urgent);
         }
     }
 
@@ -253,11 +257,11 @@ impl Path {
         if !self.is_closing() {
             rail.books.cut_off.remove(&self.id);
         } else if rail.books.cut_off.contains(&self.id) {
-            rail.cq.firmware.hurry(self.id);
+            rail.cq.firmware.hurry(self.id, Rank::CutOff);
         }
     }
 
-    /// Closes it, and has `has_flushed` wait until the peer can reach no memory through it.
+    /// Closes it, and has `has_cut_off` wait until the peer can reach no memory through it.
     pub fn cut_off(&mut self, rail: &mut Shared) {
         rail.books.cut_off.insert(self.id);
         self.close(rail);

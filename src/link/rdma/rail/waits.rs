@@ -59,20 +59,24 @@ impl Waits {
                 .filter_map(move |qp| Some((qp.heard_at, time_for(qp.chains.front()?.burst.bytes()))))
         };
         let bounded = |wait: Duration| if may_go_down { wait.min(self.longest) } else { wait };
+        // Data has been answered since, so the path works, and the probe's packet may only have been dropped.
+        let lost_probe = endpoint.probe.as_ref().filter(|probe| probe.at < endpoint.answered_at);
         // It doubles, so that a path that is only slow gets through in the end.
-        let stuck = oldest().map(|(since, time)| {
-            let wait = bounded((STUCK + time) * (1 << health.failures.min(6)));
-            (since + wait, Step::Fail(Failure::Stuck(wait)))
-        });
+        let stuck =
+            oldest().chain(lost_probe.map(|probe| (probe.at, Duration::ZERO))).map(|(since, time)| {
+                let wait = bounded((STUCK + time) * (1 << health.failures.min(6)));
+                (since + wait, Step::Fail(Failure::Stuck(wait)))
+            });
         let least = if health.is_down() { PATIENCE_WHILE_DOWN } else { Duration::ZERO };
         let patience = self.patience.max(ROUND_TRIPS * health.round_trip()).max(least);
-        let (since, wait) = match &endpoint.probe {
-            Some(probe) => (probe.at.max(endpoint.answered_at), patience),
-            None => (endpoint.answered_at, self.quiet + patience + oldest().map(|oldest| oldest.1).min()?),
-        };
-        let silent = (since + bounded(wait), Step::Fail(Failure::Silent(bounded(wait))));
-        let probe =
-            (endpoint.probe.is_none() && !health.wants_probe).then_some((since + self.quiet, Step::Probe));
-        probe.into_iter().chain([silent]).filter(|_| may_go_down).chain(stuck).min_by_key(|step| step.0)
+        let unprobed = oldest().map(|oldest| self.quiet + patience + oldest.1).min();
+        let silent = match endpoint.probe.as_ref().filter(|_| lost_probe.is_none()) {
+            Some(probe) => Some((probe.at, patience)),
+            None => unprobed.map(|wait| (endpoint.answered_at, wait)),
+        }
+        .map(|(since, wait)| (since + bounded(wait), Step::Fail(Failure::Silent(bounded(wait)))));
+        let probe = (unprobed.is_some() && endpoint.probe.is_none() && !health.wants_probe)
+            .then_some((endpoint.answered_at + self.quiet, Step::Probe));
+        probe.into_iter().chain(silent).filter(|_| may_go_down).chain(stuck).min_by_key(|step| step.0)
     }
 }

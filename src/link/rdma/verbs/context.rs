@@ -4,13 +4,14 @@ use std::ffi::{CStr, c_int};
 use std::io;
 use std::os::fd::RawFd;
 use std::ptr;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use super::abi;
 use super::library::{Verbs, check, created, verbs};
 use super::removal::Sentinel;
 use crate::base::error::{Error, Result, error};
+use crate::base::sync::lock;
 use crate::base::sys::{opening, random};
 
 pub struct DeviceList {
@@ -75,6 +76,8 @@ struct Opened {
     raw: *mut abi::Context,
     /// NULL only while `Context::open` is at work.
     sentinel: *mut abi::CompChannel,
+    /// Set by the first call that fails to free something, until one succeeds.
+    removal_due: Mutex<Option<Instant>>,
 }
 
 // SAFETY: libibverbs allows calls on a context from any thread.
@@ -115,7 +118,7 @@ impl Context {
         let raw = opening(|| created(unsafe { (verbs.ibv_open_device)(device) })).map_err(|cause| {
             error!(Device, "{cause}: check that this user may read and write /dev/infiniband/uverbs*")
         })?;
-        let mut opened = Opened { verbs, raw, sentinel: ptr::null_mut() };
+        let mut opened = Opened { verbs, raw, sentinel: ptr::null_mut(), removal_due: Mutex::default() };
         // SAFETY: the context is open.
         opened.sentinel = opening(|| created(unsafe { (verbs.ibv_create_comp_channel)(raw) }))
             .map_err(|cause| error!(Device, "cannot create a completion channel: {cause}"))?;
@@ -143,6 +146,17 @@ impl Context {
     pub fn sentinel(&self) -> Sentinel {
         // SAFETY: the channel is alive, and this field never changes.
         Sentinel(unsafe { (*self.opened.sentinel).fd })
+    }
+
+    /// Reads the return code of a call that frees something. All such calls share the time that a removal may take.
+    pub fn check_freed(&self, code: c_int) -> io::Result<()> {
+        /// The kernel unpins every region first.
+        const REMOVAL_TIME: Duration = Duration::from_secs(5);
+        let (now, mut due) = (Instant::now(), lock(&self.opened.removal_due));
+        *due = (code != 0).then(|| due.unwrap_or(now + REMOVAL_TIME));
+        let patience = due.unwrap_or(now).saturating_duration_since(now);
+        drop(due);
+        self.sentinel().check_freed(code, patience)
     }
 
     pub fn domain(&self) -> *mut abi::Pd {

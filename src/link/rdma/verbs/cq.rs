@@ -131,6 +131,7 @@ impl CompletionQueue for VerbsCompletionQueue {
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
+        let _alone = self.qps.hold_for_poll();
         // SAFETY: the queue is alive, and `polled` has room for the number asked for.
         let code = unsafe { (self.poll_cq)(self.queue()?, POLL_BATCH as c_int, self.polled.as_mut_ptr()) };
         let count = usize::try_from(code).map_err(|_| {

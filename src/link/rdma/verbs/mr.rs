@@ -112,12 +112,14 @@ impl VerbsMemoryRegion {
             );
             std::thread::sleep(wait);
         });
-        outcome.map_err(|cause| {
-            error!(
-                Device,
-                "{name} did not let go of the region with key {key:#x}: {cause}; do not reuse its pages"
-            )
-        })
+        outcome
+            .or_else(|cause| self.context.check_freed(cause.raw_os_error().unwrap_or(libc::EINVAL)))
+            .map_err(|cause| {
+                error!(
+                    Device,
+                    "{name} did not let go of the region with key {key:#x}: {cause}; do not reuse its pages"
+                )
+            })
     }
 }
 

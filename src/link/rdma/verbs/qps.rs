@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_int;
 use std::io;
 use std::ptr;
-use std::sync::Mutex;
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard};
 
 use super::device::Device;
 use super::library::{check, created};
@@ -14,9 +13,6 @@ use super::{abi, memlock, mlx5};
 use crate::base::error::{Error, Result, error};
 use crate::base::sync::lock;
 use crate::link::rdma::nic::{FarEnd, QueuePair, QueuePairs};
-
-/// For the kernel to free what was made on a device that is being removed. It unpins every region first.
-const REMOVAL_TIME: Duration = Duration::from_secs(5);
 
 pub struct VerbsQueuePairs {
     pub device: Device,
@@ -51,6 +47,11 @@ impl VerbsQueuePairs {
         *lock(&self.queue) = ptr::null_mut();
         let qps = Vec::from_iter(lock(&self.qps).keys().copied());
         Vec::from_iter(qps.into_iter().map(|qp| self.destroy_qp(qp))).into_iter().collect()
+    }
+
+    /// Destroying a queue pair changes its completion queue, which libmlx5 can be told not to lock.
+    pub fn hold_for_poll(&self) -> Option<MutexGuard<'_, *mut abi::Cq>> {
+        self.device.options.is_single_threaded.then(|| lock(&self.queue))
     }
 
     /// The queue pair is alive throughout `call`.
@@ -144,7 +145,7 @@ impl QueuePairs for VerbsQueuePairs {
         let raw = lock(&self.qps).remove(&qp).ok_or_else(|| self.unknown(qp))?;
         // SAFETY: the QP is alive, and no other call can find it.
         let code = unsafe { (self.device.context.verbs.ibv_destroy_qp)(raw) };
-        self.device.context.sentinel().check_freed(code, REMOVAL_TIME).map_err(|cause| {
+        self.device.context.check_freed(code).map_err(|cause| {
             lock(&self.qps).insert(qp, raw);
             self.failure(format_args!("destroy queue pair {qp}"), &cause)
         })
