@@ -143,7 +143,7 @@ void freeze(node_t *peer) {
   CHECK(TEMP_FAILURE_RETRY(waitpid(peer->pid, &status, WUNTRACED)) == peer->pid && WIFSTOPPED(status));
 }
 
-int first_use_threads(void) { return 2 * atoi(getenv("WEIR_LANES")) + on_rdma(); }
+int first_use_threads(void) { return 2 * atoi(getenv("WEIR_LANES")) + 2 * on_rdma(); }
 
 void freeze_and_settle(node_t *peer) {
   freeze(peer);

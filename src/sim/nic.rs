@@ -74,11 +74,13 @@ impl Port {
 
 impl SimulatedNic {
     pub fn open(fabric: &Arc<Mutex<Fabric>>, device: usize, name: String) -> Arc<dyn Nic> {
+        let provider = lock(fabric).devices[device].provider;
         let info = NicInfo {
             name,
             gid: [device as u8; 16],
             mtu_bytes: 4096,
-            speed_gbps: lock(fabric).devices[device].provider.speed_gbps(),
+            speed_gbps: provider.speed_gbps(),
+            is_software: provider == Provider::Rxe,
             region_max_bytes: u64::MAX,
             message_max_bytes: 1 << 30,
             ..NicInfo::default()

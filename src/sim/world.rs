@@ -94,6 +94,7 @@ impl World {
         settings.rdma.slice_bytes = dice.pick(&[16, 50, 65_536]);
         // So that drawing more about NICs changes no run that has only streams.
         let (fabric_dice, nic_dice) = (Dice::new(dice.roll()), Dice::new(dice.roll()));
+        settings.rdma.data_qps = nic_dice.pick(&[1, 2, 2, 4]);
         let device = |(index, provider): (usize, Provider)| Device {
             host: index / rails_per_host,
             provider,

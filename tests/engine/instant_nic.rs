@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
 
 use weir::internal::base::error::{Error, ErrorKind, Result};
 use weir::internal::link::rdma::nic::*;
@@ -30,8 +31,8 @@ pub struct Panel {
     /// No call that makes or changes a queue pair returns while this is set.
     pub is_firmware_hung: AtomicBool,
     pub commands: AtomicU64,
-    /// Each takes a millisecond.
-    pub has_slow_commands: AtomicBool,
+    /// Once it is set, each command takes 5 ms, and is listed here with its start.
+    pub slow_commands: OnceLock<Mutex<Vec<(&'static str, Instant)>>>,
     pub fails_to_destroy: AtomicBool,
     has_failed_qp: AtomicBool,
     pub far_ends: Mutex<Vec<FarEnd>>,
@@ -146,10 +147,11 @@ impl Drop for InstantMemoryRegion {
 }
 
 impl Panel {
-    fn command(&self) -> u32 {
+    fn command(&self, name: &'static str) -> u32 {
         let number = self.commands.fetch_add(1, Relaxed) as u32;
-        if self.has_slow_commands.load(Relaxed) {
-            std::thread::sleep(std::time::Duration::from_millis(1));
+        if let Some(list) = self.slow_commands.get() {
+            list.lock().unwrap().push((name, Instant::now()));
+            std::thread::sleep(std::time::Duration::from_millis(5));
         }
         while self.is_firmware_hung.load(Relaxed) {
             std::thread::sleep(std::time::Duration::from_millis(1));
@@ -160,23 +162,23 @@ impl Panel {
 
 impl QueuePairs for Panel {
     fn create_qp(&self, depth: u32) -> Result<QueuePair> {
-        Ok(QueuePair { number: self.command(), depth })
+        Ok(QueuePair { number: self.command("create"), depth })
     }
 
     fn connect(&self, _: u32, far: &FarEnd) -> Result<()> {
-        self.command();
+        self.command("connect");
         self.far_ends.lock().unwrap().push(*far);
         Ok(())
     }
 
     fn fail_qp(&self, _: u32) -> Result<()> {
-        self.command();
+        self.command("fail");
         self.has_failed_qp.store(true, Relaxed);
         Ok(())
     }
 
     fn destroy_qp(&self, _: u32) -> Result<()> {
-        self.command();
+        self.command("destroy");
         if self.fails_to_destroy.load(Relaxed) {
             Err(Error::new(ErrorKind::Device, "it keeps the pair"))
         } else {

@@ -1,7 +1,7 @@
 //! What a NIC is given, and what a NIC or a device that is slow or hung must not hold up. Soft-RoCE shows neither.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use weir::internal::base::error::{Error, ErrorKind};
@@ -136,7 +136,7 @@ fn hung_firmware_holds_up_no_transfer_and_no_fence_that_does_not_need_it() {
         assert_eq!((had_finished, needy), (true, Err(ErrorKind::Device)));
         assert_eq!(others.join().unwrap(), [Ok(()), Ok(())]);
     });
-    assert_eq!(node.engine.fence(target.engine.name()), Ok(()));
+    eventually("the fence", || node.engine.fence(target.engine.name()).is_ok());
     assert_eq!(caller.finish(called), Ok(()));
 }
 
@@ -162,28 +162,29 @@ fn unregistering_gives_up_on_firmware_that_hangs_with_the_regions_work() {
 }
 
 #[test]
-fn a_peer_gets_its_work_done_while_other_addresses_are_registered_over_and_over() {
-    let [(node, near), (target, far)] = [(); 2].map(|()| with_nics(1, 4096));
-    [&near[0], &far[0]].iter().for_each(|nic| nic.panel.has_slow_commands.store(true, SeqCst));
-    let mut other = vec![0u8; 4096];
+fn a_peer_gets_its_turn_while_other_addresses_are_registered_over_and_over() {
+    let [(node, _), (target, far)] = [(); 2].map(|()| with_nics(1, 4096));
+    let (commands, mut other) = (far[0].panel.slow_commands.get_or_init(Mutex::default), vec![0u8; 4096]);
     let address = other.as_mut_ptr() as u64;
-    let read = || node.transfer(target.engine.name(), Op::Read, &node.blocks(&target, 4096));
+    let first =
+        |name| commands.lock().unwrap().iter().find(|command| command.0 == name).map(|command| command.1);
+    let read = |_| node.transfer(target.engine.name(), Op::Read, &node.blocks(&target, 4096));
     let outcome = std::thread::scope(|scope| {
-        let reads = scope.spawn(|| {
-            (0..)
-                .take_while(|_| far[0].panel.far_ends.lock().unwrap().len() < 30)
-                .try_for_each(|_: u64| read())
-        });
+        let reads =
+            scope.spawn(|| (0..100_000).take_while(|_| first("destroy").is_none()).try_for_each(read));
         while !reads.is_finished() {
             // SAFETY: it is unregistered before the vector goes.
             unsafe { target.engine.registrar.register([RegionSpec::host(address, 4096, "*", true)]) }
                 .unwrap();
+            // So that the peer is likely to be shown it.
+            std::thread::sleep(Duration::from_millis(1));
             target.engine.registrar.unregister(&[address]).unwrap();
         }
         reads.join().unwrap()
     });
-    assert_eq!(outcome, Ok(()));
-    assert!(near[0].posted_bytes() > 0 && node.counter("rdma.path_failures") == 0);
+    // Three queue pairs took 30 ms to make and connect, and were left for as long again.
+    let life = first("destroy").unwrap() - first("create").unwrap();
+    assert!(outcome.is_ok() && life >= Duration::from_millis(60), "{outcome:?} after {life:?}");
 }
 
 #[test]

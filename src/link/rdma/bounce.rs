@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use super::nic::{MemoryRegion, Nic};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::memory::{self, Chunk, Device, Direction, Stage, StagingHandle};
 
 const HOST_BLOCK_BYTES: u32 = 256 << 10;
 const HOST_BLOCKS_MAX: usize = 16;
 /// So that a few stalled peers leave blocks for the rest.
 pub const BLOCKS_PER_PATH: usize = 4;
+
+/// A device that is being removed refuses calls a moment before it says so, and its work can then go another way.
+const REFUSAL_TIME: Duration = Duration::from_millis(20);
 
 /// Belongs to one chain at a time. Blocks are pinned at first need, and then kept.
 pub struct Block {
@@ -35,6 +39,8 @@ pub struct BouncePool {
     index: usize,
     free: Vec<Block>,
     made: usize,
+    /// Since when the NIC has pinned nothing that it was given.
+    refused_at: Option<Instant>,
     staging_handle: StagingHandle,
     /// By direction: this NIC's place in the line for a staging block.
     claims: [Option<Stage>; 2],
@@ -62,7 +68,7 @@ impl Block {
 
 impl BouncePool {
     pub fn new(nic: Arc<dyn Nic>, index: usize, staging_handle: StagingHandle) -> Self {
-        Self { nic, index, free: Vec::new(), made: 0, staging_handle, claims: [None, None] }
+        Self { nic, index, free: Vec::new(), made: 0, refused_at: None, staging_handle, claims: [None, None] }
     }
 
     /// `None` while all are in use.
@@ -75,12 +81,17 @@ impl BouncePool {
         // SAFETY: the block owns the bytes for longer than the pin.
         match unsafe { self.nic.pin(address, HOST_BLOCK_BYTES.into(), false) } {
             Ok(pin) => {
-                self.made += 1;
+                (self.made, self.refused_at) = (self.made + 1, None);
                 Ok(Some(Block { address, key: pin.local_key(), memory: Memory::Host { _mr: pin, bytes } }))
             }
             Err(_) if self.made > 0 => Ok(None),
-            Err(why) => Err(why.context("cannot pin a bounce buffer for unregistered memory")),
+            Err(why) => self.note_refusal(why.context("cannot pin a bounce buffer for unregistered memory")),
         }
+    }
+
+    fn note_refusal(&mut self, why: Error) -> Result<Option<Block>> {
+        let now = self.nic.now();
+        if now < *self.refused_at.get_or_insert(now) + REFUSAL_TIME { Ok(None) } else { Err(why) }
     }
 
     /// `None` until the staging handle is woken.
@@ -101,7 +112,12 @@ impl BouncePool {
             let pin = pin.map_err(|why| why.context("cannot pin a staging block"))?;
             // While the block holds the NIC, no other can have its address.
             Ok((pin.local_key(), Box::new((pin, self.nic.clone()))))
-        })?;
+        });
+        let key = match key {
+            Ok(key) => key,
+            Err(why) => return self.note_refusal(why),
+        };
+        self.refused_at = None;
         Ok(Some(Block { address, key, memory: Memory::Staging(Some(stage)) }))
     }
 

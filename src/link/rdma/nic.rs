@@ -21,6 +21,8 @@ pub struct NicInfo {
     pub mtu_bytes: u32,
     pub numa_node: Option<u32>,
     pub speed_gbps: f64,
+    /// Soft-RoCE, whose packets wait for a CPU.
+    pub is_software: bool,
     pub region_max_bytes: u64,
     pub message_max_bytes: u32,
 }

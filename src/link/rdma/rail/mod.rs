@@ -153,7 +153,7 @@ impl Rail {
             leases: Leases::default(),
             unsealed: Unsealed::default(),
             slice_max_bytes: settings.rdma.slice_bytes.min(nic.info().message_max_bytes).min(CHAIN_BYTES),
-            waits: Waits::new(nic.info().speed_gbps, settings.timeout),
+            waits: Waits::new(nic.info(), settings.timeout),
             announce_close,
             pool: BouncePool::new(nic, index, wake_ups.staging_handle(0)),
             own,

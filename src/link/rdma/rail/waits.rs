@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::endpoint::{Endpoint, Failure};
 use super::health::Health;
+use crate::link::rdma::nic::NicInfo;
 
 /// From a path's last answer until its probe.
 const QUIET: Duration = Duration::from_millis(4);
@@ -11,6 +12,8 @@ const QUIET: Duration = Duration::from_millis(4);
 const PATIENCE: Duration = Duration::from_millis(10);
 /// Below this, both grow as the port's rate falls.
 const FAST_GBPS: f64 = 25.0;
+/// A software NIC does not serve its queue pairs in turn, and its port's rate says nothing.
+const SOFTWARE_PATIENCE: Duration = Duration::from_secs(2);
 /// So many of the path's round trips are waited for, if that is longer.
 const ROUND_TRIPS: u32 = 4;
 /// For a probe of a path that is down. Nothing waits for it, and it may find out that the round trip is long.
@@ -37,13 +40,13 @@ pub enum Step {
 }
 
 impl Waits {
-    pub fn new(speed_gbps: f64, timeout: Duration) -> Self {
-        let speed_gbps = speed_gbps.max(0.01);
+    pub fn new(nic: &NicInfo, timeout: Duration) -> Self {
+        let speed_gbps = nic.speed_gbps.max(0.01);
         let slowness = (FAST_GBPS / speed_gbps).max(1.0);
         let longest = Duration::from_secs(2).max(timeout / 4).min(timeout / 2);
         Self {
             quiet: QUIET.mul_f64(slowness).min(longest / 2),
-            patience: PATIENCE.mul_f64(slowness),
+            patience: if nic.is_software { SOFTWARE_PATIENCE } else { PATIENCE.mul_f64(slowness) },
             least_bytes_per_second: speed_gbps * 1e9 / 8.0 / PORT_PARTS,
             longest,
         }

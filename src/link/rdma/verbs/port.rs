@@ -54,6 +54,7 @@ pub fn describe(
         mtu_bytes: mtu_bytes(port.active_mtu, options.mtu_bytes)?,
         numa_node: Sysfs::default().nic(&context.name).node,
         speed_gbps: speed_gbps(port.active_width, port.active_speed, rate.as_deref()),
+        is_software: sysfs(context, "parent").is_some(),
         region_max_bytes: limits.max_mr_size,
         message_max_bytes: port.max_msg_sz,
     })
