@@ -10,8 +10,9 @@
 // Each refusal prints a line. It says nothing of speed.
 //
 // -DCUDA_VERSION=12000, 12080 or 13000 chooses the form of the batch call: none, the first or the second.
-// long cudaDoubleCount(name) reads copy_calls, refused, streams, pinned_bytes or retained.
+// long cudaDoubleCount(name) reads copy_calls, refused, streams, events, queries, pinned_bytes or retained.
 // cudaDoubleSetBusy(1) makes the default stream look busy until cudaDoubleSetBusy(0).
+// cudaDoubleShareQueues(1) makes copies wait for all earlier work of the program, as in a shared hardware queue.
 //
 // CUDA_DOUBLE_FAULTS makes the streams of the second GPU misbehave, for the tests of `weir selftest`. It lists any of:
 //   lose   copies of 128 bytes or 4 KiB to the GPU lose their last byte
@@ -24,4 +25,5 @@
 #include "cuda/contexts.h"
 #include "cuda/memory.h"
 #include "cuda/copies.h"
+#include "cuda/program.h"
 #include "cuda/streams.h"

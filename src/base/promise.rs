@@ -57,12 +57,13 @@ impl<T: Clone> Promise<T> {
         Ok(value?.expect("the wait ends only with a value"))
     }
 
+    pub fn poll(&self, waker: &Waker) -> Poll<T> {
+        let mut slot = lock(&self.0.0);
+        slot.waker = Some(waker.clone());
+        slot.value.clone().map_or(Poll::Pending, Poll::Ready)
+    }
+
     pub async fn get(&self) -> T {
-        poll_fn(|context| {
-            let mut slot = lock(&self.0.0);
-            slot.waker = Some(context.waker().clone());
-            slot.value.clone().map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+        poll_fn(|context| self.poll(context.waker())).await
     }
 }

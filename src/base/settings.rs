@@ -61,6 +61,8 @@ pub struct Settings {
     pub guard_credits: u32,
     /// The most pinned memory that device bytes pass through.
     pub staging_bytes: usize,
+    /// Staged copies wait for the work on their GPU's default stream.
+    pub waits_for_default_stream: bool,
     /// The first of these that is free serves metrics.
     pub metrics_ports: Option<RangeInclusive<u16>>,
     /// How often figures go to the log.
@@ -258,6 +260,7 @@ impl Settings {
             stock_connections: source.number_or(connections, 1..=1024, Default, 16),
             guard_credits: source.number("WEIR_ADXL_CREDITS", 1..=1 << 20)?.unwrap_or(1024),
             staging_bytes: source.number("WEIR_STAGING_MIB", 2..=1 << 14)?.unwrap_or(64) << 20,
+            waits_for_default_stream: source.switch("WEIR_DEFAULT_STREAM_WAIT")?.unwrap_or(true),
             metrics_ports: source.parsed(
                 "WEIR_METRICS_PORT",
                 "a port, or a range such as 9400-9407",

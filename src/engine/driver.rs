@@ -4,8 +4,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::batch::Batch;
 use super::choice::log_choice;
 use super::context::Context;
 use super::description::Described;
@@ -24,6 +25,7 @@ use crate::link::machine::Command;
 use crate::link::path::Listener;
 use crate::link::rdma::Rdma;
 use crate::link::worker::Link;
+use crate::memory::Mark;
 use crate::peer::{Action, Config, FarEnd, Input, LinkId, Place, Reach, Report, Router, pairs_by_name};
 
 pub struct Peer {
@@ -91,9 +93,36 @@ impl Peer {
     /// Gives the link for the submitter to drive, if there is one.
     pub fn submit(self: &Arc<Self>, job: Box<Job>) -> Option<Arc<dyn Link>> {
         let (now, job) = (job.submitted, job.into());
+        self.route(|router| router.submit(now, job))
+    }
+
+    /// As `submit`, once the marks have passed.
+    pub fn submit_after(self: &Arc<Self>, marks: Vec<Mark>, mut job: Box<Job>, batch: Arc<Batch>) {
+        self.drive(|router, _| router.expect(&mut job));
+        job.routing.own_horizon = Some(self.context.regions.last_generation());
+        // Whoever has set a deadline withdraws the job then.
+        let limit =
+            job.deadline.map_or(Duration::ZERO, |deadline| deadline.saturating_duration_since(job.submitted))
+                + self.context.settings.timeout;
+        let peer = self.clone();
+        let launch = move |job| {
+            let link = peer.route(|router| router.submit_held(Instant::now(), job));
+            link.into_iter().for_each(|link| batch.note_link(link));
+        };
+        self.spawn(self.context.links.held.hold(job.into(), marks, limit, launch));
+    }
+
+    /// Whether the job would go to this side's NICs now.
+    pub fn sends_by_nic(&self, job: &Job) -> bool {
+        let state = lock(&self.state);
+        state.fallback.is_none() && state.router.has_nics_for(job)
+    }
+
+    #[inline]
+    fn route(self: &Arc<Self>, submit: impl FnOnce(&mut Router)) -> Option<Arc<dyn Link>> {
         let state = &mut *lock(&self.state);
         state.router.heed_topology(|| self.context.rdma().expect("the peer is on RDMA").regions.topology());
-        state.router.submit(now, job);
+        submit(&mut state.router);
         self.perform_all(state)
     }
 
@@ -138,7 +167,11 @@ impl Peer {
                 Action::Command(place, mut command) => {
                     // The link may take the job only after its region has been registered again.
                     if let (LinkId::Local, Command::Submit(job)) = (place.link, &mut command) {
-                        job.job.horizon = self.context.regions.last_generation();
+                        job.job.horizon = job
+                            .job
+                            .routing
+                            .own_horizon
+                            .unwrap_or_else(|| self.context.regions.last_generation());
                     }
                     let is_to_drive =
                         matches!(command, Command::Submit(_)) && !matches!(place.link, LinkId::Stream(1..));

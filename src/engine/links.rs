@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::held::Held;
 use crate::base::error::{Error, Result};
 use crate::base::runtime::{Runtime, destroyed};
 use crate::base::settings::Settings;
@@ -34,6 +35,7 @@ pub struct Links {
     pub stock_targets: Pool<mooncake_tcp::target::Target>,
     pub rdma: OnceLock<Rdma>,
     pub withdrawals: Arc<Withdrawals>,
+    pub held: Arc<Held>,
 }
 
 /// Workers of one kind. They stop when it is dropped.
@@ -92,6 +94,7 @@ impl Links {
             })?,
             rdma: OnceLock::new(),
             withdrawals: Arc::default(),
+            held: Arc::default(),
         })
     }
 
@@ -150,6 +153,7 @@ impl Links {
 
     /// For a batch or a peer. On return its work has ended, but for writes that await their seal.
     pub fn withdraw(&self, selection: Selection, why: &Error) {
+        self.held.withdraw(selection, why);
         let withdrawal = self.withdrawals.announce(selection, why);
         for (worker, deadline) in withdraw_from(self.carriers(), selection, why) {
             // The caller will reuse its buffer whatever it is told, so a NIC that has hung must be waited for.
@@ -170,6 +174,7 @@ impl Links {
             let generations = || group.iter().map(|region| region.generation);
             let (oldest, newest) = generations().min().zip(generations().max()).unwrap_or_default();
             let selection = Selection::ClosedRegions { oldest, newest };
+            self.held.withdraw(selection, &locally_unregistered());
             for (worker, deadline) in
                 withdraw_from(self.carriers().chain(self.targets()), selection, &locally_unregistered())
             {
@@ -180,6 +185,7 @@ impl Links {
     }
 
     pub fn stop(&self, why: &Error) {
+        self.held.withdraw(Selection::All, why);
         // First on all, so that the waits for their seals overlap.
         self.carriers().for_each(|worker| worker.close(why));
         self.carriers().chain(self.targets()).for_each(|worker| worker.stop(why));

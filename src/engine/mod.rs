@@ -9,11 +9,13 @@ mod batch_table;
 mod batches;
 mod choice;
 mod context;
+mod default_stream;
 mod describing;
 mod description;
 mod dial;
 mod driver;
 mod fence;
+mod held;
 mod inbox;
 mod layout;
 mod lengths;
@@ -139,6 +141,7 @@ impl Engine {
             inbox: inbox.clone(),
             counters: counters.clone(),
         };
+        served.staging.marks.heed_default_streams(settings.waits_for_default_stream);
         // Before the links take their files, so that an engine that is short of them does not start without it.
         let host = same_host.is_some().then(sys::host_id);
         let links = Arc::new(Links::new(&served, &settings).map_err(cannot_start)?);

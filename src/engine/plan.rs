@@ -8,12 +8,14 @@ use smallvec::SmallVec;
 
 use super::batch::{Announcement, Batch};
 use super::context::Context;
+use super::default_stream;
 use super::driver::Peer;
 use super::lengths::Lengths;
 use super::notices::{self, check_notice_size};
 use crate::base::allocation::{self, out_of_memory};
 use crate::base::error::{Error, ErrorKind, Result, error};
 
+use crate::flow::Tracked;
 use crate::link::failures::{locally_protected, refusal};
 use crate::link::job::{Descriptor, Job, Outcomes, Routing, SPARE_DESCRIPTORS};
 use crate::memory::{Binding, Bindings, Lent, Miss, Protection, RUN_REGIONS_MAX, RegionSpec};
@@ -222,7 +224,7 @@ impl Plan {
     }
 
     /// Adds its `count` tasks to the batch and starts them, or does neither.
-    pub fn launch(mut self, batch: &Batch, count: usize, notice: Option<Notice>) -> Result<()> {
+    pub fn launch(mut self, batch: &Arc<Batch>, count: usize, notice: Option<Notice>) -> Result<()> {
         let notice = notice.map(|notice| self.announce(notice, count)).transpose()?;
         let first = batch.add(count, std::mem::take(&mut self.lengths), notice)?;
         let end = |tasks: Vec<u32>, failure: fn() -> Option<Error>| {
@@ -243,9 +245,20 @@ impl Plan {
                 job.descriptors.iter_mut().for_each(|descriptor| descriptor.task += first);
             }
             job.descriptors.shrink_to(2 * job.descriptors.len());
-            if let Some(link) = peer.submit(job) {
-                link.set_off();
-                batch.note_link(link);
+            let marks = if peer.context.locator.has_met_gpu() {
+                default_stream::marks_for(&peer, &job)
+            } else {
+                Ok(Vec::new())
+            };
+            match marks {
+                Err(why) => Tracked::from(job).fail(&why, |_, _| true),
+                Ok(marks) if !marks.is_empty() => peer.submit_after(marks, job, batch.clone()),
+                Ok(_) => {
+                    if let Some(link) = peer.submit(job) {
+                        link.set_off();
+                        batch.note_link(link);
+                    }
+                }
             }
         }
         Ok(())

@@ -121,6 +121,8 @@ pub enum Cut {
     Full,
     /// End the burst here, and skip the job until `release`.
     Hold,
+    /// As `Hold`, because the target waits for its GPU.
+    Deferred,
     /// As `Hold`, for a job that is about to time out.
     TooLate,
 }

@@ -10,6 +10,8 @@ pub(super) enum Obstacle {
     Credit,
     EarlierWork,
     Held,
+    Stream,
+    TargetStream,
     TooLate,
     Turn,
 }
@@ -25,6 +27,8 @@ impl fmt::Display for Obstacle {
             Self::Held => {
                 out.write_str("the peer's list of regions, a bounce buffer, or room on a slow link")
             }
+            Self::Stream => out.write_str("earlier work on a CUDA stream"),
+            Self::TargetStream => out.write_str("earlier work on the target's default CUDA stream"),
             Self::TooLate => out
                 .write_str("nothing: a write stops just before its timeout, so that none of it lands later"),
             Self::Turn => out.write_str("its turn"),

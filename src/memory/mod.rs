@@ -13,6 +13,7 @@ mod chunk;
 mod device;
 mod keys;
 mod leases;
+mod marks;
 #[cfg(test)]
 mod models;
 mod protection;
@@ -23,11 +24,12 @@ mod table;
 pub use bindings::{Binding, Bindings};
 pub use chunk::Chunk;
 pub use device::{
-    ACL, AscendContext, CUDA, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory,
+    ACL, AscendContext, CUDA, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory, Stream,
     wait_for_cuda_stream,
 };
 pub use keys::{KeyTable, Keys, NicSet, only_nic};
 pub use leases::Leases;
+pub use marks::{Mark, Marks, default_streams};
 pub use protection::Protection;
 use protection::Restrictions;
 pub use region::{Lease, Lent, Region, RegionSpec};

@@ -104,6 +104,29 @@ impl Router {
 
     pub fn submit(&mut self, now: Instant, mut job: Tracked<Job>) {
         self.session.stamp(&mut job.job);
+        self.start(now, job);
+    }
+
+    /// Binds a job that is held back to the peer as it is now, and connects meanwhile.
+    pub fn expect(&mut self, job: &mut Job) {
+        self.session.stamp(job);
+        self.ensure_dialled();
+    }
+
+    /// `submit`, for a job that was expected.
+    pub fn submit_held(&mut self, now: Instant, mut job: Tracked<Job>) {
+        match self.session.why_void_unsent(&job.job) {
+            Some(why) => job.fail(&why, |_, _| true),
+            None => self.start(now, job),
+        }
+    }
+
+    /// Whether the job would go to this side's NICs, and not to a stream.
+    pub fn has_nics_for(&self, job: &Job) -> bool {
+        matches!(&self.other, Some(Other::Nics(nics)) if !nics.staged.is_touched_by(job))
+    }
+
+    fn start(&mut self, now: Instant, job: Tracked<Job>) {
         self.route(now, job);
         self.ensure_dialled();
         if self.out.rebalance_at.is_some() || self.refusal.is_some() {
@@ -371,6 +394,7 @@ impl Router {
             // This work knows no earlier epoch, so only its age tells whether a fence came after it.
             Standing::Unbound => {
                 if let Some(fenced_by) = stream.as_ref().and_then(|stream| stream.fenced_by) {
+                    self.session.fenced_by = Some(fenced_by);
                     self.withdraw(Selection::WritesUntil(peer, fenced_by), &fenced());
                 }
             }

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use crate::base::error::Error;
 use crate::directory::Found;
@@ -19,6 +20,8 @@ pub struct Session {
     resets: u64,
     /// Jobs with a lower count are void, for this reason.
     void_below: Option<(u64, Error)>,
+    /// Writes that were submitted by then are void, as the first connection has shown.
+    pub fenced_by: Option<Instant>,
 }
 
 /// The start and the epoch that work submitted now goes to, once a connection has shown them.
@@ -124,6 +127,12 @@ impl Session {
 
     pub fn stamp(&self, job: &mut Job) {
         job.routing.resets = self.resets;
+    }
+
+    /// As `why_void`, for a job that has been on no link since it was stamped.
+    pub fn why_void_unsent(&self, job: &Job) -> Option<Error> {
+        let is_fenced = job.op == Op::Write && self.fenced_by.is_some_and(|time| job.submitted <= time);
+        self.why_void(job).or_else(|| is_fenced.then(fenced))
     }
 
     /// For a job that was between two links when its like were withdrawn from them.

@@ -105,7 +105,10 @@ fn greeting_in(frame: &[u8], magic: [u8; 8]) -> &[u8] {
 /// The body of a stream frame.
 fn frame_body(frame: &[u8], kind: stream::Kind, horizon: u64, time_us: u64) -> &[u8] {
     let (header, body) = frame.split_first_chunk().unwrap();
-    assert_eq!(Header::decode(header), Ok(Header { kind, body_bytes: body.len(), horizon, time_us }));
+    assert_eq!(
+        Header::decode(header),
+        Ok(Header { kind, body_bytes: body.len(), job_age: 0, horizon, time_us })
+    );
     body
 }
 
@@ -225,7 +228,7 @@ proptest! {
         (version, channel, attempt, epoch_age_us) in (any::<u32>(), number(), number(), maybe(number())),
         damage in damage(),
     ) {
-        let welcome = Answer::Welcome { version, identity, epoch: channel, epoch_age_us, horizon: attempt, ring: ring.clone() };
+        let welcome = Answer::Welcome { version, identity, epoch: channel, epoch_age_us, horizon: attempt, defers: true, ring: ring.clone() };
         for answer in [welcome, Answer::Refusal { reason: name.clone() }] {
             check_json(greeting_in(&stream::encode_greeting(&answer), stream::MAGIC), &answer, &damage)?;
         }

@@ -99,6 +99,9 @@ pub enum Answer {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         epoch_age_us: Option<u64>,
         horizon: u64,
+        /// The target takes a job's age in a request.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        defers: bool,
         /// Present if the target takes up the hello's.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         ring: Option<RingOffer>,
@@ -131,12 +134,17 @@ pub enum Kind {
     QpsClosed = 8,
     /// From the target, unasked: how many NICs its metadata lists, since one has come late.
     Nics = 9,
+    /// From the target, unasked: deferred jobs that began before this request may go on.
+    Ready = 10,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub kind: Kind,
     pub body_bytes: usize,
+    /// In a read or a write: how many requests have been sent since its job began, with itself. With 0, the job does
+    /// not wait for the target's GPUs.
+    pub job_age: u16,
     /// In a request, the newest generation it may touch. In a reply, the one that was applied.
     pub horizon: u64,
     /// By the target's clock for this connection. In a write, when it expires. In a reply, the time now.
@@ -164,6 +172,8 @@ pub enum Verdict {
     Protected = 6,
     /// The write came too late, and may be sent again.
     Expired = 7,
+    /// The target waits for its GPU, and has touched nothing. The entry is to be sent again after a `Ready`.
+    Deferred = 8,
 }
 
 impl Verdict {
@@ -178,6 +188,7 @@ impl Verdict {
             Self::Failed,
             Self::Protected,
             Self::Expired,
+            Self::Deferred,
         ];
         known.get(usize::from(code)).copied().unwrap_or(Self::Failed)
     }
@@ -189,7 +200,8 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
 
 impl Header {
     pub fn encode(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&[self.kind as u8, 0, 0, 0]);
+        let [low, high] = self.job_age.to_le_bytes();
+        out.extend_from_slice(&[self.kind as u8, 0, low, high]);
         out.extend_from_slice(&(self.body_bytes as u32).to_le_bytes());
         out.extend_from_slice(&self.horizon.to_le_bytes());
         out.extend_from_slice(&self.time_us.to_le_bytes());
@@ -197,14 +209,15 @@ impl Header {
 
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Result<Self> {
         let (kind, body_max) = match field(bytes, 0) {
-            [1, 0, 0, 0] => (Kind::Read, ENTRIES_MAX * PART_BYTES),
-            [2, 0, 0, 0] => (Kind::Write, ENTRIES_MAX * PART_BYTES),
+            [1, 0, _, _] => (Kind::Read, ENTRIES_MAX * PART_BYTES),
+            [2, 0, _, _] => (Kind::Write, ENTRIES_MAX * PART_BYTES),
             [3, 0, 0, 0] => (Kind::Notice, 4 + Notice::MAX_BYTES),
             [4, 0, 0, 0] => (Kind::Reply, ENTRIES_MAX),
             [6, 0, 0, 0] => (Kind::Check, ENTRIES_MAX * PART_BYTES),
             [7, 0, 0, 0] => (Kind::Hashes, ENTRIES_MAX * HASHED_BYTES),
             [8, 0, 0, 0] => (Kind::QpsClosed, 8),
             [9, 0, 0, 0] => (Kind::Nics, 8),
+            [10, 0, 0, 0] => (Kind::Ready, 8),
             start => return Err(error!(Protocol, "it sent a frame of the unknown kind {start:?}")),
         };
         let body_bytes = u32::from_le_bytes(field(bytes, 4)) as usize;
@@ -215,13 +228,19 @@ impl Header {
             ));
         }
         let [horizon, time_us] = [8, 16].map(|at| u64::from_le_bytes(field(bytes, at)));
-        Ok(Self { kind, body_bytes, horizon, time_us })
+        Ok(Self { kind, body_bytes, job_age: u16::from_le_bytes(field(bytes, 2)), horizon, time_us })
     }
 }
 
-/// For `QpsClosed` and `Nics`.
+/// Puts a job's age into the read or write that `frame` begins with.
+#[inline]
+pub fn set_job_age(frame: &mut [u8], job_age: u16) {
+    frame[2..4].copy_from_slice(&job_age.to_le_bytes());
+}
+
+/// For `QpsClosed`, `Nics` and `Ready`.
 pub fn encode_announcement(out: &mut Vec<u8>, kind: Kind, number: u64) {
-    Header { kind, body_bytes: 8, horizon: 0, time_us: 0 }.encode(out);
+    Header { kind, body_bytes: 8, job_age: 0, horizon: 0, time_us: 0 }.encode(out);
     out.extend_from_slice(&number.to_le_bytes());
 }
 
@@ -271,7 +290,7 @@ pub fn encode_request(
     entries: impl Iterator<Item = Entry>,
 ) {
     let (start, mut open) = (out.len(), None::<Run>);
-    Header { kind, body_bytes: 0, horizon, time_us: expiry_us }.encode(out);
+    Header { kind, body_bytes: 0, job_age: 0, horizon, time_us: expiry_us }.encode(out);
     for Entry { address, length, offset, bytes } in entries {
         let is_whole = offset == 0 && length == u64::from(bytes);
         if is_whole && open.as_mut().is_some_and(|run| run.take(address, bytes)) {
@@ -329,13 +348,14 @@ pub fn decode_entries(mut body: &[u8]) -> Result<Vec<Entry>> {
 }
 
 pub fn encode_reply(out: &mut Vec<u8>, horizon: u64, time_us: u64, verdicts: &[Verdict]) {
-    Header { kind: Kind::Reply, body_bytes: verdicts.len(), horizon, time_us }.encode(out);
+    Header { kind: Kind::Reply, body_bytes: verdicts.len(), job_age: 0, horizon, time_us }.encode(out);
     out.extend(verdicts.iter().map(|&verdict| verdict as u8));
 }
 
 /// `hashes` has one for each verdict that is `Done`.
 pub fn encode_hashes(out: &mut Vec<u8>, horizon: u64, time_us: u64, verdicts: &[Verdict], hashes: &[u64]) {
-    Header { kind: Kind::Hashes, body_bytes: verdicts.len() * HASHED_BYTES, horizon, time_us }.encode(out);
+    Header { kind: Kind::Hashes, body_bytes: verdicts.len() * HASHED_BYTES, job_age: 0, horizon, time_us }
+        .encode(out);
     let mut hashes = hashes.iter();
     for &verdict in verdicts {
         let hash = if verdict == Verdict::Done { *hashes.next().expect("it has been hashed") } else { 0 };
@@ -357,7 +377,8 @@ pub fn decode_hashes(body: &[u8]) -> Result<Vec<std::result::Result<u64, Verdict
 }
 
 pub fn encode_notice(out: &mut Vec<u8>, notice: &Notice) {
-    Header { kind: Kind::Notice, body_bytes: 4 + notice.bytes(), horizon: 0, time_us: 0 }.encode(out);
+    Header { kind: Kind::Notice, body_bytes: 4 + notice.bytes(), job_age: 0, horizon: 0, time_us: 0 }
+        .encode(out);
     out.extend_from_slice(&(notice.name.len() as u32).to_le_bytes());
     out.extend_from_slice(&notice.name);
     out.extend_from_slice(&notice.text);
@@ -418,6 +439,7 @@ mod tests {
             epoch: 2,
             epoch_age_us: None,
             horizon: 3,
+            defers: false,
             ring: None,
         });
         let json =

@@ -4,8 +4,9 @@ extern "C" {
 
 int cuStreamCreate(uintptr_t *stream, unsigned flags) {
   IN_CONTEXT;
-  NEED(flags == 1, "it would wait for the default stream's kernels", kInvalidValue);
+  NEED(flags <= 1, "bad flags", kInvalidValue);
   driver.streams[*stream = ++driver.last_stream].device = contexts.back();
+  queue_of(*stream)->is_blocking = flags == 0;
   driver.counts["streams"]++;
   if (has_fault("leak")) memfd_create("leak", MFD_CLOEXEC);
   return kOk;
@@ -18,21 +19,12 @@ int cuStreamDestroy_v2(uintptr_t handle) {
   driver.counts["streams"]--;
   return kOk;
 }
-// The default stream is the only one that a program's own kernels run on here.
-int cuStreamQuery(uintptr_t handle) {
-  STARTED;
-  if (handle != 0) return kInvalidHandle;
-  if (contexts.empty()) return kInvalidContext;
-  return driver.is_busy ? kNotReady : kOk;
-}
-void cudaDoubleSetBusy(int is_busy) {
-  std::lock_guard hold(driver.lock);
-  driver.is_busy = is_busy;
-}
 int cuStreamSynchronize(uintptr_t handle) {
   IN_CONTEXT;
   OUTSIDE_CAPTURE;
   OWN_STREAM(handle);
+  NEED(!queue_of(handle)->is_blocking, "it would wait for the default stream's kernels", kInvalidValue);
+  await_step(hold, after([&](uintptr_t key, const Queue &) { return key == handle || program.shares_queues; }));
   std::vector<Copy> work;
   work.swap(stream->second.queued);
   for (Copy &copy : work) {

@@ -34,6 +34,7 @@ counters! {
     DeviceWrittenBytes = c"device.written_bytes",
     DeviceCopyBatches = c"device.copy_batches",
     DeviceCopyFailures = c"device.copy_failures",
+    DeviceStreamWaits = c"device.stream_waits",
     StagingEvictions = c"staging.evictions",
     DescriptorsCompleted = c"descriptors.completed",
     DescriptorsFailed = c"descriptors.failed",

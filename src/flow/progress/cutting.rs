@@ -74,9 +74,12 @@ impl<J: Job> Tracked<J> {
                 }
                 Cut::Refuse(why) => self.settle_failure(offer.descriptor, Some(why)),
                 Cut::Full => break,
-                hold @ (Cut::Hold | Cut::TooLate) => {
-                    self.held_for =
-                        if matches!(hold, Cut::Hold) { Obstacle::Held } else { Obstacle::TooLate };
+                hold @ (Cut::Hold | Cut::Deferred | Cut::TooLate) => {
+                    self.held_for = match hold {
+                        Cut::Hold => Obstacle::Held,
+                        Cut::Deferred => Obstacle::TargetStream,
+                        _ => Obstacle::TooLate,
+                    };
                     held = true;
                     break;
                 }

@@ -254,6 +254,11 @@ impl<J: Job> Tracked<J> {
         };
     }
 
+    /// For a timeout to say, until the job is on a path.
+    pub fn await_stream(&mut self) {
+        self.obstacle = Obstacle::Stream;
+    }
+
     fn bytes(&self) -> u128 {
         (0..self.descriptors.len() as u32).map(|index| u128::from(self.job.bytes(index))).sum()
     }

@@ -80,6 +80,20 @@ pub struct Routing {
     /// It takes a ring in place of a rail. As there, only an answer binds it to a registration, so that the loss
     /// of a NIC fails no write to a new region.
     pub is_packed: bool,
+    /// It starts when a stream of its caller's choice reaches it, and waits for no default stream at either end.
+    pub is_stream_ordered: bool,
+    /// If it was held for a CUDA stream: this engine's newest generation at its submit, for a local copy.
+    pub own_horizon: Option<u64>,
+    pub queued: Queued,
+}
+
+/// A job's standing on its lane's present connection.
+#[derive(Clone, Copy, Default)]
+pub struct Queued {
+    /// How many requests had been sent when it came.
+    pub began: u64,
+    /// How many `Ready` frames had come when the target last deferred it.
+    pub deferred_at: Option<u64>,
 }
 
 /// Work to withdraw from a link.

@@ -11,7 +11,7 @@ mod selection;
 mod shared_horizon;
 mod withdrawals;
 
-pub use definition::{COPY_TIME, Descriptor, Job, Routing, SPARE_DESCRIPTORS, Selection};
+pub use definition::{COPY_TIME, Descriptor, Job, Queued, Routing, SPARE_DESCRIPTORS, Selection};
 pub use outcomes::{HoldId, Outcomes, Withheld};
 pub use pieces::{Sorting, split};
 pub use remote_binding::{ClaimId, Conflict, RemoteBinding};

@@ -111,6 +111,7 @@ impl Piece {
                 class,
                 remote_binding: whole.remote_binding().clone().into(),
                 moving: whole.routing.moving.clone(),
+                is_stream_ordered: whole.routing.is_stream_ordered,
                 ..Routing::default()
             },
             ..*whole

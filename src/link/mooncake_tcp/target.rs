@@ -21,7 +21,7 @@ use crate::link::machine::{Pace, StateMachine};
 use crate::link::pipe::poller::{Connection, Poller};
 use crate::link::pipe::{CONNECTIONS_MAX, LIMITS};
 use crate::link::tcp::TcpPipe;
-use crate::memory::{Binding, Bindings, Chunk, RegionTable, Staging};
+use crate::memory::{Binding, Bindings, Chunk, Mark, RegionTable, Staging, default_streams};
 use crate::wire::Op;
 use crate::wire::mooncake_tcp::{ACCEPTED, REFUSED, REQUEST_BYTES, Request};
 use crate::wire::stream::NO_HORIZON;
@@ -50,6 +50,16 @@ struct Serving {
     request: Request,
     bindings: Bindings,
     binding: Binding,
+    /// What it waits for before its first byte. Stock does not say which requests belong together.
+    marks: Vec<Mark>,
+}
+
+impl Caller {
+    fn wants_data(&self) -> bool {
+        !self.blocked
+            && self.loading.is_empty()
+            && self.serving.as_ref().is_none_or(|serving| serving.marks.is_empty())
+    }
 }
 
 fn unregistered() -> Error {
@@ -88,7 +98,15 @@ impl Connection<Caller> {
         if request.with_status && (bound.is_none() || request.op == Op::Read) {
             self.channel.heads.extend(if bound.is_some() { ACCEPTED } else { REFUSED });
         }
-        self.state.serving = bound.map(|binding| Serving { request, bindings, binding });
+        let devices = bindings
+            .regions()
+            .iter()
+            .filter(|_| bound.is_some())
+            .filter_map(|region| region.spec.device.as_ref());
+        let mark = |stream| self.channel.staging_handle.marks().of_default_soon(stream).transpose();
+        let streams = default_streams(devices);
+        let marks = streams.iter().filter_map(mark).collect::<Result<_>>()?;
+        self.state.serving = bound.map(|binding| Serving { request, bindings, binding, marks });
         self.state.refused = bound.is_none().then(|| {
             error!(
                 Refused,
@@ -100,7 +118,13 @@ impl Connection<Caller> {
 
     /// Moves the request on by one chunk. Gives whether it can go on at once.
     fn serve(&mut self, counters: &Counters) -> Result<bool> {
-        let Some(Serving { request, bindings, binding }) = &mut self.state.serving else { return Ok(false) };
+        let Some(Serving { request, bindings, binding, marks }) = &mut self.state.serving else {
+            return Ok(false);
+        };
+        while let Some(mark) = marks.last() {
+            let Poll::Ready(()) = mark.poll(&self.channel.staging_handle.waker)? else { return Ok(false) };
+            marks.pop();
+        }
         let chunk = if request.op == Op::Read { &mut self.state.loading } else { &mut self.channel.incoming };
         if chunk.is_empty() {
             let bytes = request.length.min(LIMITS.burst_bytes.into());
@@ -167,9 +191,7 @@ impl StateMachine for Target {
                 self.poller.remove(id);
             }
         }
-        self.poller
-            .end_turn(now, |connection| !connection.blocked && connection.loading.is_empty())
-            .unwrap_or(Pace::Asleep(None))
+        self.poller.end_turn(now, Caller::wants_data).unwrap_or(Pace::Asleep(None))
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
@@ -183,9 +205,11 @@ impl StateMachine for Target {
             if channel.outgoing.uses_closed_region() {
                 channel.outgoing.set_aside();
             }
-            cut.extend(
-                (channel.incoming.uses_closed_region() || state.loading.uses_closed_region()).then_some(id),
-            );
+            let is_waiting = |serving: &Serving| !serving.marks.is_empty() && serving.bindings.any_closed();
+            let is_cut = channel.incoming.uses_closed_region()
+                || state.loading.uses_closed_region()
+                || state.serving.as_ref().is_some_and(is_waiting);
+            cut.extend(is_cut.then_some(id));
         }
         cut.into_iter().for_each(|id| drop(self.poller.remove(id)));
     }

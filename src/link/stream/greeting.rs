@@ -29,6 +29,7 @@ pub struct Welcomed {
     /// The target's last fence against this engine's name came no later than this.
     pub fenced_by: Option<Instant>,
     pub horizon: u64,
+    pub defers: bool,
 }
 
 /// A connection that has said hello and waits for its answer.
@@ -46,12 +47,12 @@ impl Welcomed {
     /// Makes the pipe only if the answer is a welcome.
     pub fn by(answer: Answer, pipe: impl FnOnce(Option<RingOffer>) -> Result<Box<dyn Pipe>>) -> Result<Self> {
         match answer {
-            Answer::Welcome { version: VERSION, identity, epoch, epoch_age_us, horizon, ring } => {
+            Answer::Welcome { version: VERSION, identity, epoch, epoch_age_us, horizon, defers, ring } => {
                 let pipe = pipe(ring)?;
                 // Every doubt moves it later: the answer's way here, and clocks that differ by a thousandth.
                 let age = Duration::from_micros(epoch_age_us.map_or(0, |age| age - age / 1000));
                 let fenced_by = pipe.now().checked_sub(age).filter(|_| epoch > 0);
-                Ok(Self { pipe, identity, epoch, fenced_by, horizon })
+                Ok(Self { pipe, identity, epoch, fenced_by, horizon, defers })
             }
             Answer::Welcome { version, .. } => {
                 Err(error!(Protocol, "it chose stream version {version}, which was not offered"))

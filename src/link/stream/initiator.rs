@@ -14,7 +14,7 @@ use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Error, Result, error};
 use crate::flow::{Flow, Gauges, Limits, PathId, Tracked};
 use crate::link::failures::no_progress;
-use crate::link::job::{Job, Selection};
+use crate::link::job::{Job, Queued, Selection};
 use crate::link::machine::{Carrier, Pace, StateMachine, may_still_land};
 use crate::link::path::{Listener, PathEvent, Pick, Picker};
 use crate::link::pipe::poller::{Connection, Poller};
@@ -76,6 +76,7 @@ impl Initiator {
         let (link, nic) = (pipe.kind(), pipe.nic().map(str::to_owned));
         match self.poller.add(now, path, pipe, stream) {
             Ok(()) => {
+                self.flow.visit(path, |job| job.job.routing.queued = Queued::default());
                 self.flow.set_link(path, Some(link), nic.as_deref());
                 self.flow.set_open(path, true);
             }
@@ -222,7 +223,9 @@ impl Carrier for Initiator {
         &mut self.flow
     }
 
-    fn enqueue(&mut self, path: PathId, job: Tracked<Job>) {
+    fn enqueue(&mut self, path: PathId, mut job: Tracked<Job>) {
+        let began = self.poller.connections.get(&path).map_or(0, |connection| connection.state.requests);
+        job.job.routing.queued = Queued { began, deferred_at: None };
         self.gathering.add(&job.job, self.flow.jobs_on(path));
         self.flow.enqueue(path, job);
     }

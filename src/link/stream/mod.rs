@@ -3,6 +3,7 @@
 //! A connection has one direction of command. The engine that dials is its `initiator`, and the one
 //! that accepts is its `target`. It also carries notices, and its end tells that a peer has gone.
 
+mod deferral;
 mod expiry;
 mod frames;
 mod gathering;

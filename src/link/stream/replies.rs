@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::Instant;
 
+use super::deferral::Readiness;
 use crate::base::error::{Error, ErrorKind};
 use crate::link::admit::admit_all;
 use crate::link::pipe::STAGED_AHEAD;
 use crate::link::pipe::channel::Channel;
-use crate::memory::{Chunk, RegionTable, StagingHandle};
+use crate::memory::{Chunk, Marks, RegionTable, StagingHandle};
 use crate::wire::Op;
 use crate::wire::stream::{Entry, Verdict};
 
@@ -25,6 +26,10 @@ pub struct Reply {
     pub expires_at: Option<Instant>,
     /// It is served as a read is, but its payload is hashed and not sent.
     pub is_check: bool,
+    /// Where its job began, if that waits for default streams.
+    job_began: Option<u64>,
+    /// It answers no request, and is a `Ready` frame with this point. It keeps its place behind the deferrals.
+    pub ready_below: Option<u64>,
     pending: Pending,
 }
 
@@ -46,16 +51,21 @@ pub struct Replies {
     looks_ahead: bool,
     /// Logged once, because a broken device fails every request.
     last_failure: Option<Error>,
+    pub readiness: Readiness,
+    /// The payload of a deferred write is coming in, and no `Ready` may overtake its reply.
+    is_deferring: bool,
 }
 
 impl Reply {
-    pub fn to_request(horizon: u64, entries: Vec<Entry>) -> Self {
+    pub fn to_request(horizon: u64, job_began: Option<u64>, entries: Vec<Entry>) -> Self {
         Self {
             horizon,
             entries,
             verdicts: Vec::new(),
             expires_at: None,
             is_check: false,
+            job_began,
+            ready_below: None,
             pending: Pending::Nothing,
         }
     }
@@ -66,15 +76,37 @@ impl Reply {
 
     pub fn to_notice(taken: bool) -> Self {
         let verdicts = vec![if taken { Verdict::Done } else { Verdict::InboxFull }];
-        Self { verdicts, ..Self::to_request(0, Vec::new()) }
+        Self { verdicts, ..Self::to_request(0, None, Vec::new()) }
     }
 
     fn weight(&self) -> usize {
         self.entries.len().max(1)
     }
 
-    pub fn admit(&mut self, regions: &RegionTable, op: Op, chunk: &mut Chunk) {
+    fn admit(
+        &mut self,
+        regions: &RegionTable,
+        op: Op,
+        chunk: &mut Chunk,
+        readiness: &mut Readiness,
+        marks: &Marks,
+    ) {
         self.verdicts = admit_all(&regions.binder(), chunk, op, &self.entries, self.horizon);
+        let Some(began) = self.job_began.filter(|_| chunk.is_staged()) else { return };
+        let verdict = match readiness.allows(began, chunk, marks) {
+            Ok(true) => return,
+            Ok(false) => Verdict::Deferred,
+            Err(why) => {
+                log::debug!("cannot serve a peer: {why}");
+                Verdict::Failed
+            }
+        };
+        self.verdicts.iter_mut().filter(|own| **own == Verdict::Done).for_each(|own| *own = verdict);
+        let bytes = chunk.bytes() as u32;
+        chunk.clear();
+        if op == Op::Write {
+            chunk.add_discarded(bytes);
+        }
     }
 
     /// Keeps a write's payload out of the regions that have closed.
@@ -146,6 +178,18 @@ impl Replies {
         self.queue.push_back(reply);
     }
 
+    /// Decides a write, whose payload the channel then takes.
+    pub fn admit_write(&mut self, reply: &mut Reply, regions: &RegionTable, channel: &mut Channel) {
+        reply.admit(
+            regions,
+            Op::Write,
+            &mut channel.incoming,
+            &mut self.readiness,
+            channel.staging_handle.marks(),
+        );
+        self.is_deferring = self.readiness.has_gpus() && reply.verdicts.contains(&Verdict::Deferred);
+    }
+
     /// Takes the reply to a write whose payload has filled `incoming`, and leaves that empty.
     pub fn push_write(&mut self, mut reply: Reply, incoming: &mut Chunk) {
         if incoming.is_staged() {
@@ -154,6 +198,7 @@ impl Replies {
             self.storing += 1;
         }
         incoming.clear();
+        self.is_deferring = false;
         self.push(reply);
     }
 
@@ -167,13 +212,18 @@ impl Replies {
         for reply in self.queue.iter_mut().take(STAGED_AHEAD) {
             if reply.verdicts.is_empty() && self.looks_ahead {
                 let mut chunk = Box::<Chunk>::default();
-                reply.admit(regions, Op::Read, &mut chunk);
+                reply.admit(regions, Op::Read, &mut chunk, &mut self.readiness, staging_handle.marks());
                 self.looks_ahead = chunk.is_staged();
                 reply.pending = Pending::Load(chunk);
             }
             if matches!(reply.pending, Pending::Load(_)) {
                 reply.poll(staging_handle, &mut self.last_failure);
             }
+        }
+        if !self.is_deferring
+            && let ready_below @ Some(_) = self.readiness.poll(&staging_handle.waker)
+        {
+            self.push(Reply { ready_below, ..Reply::to_notice(true) });
         }
     }
 
@@ -182,7 +232,8 @@ impl Replies {
         self.tend(regions, &channel.staging_handle);
         let first = self.queue.front_mut().filter(|_| channel.takes_frames())?;
         if first.verdicts.is_empty() {
-            first.admit(regions, Op::Read, &mut channel.outgoing);
+            let marks = channel.staging_handle.marks();
+            first.admit(regions, Op::Read, &mut channel.outgoing, &mut self.readiness, marks);
             if channel.outgoing.is_staged() {
                 first.pending = Pending::Load(Box::new(std::mem::take(&mut channel.outgoing)));
                 self.looks_ahead = true;

@@ -25,7 +25,7 @@ use crate::link::pipe::CONNECTIONS_MAX;
 use crate::link::pipe::poller::{Connection, Poller};
 use crate::memory::{RegionTable, Staging};
 use crate::wire::stream::{self as wire, Answer, Hello, Kind, VERSION};
-use crate::wire::{Identity, Notice, Op};
+use crate::wire::{Identity, Notice};
 
 /// For one connection. A peer that misses an announcement finds out by the silence.
 const UNANNOUNCED_MAX: usize = 1024;
@@ -107,6 +107,7 @@ impl Target {
             epoch: epoch.number,
             epoch_age_us: epoch.began.map(|since| began.saturating_duration_since(since).as_micros() as u64),
             horizon: self.served.regions.last_generation(),
+            defers: true,
             ring: caller.ring.clone(),
         })?;
         let Caller { pipe, hello, sender, kept, .. } = caller;
@@ -198,20 +199,22 @@ impl Connection<Stream> {
             }
             let Some((header, body)) = next_frame(&mut self.channel)? else { return Ok(()) };
             let is_transfer = header.kind != Kind::Notice;
-            let horizon = if is_transfer {
-                self.state.horizons.next(header.horizon, served.regions.last_generation())
+            let (horizon, job_began) = if is_transfer {
+                let horizon = self.state.horizons.next(header.horizon, served.regions.last_generation());
+                (horizon, self.state.replies.readiness.arrive(header.job_age))
             } else {
-                0
+                (0, None)
             };
-            let request =
-                |body| wire::decode_entries(body).map(|entries| Reply::to_request(horizon, entries));
+            let request = |body| {
+                wire::decode_entries(body).map(|entries| Reply::to_request(horizon, job_began, entries))
+            };
             match header.kind {
                 Kind::Read => self.state.replies.push(request(body)?),
                 Kind::Check => self.state.replies.push(request(body)?.for_check()),
                 Kind::Write => {
                     let reply = self.state.receiving.insert(request(body)?);
                     reply.expires_at = Some(self.state.began + Duration::from_micros(header.time_us));
-                    reply.admit(&served.regions, Op::Write, &mut self.channel.incoming);
+                    self.state.replies.admit_write(reply, &served.regions, &mut self.channel);
                     if !self.channel.pipe.has_data() {
                         self.channel.incoming.fetch_lone_block();
                     }
@@ -224,7 +227,7 @@ impl Connection<Stream> {
                     });
                     result?;
                 }
-                Kind::Reply | Kind::Hashes | Kind::QpsClosed | Kind::Nics => {
+                Kind::Reply | Kind::Hashes | Kind::QpsClosed | Kind::Nics | Kind::Ready => {
                     return Err(error!(Protocol, "it sent a reply where a request belongs"));
                 }
             }
@@ -248,7 +251,10 @@ impl Connection<Stream> {
             }
             while let Some(reply) = self.state.replies.pop(&served.regions, &mut self.channel) {
                 let time_us = now.saturating_duration_since(self.state.began).as_micros() as u64;
-                if reply.is_check {
+                if let Some(below) = reply.ready_below {
+                    wire::encode_announcement(&mut self.channel.heads, Kind::Ready, below);
+                    continue;
+                } else if reply.is_check {
                     let hashes = self.channel.hash_outgoing(reply.served_lengths());
                     wire::encode_hashes(
                         &mut self.channel.heads,

@@ -66,7 +66,8 @@ fn the_rest_of_a_write_stays_on_its_lane_until_its_first_request_is_sealed() {
     let pipe = Box::new(TcpPipe::new(Socket::new(socket)).unwrap());
     let mut initiator =
         Initiator::new(Duration::from_secs(30), Staging::new(0, &counters), counters).unwrap();
-    let welcomed = Welcomed { pipe, identity: Identity(2), epoch: 0, fenced_by: None, horizon: 0 };
+    let welcomed =
+        Welcomed { pipe, identity: Identity(2), epoch: 0, fenced_by: None, horizon: 0, defers: true };
     initiator.attach(PATH, welcomed, Listener::new(Arc::default(), drop));
     initiator.enqueue(PATH, Box::new(job).into());
     initiator.turn(now);

@@ -9,7 +9,9 @@ use std::time::Instant;
 
 use super::{Chunk, Extent, Place};
 use crate::base::error::Result;
-use crate::memory::{BLOCK_BYTES, Device, DeviceCopy, Direction, Lease, Stage, StagingHandle};
+use crate::memory::{
+    BLOCK_BYTES, Device, DeviceCopy, Direction, Lease, Stage, StagingHandle, Stream, default_streams,
+};
 
 fn device_of<'a>(leases: &'a [Option<Lease>], extent: &Extent) -> Option<(&'a Arc<dyn Device>, usize)> {
     let Place::Device(offset) = extent.place else { return None };
@@ -42,6 +44,13 @@ impl Chunk {
     /// Whether it waits for a staging block or a device copy.
     pub fn awaits_staging(&self) -> bool {
         self.stage.as_ref().is_some_and(Stage::is_waiting)
+    }
+
+    /// Of the GPUs whose memory it holds.
+    pub fn default_streams(&self) -> Vec<Stream> {
+        default_streams(
+            self.leases.held.iter().flatten().filter_map(|lease| lease.region().spec.device.as_ref()),
+        )
     }
 
     /// Any of the devices that it still has an extent on.

@@ -4,6 +4,7 @@
 //! loads or starts one itself.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::Device;
@@ -15,6 +16,7 @@ use crate::base::sys;
 pub struct Locator {
     gpus: Gpus,
     npus: Npus,
+    has_met_gpu: AtomicBool,
 }
 
 impl Locator {
@@ -22,7 +24,7 @@ impl Locator {
     pub fn new(timeout: Duration) -> Self {
         let npus = Npus::new(timeout);
         ACL.get().and_then(|acl| npus.learn_context(acl));
-        Self { gpus: Gpus::default(), npus }
+        Self { gpus: Gpus::default(), npus, has_met_gpu: false.into() }
     }
 
     /// Gives, for the calling thread, a way from an address to its device, or to `None` for the host.
@@ -33,11 +35,20 @@ impl Locator {
             let found = match driver.map_or(Ok(None), |driver| self.gpus.locate(driver, address)) {
                 Ok(None) => on_npu(),
                 Err(why) => on_npu()?.map(Some).ok_or(why),
-                found => found,
+                found => {
+                    self.has_met_gpu.store(true, Relaxed);
+                    found
+                }
             };
             // A runtime that cannot answer must not stop host memory.
             found.or_else(|why| if sys::is_readable(address) { Ok(None) } else { Err(why) })
         }
+    }
+
+    /// If not, the engine has no work in GPU memory.
+    #[inline]
+    pub fn has_met_gpu(&self) -> bool {
+        self.has_met_gpu.load(Relaxed)
     }
 
     /// Lets go of the devices.

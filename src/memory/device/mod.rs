@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub use ascend::{ACL, AscendContext};
-pub use cuda::{DRIVER as CUDA, wait_for_stream as wait_for_cuda_stream};
+pub use cuda::{DRIVER as CUDA, Event, Stream, wait_for_stream as wait_for_cuda_stream};
 pub use locator::Locator;
 
 use crate::base::error::Result;
@@ -32,6 +32,11 @@ pub unsafe trait Device: Send + Sync {
 
     /// Like `0000:1B:00.0`, if the runtime tells.
     fn pci_address(&self) -> Option<String> {
+        None
+    }
+
+    /// The stream whose work staged copies wait for, if the runtime has one.
+    fn default_stream(self: Arc<Self>) -> Option<Stream> {
         None
     }
 

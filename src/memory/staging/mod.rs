@@ -15,13 +15,14 @@ pub use pool::BLOCK_BYTES;
 use pool::Pool;
 pub use stage::Stage;
 
-use super::Direction;
+use super::{Direction, Marks};
 use crate::base::counters::Counters;
 
 /// An engine's. It holds no memory and no thread until device memory first moves.
 pub struct Staging {
     /// By direction.
     halves: [(Pool, Copier); 2],
+    pub marks: Marks,
 }
 
 /// A link's way to the staging. The waker tells it that a block or a copy that it waits for is ready.
@@ -38,6 +39,10 @@ impl StagingHandle {
         Self { staging, waker, copies: Arc::default() }
     }
 
+    pub fn marks(&self) -> &Marks {
+        &self.staging.marks
+    }
+
     /// Whether any block is held or asked for through it.
     pub fn has_stages(&self) -> bool {
         Arc::strong_count(&self.copies) > 1
@@ -52,7 +57,8 @@ impl Staging {
                 Copier::new(direction, counters.clone()),
             )
         };
-        Arc::new(Self { halves: [Direction::FromDevice, Direction::ToDevice].map(half) })
+        let marks = Marks::new(counters.clone());
+        Arc::new(Self { halves: [Direction::FromDevice, Direction::ToDevice].map(half), marks })
     }
 
     fn pool(&self, direction: Direction) -> &Pool {
@@ -75,6 +81,7 @@ impl Staging {
 
     /// Joins the threads and frees the blocks. The links have stopped, so nothing is under way.
     pub fn stop(&self) {
+        self.marks.stop();
         for (pool, copier) in &self.halves {
             copier.stop();
             pool.free_blocks();

@@ -85,7 +85,8 @@ pub fn run(input: &[u8]) -> bool {
         let (mut peer, socket) = Peer::connect();
         let mut initiator = Initiator::new(SETTINGS.timeout, staging, counters).unwrap();
         let pipe = Box::new(TcpPipe::new(socket).unwrap());
-        let welcomed = Welcomed { pipe, identity: Identity(2), epoch: 0, fenced_by: None, horizon: 0 };
+        let welcomed =
+            Welcomed { pipe, identity: Identity(2), epoch: 0, fenced_by: None, horizon: 0, defers: true };
         initiator.attach(PATH, welcomed, listener);
         submit(&mut initiator, &arena, &ended, if choice & 2 == 0 { Verifying::Off } else { Verifying::On });
         peer.say(bytes, pieces, || settle(&mut initiator));

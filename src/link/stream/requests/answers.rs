@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{Awaited, Stream};
 use crate::base::counters::Counters;
 use crate::base::error::{Error, Result, error};
-use crate::flow::{Flow, Outcome, Slice};
+use crate::flow::{Flow, Outcome, PathId, Slice};
 use crate::link::failures::{locally_unregistered, refusal};
 use crate::link::job::Job;
 use crate::link::path::PathEvent;
@@ -43,10 +43,18 @@ impl Stream {
 }
 
 impl Connection<Stream> {
-    pub(super) fn receive(&mut self, now: Instant, flow: &mut Flow<Job>, counters: &Counters) -> Result<()> {
+    pub(super) fn receive(
+        &mut self,
+        now: Instant,
+        path: PathId,
+        flow: &mut Flow<Job>,
+        counters: &Counters,
+    ) -> Result<()> {
         loop {
             self.retire_stored(now, flow, counters);
-            if !self.state.wants_data() || self.state.receiving.is_none() && !self.begin_reply(now, flow)? {
+            if !self.state.wants_data()
+                || self.state.receiving.is_none() && !self.begin_reply(now, path, flow)?
+            {
                 return Ok(());
             } else if self.state.receiving.is_some() {
                 if !self.channel.receive_payload()? {
@@ -58,13 +66,17 @@ impl Connection<Stream> {
     }
 
     /// Gives whether there was a reply.
-    fn begin_reply(&mut self, now: Instant, flow: &mut Flow<Job>) -> Result<bool> {
+    fn begin_reply(&mut self, now: Instant, path: PathId, flow: &mut Flow<Job>) -> Result<bool> {
         let Some((header, body)) = next_frame(&mut self.channel)? else { return Ok(false) };
         if header.kind == Kind::Hashes {
             let remote = wire::decode_hashes(body)?;
             return self.state.end_check(now, flow, &remote).map(|()| true);
         } else if header.kind == Kind::QpsClosed {
             self.state.listener.tell(PathEvent::QpsClosed(wire::decode_announcement(body)?));
+            return Ok(true);
+        } else if header.kind == Kind::Ready {
+            self.state.deferrals.note_ready(wire::decode_announcement(body)?);
+            flow.release(path);
             return Ok(true);
         } else if header.kind == Kind::Nics {
             self.state.listener.tell(PathEvent::Nics(wire::decode_announcement(body)?));
@@ -94,6 +106,9 @@ impl Connection<Stream> {
                     flow.note_progress(now, burst);
                 }
                 let job = flow.job_mut(burst);
+                if verdicts.contains(&Verdict::Deferred) {
+                    self.state.deferrals.defer(job);
+                }
                 job.horizon = header.horizon.min(job.horizon);
                 job.routing.horizon_share.take().into_iter().for_each(|share| share.learn(job.horizon));
                 self.state.horizon = header.horizon.max(self.state.horizon);
@@ -118,6 +133,7 @@ impl Connection<Stream> {
                         Outcome::Failed(locally_unregistered())
                     }
                     Verdict::Expired if job.job.op == Op::Write => Outcome::Expired,
+                    Verdict::Deferred => Outcome::Again,
                     verdict => Outcome::Failed(refusal(verdict)),
                 };
                 let undecided = if done == count { &[] } else { burst.slices() };

@@ -5,6 +5,7 @@ mod answers;
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use super::deferral::Deferrals;
 use super::expiry::{Expiries, Stamp};
 use super::goodbye;
 use super::greeting::Welcomed;
@@ -54,8 +55,9 @@ pub struct Stream {
     pub hang_up: Option<Error>,
     queueing: Queueing,
     /// Reads, writes and checks sent so far, and answered.
-    requests: u64,
+    pub requests: u64,
     answers: u64,
+    deferrals: Deferrals,
     /// The newest generation that the target is known to have had.
     horizon: u64,
 }
@@ -91,6 +93,7 @@ impl Stream {
             queueing: Queueing::new(welcomed.pipe.round_trip()),
             requests: 0,
             answers: 0,
+            deferrals: Deferrals::new(welcomed.defers),
             horizon: welcomed.horizon,
         }
     }
@@ -171,7 +174,7 @@ impl Connection<Stream> {
         }
         self.send_notices()?;
         self.send_loaded(now, flow)?;
-        self.receive(now, flow, counters)?;
+        self.receive(now, path, flow, counters)?;
         if self.state.is_window_full && self.state.window_room() > 0 {
             self.state.is_window_full = false;
             flow.release(path);
@@ -243,6 +246,11 @@ impl Connection<Stream> {
             flow.allow(&turn, path_bytes);
             return self.post_checks(now, flow, turn);
         }
+        if self.state.deferrals.holds(job) {
+            flow.allow(&turn, path_bytes);
+            assert!(flow.cut(now, turn, |_, _| Cut::Deferred).is_none(), "a job that is held sends nothing");
+            return Ok(());
+        }
         let window = if job.op == Op::Write { self.state.window_room() } else { u64::MAX };
         self.state.is_window_full |= window == 0;
         let (is_too_late, share) = (job.is_past_cutoff(now), job.routing.horizon_share.as_ref());
@@ -310,12 +318,17 @@ impl Connection<Stream> {
         self.state.requests += 1;
         let kind = if job.op == Op::Write { Kind::Write } else { Kind::Read };
         let stamp = (job.op == Op::Write).then(|| self.state.expiries.stamp(now, job, burst.bytes()));
+        let start = self.channel.heads.len();
         wire::encode_request(
             &mut self.channel.heads,
             kind,
             job.horizon,
             stamp.as_ref().map_or(0, |stamp| stamp.expiry_us),
             burst.slices().iter().map(|&slice| job.entry(slice)),
+        );
+        wire::set_job_age(
+            &mut self.channel.heads[start..],
+            self.state.deferrals.age_of(job, self.state.requests),
         );
         let bytes = burst.bytes();
         self.state.awaited.push_back(Awaited::Burst(burst, Sent { at: now, stamp }));

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 pub use driver::DRIVER;
 use driver::{CAPTURE_MODE_RELAXED, Driver, Handle};
-pub use waiting::wait_for_stream;
+pub use waiting::{Event, Stream, wait_for_stream};
 
 use super::{Device, DeviceCopy, Direction, Exposure, PinnedMemory};
 use crate::base::error::Result;
@@ -98,6 +98,10 @@ unsafe impl Device for Gpu {
 
     fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {
         pinned::allocate(self, bytes)
+    }
+
+    fn default_stream(self: Arc<Self>) -> Option<Stream> {
+        Some(Stream::default_of(self))
     }
 
     fn expose(&self, start: u64, length: u64) -> Option<Exposure> {
