@@ -6,7 +6,7 @@ unexport MAKEFLAGS MFLAGS
 .DEFAULT_GOAL := help
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
-.PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation bench-simulation headers
+.PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation bench-simulation headers ptx
 .PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-nics soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale soak-selftest
 .PHONY: soak-failover test-device-rdma test-stock-tcp test-stock-rdma test-bridge-tcp test-bridge-rdma
 
@@ -19,13 +19,14 @@ test: setup ## Install what is missing, and run lint and all tests but the long 
 setup: ## Install the Debian packages and Rust components that the tests need
 	tools/install-test-tools
 
-lint: setup ## Check the Rust, shell and Python sources
+lint: setup ## Check the Rust, shell and Python sources, and the GPU kernel's PTX
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/src/lib.rs fuzz/targets/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --test soft_roce -- -D warnings
 	cargo check --locked --no-default-features
 	tools/lint-scripts
+	tools/compile-kernel
 
 # What later steps would wait for with a core idle.
 prepare-tests:
@@ -150,3 +151,6 @@ soak-selftest: setup ## Run `weir selftest` against hangs, and on Soft-RoCE with
 
 headers: ## Write include/*.h again from src/ffi
 	WEIR_WRITE_HEADERS=1 cargo test --test headers
+
+ptx: ## Compile the GPU kernel again, with NVIDIA's tools from PyPI
+	tools/compile-kernel --write

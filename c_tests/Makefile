@@ -11,7 +11,7 @@ DOUBLE_FLAGS := -std=c++17 -O1 -Wall -Wextra -Werror -shared -fPIC -pthread
 
 all: $(PROGRAMS) $(DOUBLES)
 
-$(OUT)/cuda-%/libcuda.so.1: doubles/cuda.cpp $(wildcard doubles/cuda/*)
+$(OUT)/cuda-%/libcuda.so.1: doubles/cuda.cpp $(wildcard doubles/cuda/*) ../src/memory/device/cuda/kernel/moves.cu
 	mkdir -p $(@D)
 	$(CXX) $(DOUBLE_FLAGS) -DCUDA_VERSION=$* -Wl,-soname,$(@F) -o $@ $<
 

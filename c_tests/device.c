@@ -121,8 +121,8 @@ TEST(a_buffer_that_is_too_short_fails_its_call) {
   node_t *peer = start_pair();
   buffer_t remote = new_host_region(peer, 64 * KIB);
   move_t move = move_between(WEIR_WRITE, part_of(new_buffer(self, 2 * MIB), 2 * MIB - KIB, remote.size), remote);
-  expected_refusals++;
-  CHECK_FAILS(move_sync(move, BULK_MS), WEIR_SYNC_FAILED, "Memcpy");
+  if (!on_cuda()) expected_refusals++;
+  CHECK_FAILS(move_sync(move, BULK_MS), WEIR_SYNC_FAILED, on_cuda() ? "check the length" : "Memcpy");
   CHECK_UNTOUCHED(remote);
   CHECK_WORKS(self, peer);
 }
@@ -159,7 +159,8 @@ static void check_bound(const char *mib, size_t bytes) {
     CHECK_WITHIN(counter(nodes[i], "staging.bytes"), 2 * MIB, bytes);
     EVENTUALLY(counter(nodes[i], "staging.credits_in_use") == 0);
   }
-  if (on_double() && on_cuda()) CHECK_EQ(double_count("pinned_bytes"), counter(self, "staging.bytes"));
+  // The kernel's lists take less than a block.
+  if (on_double() && on_cuda()) CHECK_EQ(double_count("pinned_bytes") / MIB * MIB, counter(self, "staging.bytes"));
 }
 
 TEST(staging_stays_within_64_mib) { check_bound(NULL, 64 * MIB); }

@@ -7,10 +7,12 @@
 //    until it is synchronised. Another thread is taken to be capturing a graph all the time.
 //  - An asynchronous copy stays inside one live allocation, and its host end is page-locked.
 //  - No two copies of a batch write the same byte.
+//  - A kernel reaches only what is mapped for its context, and only with aligned accesses: see kernels.h.
 // Each refusal prints a line. It says nothing of speed.
 //
 // -DCUDA_VERSION=12000, 12080 or 13000 chooses the form of the batch call: none, the first or the second.
-// long cudaDoubleCount(name) reads copy_calls, refused, streams, events, queries, pinned_bytes or retained.
+// long cudaDoubleCount(name) reads copy_calls, look_ups, refused, streams, events, modules, queries, pinned_bytes or
+// retained.
 // cudaDoubleSetBusy(1) makes the default stream look busy until cudaDoubleSetBusy(0).
 // cudaDoubleShareQueues(1) makes copies wait for all earlier work of the program, as in a shared hardware queue.
 //
@@ -24,6 +26,8 @@
 #include "cuda/state.h"
 #include "cuda/contexts.h"
 #include "cuda/memory.h"
+#include "cuda/ranges.h"
+#include "cuda/kernels.h"
 #include "cuda/copies.h"
 #include "cuda/program.h"
 #include "cuda/streams.h"

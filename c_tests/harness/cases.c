@@ -18,7 +18,7 @@
 static struct test_case {
   const char *name;
   void (*body)(void);
-  bool is_cut, is_for_streams, is_soak;
+  bool is_cut, is_for_streams, is_soak, needs_double;
 } cases[64];
 static size_t case_count;
 
@@ -30,12 +30,17 @@ bool on_tls(void) { return strncmp(setting_name, "tls", 3) == 0; }
 
 void add_case(const char *name, void (*body)(void), bool is_cut) {
   CHECK(case_count < COUNT(cases));
-  cases[case_count++] = (struct test_case){name, body, is_cut, false, false};
+  cases[case_count++] = (struct test_case){name, body, is_cut, false, false, false};
 }
 
 void add_stream_case(const char *name, void (*body)(void)) {
   add_case(name, body, false);
   cases[case_count - 1].is_for_streams = true;
+}
+
+void add_double_case(const char *name, void (*body)(void)) {
+  add_case(name, body, false);
+  cases[case_count - 1].needs_double = true;
 }
 
 void add_soak_case(const char *name, void (*body)(void)) {
@@ -59,6 +64,9 @@ static void set_environment(void) {
   // Some cases count connections, whatever the number of cores.
   const char *lanes = getenv("LANES");
   setenv("WEIR_LANES", lanes ? lanes : "1", 1);
+  // So that no case depends on the timing of the kernel's trial.
+  if (getenv("KERNEL")) setenv("WEIR_GPU_KERNEL", getenv("KERNEL"), 1);
+  if (getenv("KERNEL")) setenv("CUDA_DOUBLE_KERNEL", "right", 1);
   if (getenv("VERIFY")) setenv("WEIR_VERIFY", "1", 1);
   // Away from the default range and the kernel's, so that no stranger takes a dead peer's port.
   setenv("MC_MIN_RPC_PORT", "21000", 1);
@@ -152,7 +160,13 @@ int main(int argc, char **argv) {
     snprintf(title, sizeof title, "%s/%s", program_invocation_short_name, cases[i].name);
     if (cases[i].is_for_streams && on_rdma()) continue;
     if (cases[i].is_soak && !strstr(filter, "soak")) continue;
-    if (matches(title, filter)) passed &= run_case(&cases[i], title);
+    if (!matches(title, filter)) continue;
+    if (cases[i].needs_double && !on_double()) {
+      printf("NOTE: %s is left out, because it needs the double.\n", title);
+      fflush(stdout);
+      continue;
+    }
+    passed &= run_case(&cases[i], title);
   }
   if (on_tls()) unlink(key_path);
   return !passed;

@@ -33,6 +33,14 @@
   }                                                           \
   static void test_##name(void)
 
+// It needs a fault or a count of the device's double. On a real device a note says that it is left out.
+#define TEST_ON_DOUBLE(name)                                  \
+  static void test_##name(void);                              \
+  __attribute__((constructor)) static void add_##name(void) { \
+    add_double_case(#name, test_##name);                      \
+  }                                                           \
+  static void test_##name(void)
+
 // Too long for every run, or a measurement. It runs only if the filter has "soak" in it, and what it
 // writes to standard error is shown.
 #define SOAK(name)                                            \
@@ -54,6 +62,7 @@
 
 void add_case(const char *name, void (*body)(void), bool is_cut);
 void add_stream_case(const char *name, void (*body)(void));
+void add_double_case(const char *name, void (*body)(void));
 void add_soak_case(const char *name, void (*body)(void));
 
 // "tcp", "shm" or "rdma".

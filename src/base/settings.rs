@@ -17,7 +17,7 @@ use super::name::Name;
 use super::nic_filter::NicFilter;
 
 pub use super::variables::PassedOver;
-use super::variables::{Otherwise, Source, environment, leading_digits, whole_number, within};
+use super::variables::{Otherwise, Source, environment, leading_digits, on_or_off, whole_number, within};
 
 pub const DEFAULT_RPC_PORTS: RangeInclusive<u16> = 15000..=17000;
 
@@ -63,6 +63,7 @@ pub struct Settings {
     pub staging_bytes: usize,
     /// Staged copies wait for the work on their GPU's default stream.
     pub waits_for_default_stream: bool,
+    pub gpu_kernel: KernelUse,
     /// The first of these that is free serves metrics.
     pub metrics_ports: Option<RangeInclusive<u16>>,
     /// How often figures go to the log.
@@ -70,6 +71,15 @@ pub struct Settings {
     pub store: StoreSettings,
     pub rdma: RdmaSettings,
     pub passed_over: Vec<PassedOver>,
+}
+
+/// When a GPU's copies go through Weir's kernel. They never do if it has copied wrong bytes in its trial.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KernelUse {
+    Off,
+    /// Where it was faster in its trial.
+    Auto,
+    On,
 }
 
 /// These matter only with a metadata store.
@@ -184,6 +194,15 @@ fn encrypts_all(source: &Source<'_>) -> Result<bool> {
     Ok(choice == Some("all"))
 }
 
+fn gpu_kernel(source: &Source<'_>) -> Result<KernelUse> {
+    let choice = source.parsed("WEIR_GPU_KERNEL", "auto, on or off", |text| match on_or_off(text)? {
+        _ if text.eq_ignore_ascii_case("auto") => Some(KernelUse::Auto),
+        true => Some(KernelUse::On),
+        false => Some(KernelUse::Off),
+    })?;
+    Ok(choice.unwrap_or(KernelUse::Auto))
+}
+
 /// As in Mooncake, a fault in either end gives the whole default range.
 fn rpc_ports(source: &Source<'_>) -> RangeInclusive<u16> {
     let (first, last) = DEFAULT_RPC_PORTS.into_inner();
@@ -261,6 +280,7 @@ impl Settings {
             guard_credits: source.number("WEIR_ADXL_CREDITS", 1..=1 << 20)?.unwrap_or(1024),
             staging_bytes: source.number("WEIR_STAGING_MIB", 2..=1 << 14)?.unwrap_or(64) << 20,
             waits_for_default_stream: source.switch("WEIR_DEFAULT_STREAM_WAIT")?.unwrap_or(true),
+            gpu_kernel: gpu_kernel(&source)?,
             metrics_ports: source.parsed(
                 "WEIR_METRICS_PORT",
                 "a port, or a range such as 9400-9407",

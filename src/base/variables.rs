@@ -42,7 +42,7 @@ pub fn within<T: FromStr + PartialOrd>(text: &str, range: &RangeInclusive<T>) ->
     text.parse().ok().filter(|value| range.contains(value))
 }
 
-fn on_or_off(text: &str) -> Option<bool> {
+pub fn on_or_off(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "on" | "1" | "true" | "yes" | "auto" => Some(true),
         "off" | "0" | "false" | "no" => Some(false),

@@ -43,6 +43,9 @@ fn buffers_of(region: &Region, places: &[usize], reader: Reader) -> impl Iterato
         rkey: places.iter().map(|&nic| region.remote_key(offset, nic)).collect(),
         weir_generation: is_for_weir.then_some(region.generation),
         weir_staged: is_for_weir && nics > 0 && region.is_staged(),
+        weir_packs: is_for_weir
+            && nics > 0
+            && region.spec.device.as_ref().is_some_and(|device| device.has_kernel()),
         weir_refusers: Some(refusers).filter(|&refusers| is_for_weir && nics > 0 && refusers != 0),
     })
 }

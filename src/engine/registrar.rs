@@ -70,6 +70,13 @@ impl Registrar {
         let mut specs: Vec<_> = specs.map(|spec| spec.check().map(|()| spec)).collect::<Result<_>>()?;
         let survey = self.context.locator.survey();
         specs.iter_mut().filter(|spec| spec.device.is_none()).try_for_each(|spec| resolve(spec, &survey))?;
+        let is_pinned = self.context.locator.pins();
+        for spec in &mut specs {
+            match &spec.device {
+                Some(device) => device.prepare(&self.context.settings, &self.context.counters),
+                None => spec.is_pinned = is_pinned(spec.start, spec.length),
+            }
+        }
         // SAFETY: the caller's contract, and each range's device has been found.
         let new = self
             .context

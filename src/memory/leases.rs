@@ -32,6 +32,10 @@ impl Leases {
         Some(count)
     }
 
+    pub fn any_closed(&self) -> bool {
+        self.held.iter().flatten().any(|lease| lease.region().is_closed())
+    }
+
     pub fn clear(&mut self) {
         self.held.clear();
     }

@@ -17,6 +17,8 @@ pub struct RegionSpec {
     pub remote_accessible: bool,
     /// `None` for host memory.
     pub device: Option<Arc<dyn Device>>,
+    /// It is host memory that a GPU reaches without staging. Only speed depends on this.
+    pub is_pinned: bool,
 }
 
 /// A range that Weir may use. Only `unsafe` code can make one.
@@ -44,7 +46,14 @@ pub struct Lease(Arc<Region>);
 
 impl RegionSpec {
     pub fn host(start: u64, length: u64, location: &str, remote_accessible: bool) -> Self {
-        Self { start, length, location: location.to_owned(), remote_accessible, device: None }
+        Self {
+            start,
+            length,
+            location: location.to_owned(),
+            remote_accessible,
+            device: None,
+            is_pinned: false,
+        }
     }
 
     pub fn check(&self) -> Result<()> {

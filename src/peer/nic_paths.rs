@@ -8,7 +8,7 @@ use super::dealer::{Dealer, Evacuation, Path};
 use super::isolation::Witness;
 use super::messages::{Action, FarEnd, LinkId, Place, Report};
 use super::outbox::Outbox;
-use super::packing::HostMemory;
+use super::packing::PackableMemory;
 use super::staged::Staged;
 use crate::base::error::Error;
 use crate::directory::Found;
@@ -36,7 +36,7 @@ pub struct NicPaths {
     classes: Classes,
     /// Work that touches these takes the stream.
     pub staged: Arc<Staged>,
-    host_memory: HostMemory,
+    packable: PackableMemory,
     epoch: u64,
     /// Of the connection that showed the epoch.
     dial: u64,
@@ -81,7 +81,7 @@ impl NicPaths {
             },
             classes: Classes::new(nics, topology, kept, out.turn()),
             staged: Arc::default(),
-            host_memory: HostMemory::default(),
+            packable: PackableMemory::default(),
             epoch: 0,
             dial: 0,
             has_stream,
@@ -120,7 +120,7 @@ impl NicPaths {
 
     pub fn take_metadata(&mut self, found: &Arc<Found>) {
         if self.has_stream && found.metadata.offers_rdma() {
-            self.host_memory = HostMemory::of(&found.metadata);
+            self.packable = PackableMemory::of(&found.metadata);
         }
         if !self.is_single {
             self.classes.set_peer(found);
@@ -227,7 +227,7 @@ impl NicPaths {
         self.grow(now, out);
         self.probe_due(now, class, out);
         let path = self.dealer.usable(class).next()?;
-        let is_better = self.dealer.usable(class).count() as u64 <= beaten && self.host_memory.holds(job);
+        let is_better = self.dealer.usable(class).count() as u64 <= beaten && self.packable.holds(job);
         is_better.then(|| (path, &self.classes.paths[path]))
     }
 

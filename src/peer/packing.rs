@@ -37,26 +37,33 @@ impl Packing {
     }
 }
 
-/// A peer's host memory, in order. A device would make a slow copy of each piece, which its NIC spares it.
+/// The memory of a peer that is quick to pack, in order. A device with no kernel would make a slow copy of each
+/// piece, which its NIC spares it.
 #[derive(Default)]
-pub struct HostMemory(Vec<(u64, u64)>);
+pub struct PackableMemory(Vec<(u64, u64)>);
 
-impl HostMemory {
+impl PackableMemory {
     pub fn of(metadata: &SegmentMetadata) -> Self {
-        let is_host = |buffer: &&Buffer| !["cuda:", "npu:"].iter().any(|kind| buffer.name.starts_with(kind));
+        let is_packable = |buffer: &&Buffer| {
+            buffer.weir_packs || !["cuda:", "npu:"].iter().any(|kind| buffer.name.starts_with(kind))
+        };
         let range = |buffer: &Buffer| (buffer.addr, buffer.addr.saturating_add(buffer.length));
-        let mut ranges: Vec<_> = metadata.buffers.iter().filter(is_host).map(range).collect();
+        let mut ranges: Vec<_> = metadata.buffers.iter().filter(is_packable).map(range).collect();
         ranges.sort_unstable();
         Self(ranges)
     }
 
-    /// Whether each descriptor begins in host memory on both sides. Only speed depends on the answer.
+    /// Whether each descriptor begins in such memory on both sides. Only speed depends on the answer.
     pub fn holds(&self, job: &Job) -> bool {
         let (mut near, mut far) = (0..0, 0..0);
         job.descriptors.iter().all(|&Descriptor { local, remote, binding, .. }| {
             if !near.contains(&local) {
                 match job.bindings.under(binding, local, 1).next() {
-                    Some(region) if region.spec.device.is_some() => return false,
+                    Some(region)
+                        if region.spec.device.as_ref().is_some_and(|device| !device.has_kernel()) =>
+                    {
+                        return false;
+                    }
                     region => near = region.map_or(0..0, |region| region.start()..region.end()),
                 }
             }

@@ -77,6 +77,9 @@ pub struct Buffer {
     /// No NIC reaches it, so its keys are void and it is served on the Weir stream.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub weir_staged: bool,
+    /// It is on a GPU that copies tiny pieces with a kernel, so they may be packed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub weir_packs: bool,
     /// A bit for each device that has refused it while others have not. Their keys are void.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weir_refusers: Option<u64>,

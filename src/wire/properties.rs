@@ -53,9 +53,9 @@ fn topology() -> BoxedStrategy<Topology> {
 
 prop_compose! {
     fn buffer()(name in text(), addr in number(), length in number(), keys in vec(any::<u32>(), 0..3),
-                weir_generation in maybe(number()), weir_staged: bool,
+                weir_generation in maybe(number()), weir_staged: bool, weir_packs: bool,
                 weir_refusers in maybe(number())) -> Buffer {
-        Buffer { name, addr, length, lkey: keys.iter().map(|key| !key).collect(), rkey: keys, weir_generation, weir_staged, weir_refusers }
+        Buffer { name, addr, length, lkey: keys.iter().map(|key| !key).collect(), rkey: keys, weir_generation, weir_staged, weir_packs, weir_refusers }
     }
 }
 

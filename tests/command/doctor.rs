@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{json, run, weir};
+use super::{CUDA, json, run, weir};
 
 /// The level and the fix of the finding that has these words.
 fn finding<'a>(report: &'a Value, words: &str) -> (&'a str, &'a str) {
@@ -95,4 +95,19 @@ fn a_device_runtime_that_lacks_a_call_fails() {
     std::fs::remove_dir_all(&folder).unwrap();
     assert!(finding(&report, "libcuda.so.1 has no cu").1.contains("NVIDIA driver"));
     assert!(finding(&report, "libascendcl.so has no acl").1.contains("CANN"));
+}
+
+#[test]
+fn each_gpu_says_whether_the_copy_kernel_is_used() {
+    for (behaviour, words, level) in [
+        ("right", "the copy kernel is used", "ok"),
+        ("old_driver", "the copy kernel is not used: cuda:1: cuModuleLoadData failed", "note"),
+        ("wrong", "the copy kernel is not used: it copied wrong bytes", "warn"),
+    ] {
+        let variables =
+            [("LD_LIBRARY_PATH", &**CUDA), ("CUDA_DOUBLE_KERNEL", behaviour), ("WEIR_GPU_KERNEL", "on")];
+        let report = json(0, weir("doctor").envs(variables));
+        assert_eq!(finding(&report, words).0, level);
+        assert_eq!(report.to_string().matches("the copy kernel is").count(), 2, "{report}");
+    }
 }

@@ -8,7 +8,8 @@ use weir::internal::memory::{Device, DeviceCopy, Direction, DmaBuf, Exposure, Pi
 
 use super::node::Node;
 
-pub const DEVICE_START: u64 = 1 << 60;
+/// Far from all mappings, and low enough that a NIC's double can map pages there.
+pub const DEVICE_START: u64 = 1 << 38;
 
 #[derive(Default)]
 pub struct Accelerator {
@@ -21,6 +22,7 @@ pub struct Accelerator {
     pub pins_to_refuse: AtomicUsize,
     /// The next copy to the device has a bit flipped.
     pub damages_a_store: AtomicBool,
+    pub has_kernel: bool,
     /// What it shows a NIC.
     pub pages: Option<DmaBuf>,
 }
@@ -72,6 +74,10 @@ unsafe impl Device for Accelerator {
             }
         }
         Ok(())
+    }
+
+    fn has_kernel(&self) -> bool {
+        self.has_kernel
     }
 
     fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {

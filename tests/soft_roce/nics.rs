@@ -6,12 +6,14 @@ mod returns;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::ftruncate;
 use weir::internal::base::error::ErrorKind;
 use weir::internal::engine::Span;
 use weir::internal::link::rdma::discover::Discovered;
 use weir::internal::link::rdma::nic::Nic;
 use weir::internal::link::rdma::verbs;
-use weir::internal::memory::RegionSpec;
+use weir::internal::memory::{DmaBuf, RegionSpec};
 use weir::internal::wire::Op;
 use weir::internal::wire::topology::Topology;
 
@@ -232,6 +234,42 @@ fn many_tiny_pieces_of_host_memory_are_packed_and_nothing_else_is() {
     near.engine.peers.open_segment(far.engine.name()).unwrap();
     near.engine.peers.sync_segments().unwrap();
     assert_eq!(packed_of(&near, &far, Op::Read, enough), 0, "the target's end is on a device");
+}
+
+#[test]
+fn tiny_pieces_are_packed_only_between_gpus_that_both_have_the_kernel() {
+    const BYTES: usize = 1024 * 32;
+    const ONE: &str = r#"{"cuda:0": [["rxe0"], []]}"#;
+    // Its NIC reaches other pages than its copies do, so the bytes show which way they took.
+    let with_gpu = |has_kernel, bytes| {
+        let node = node_with([Fault::TakesDmaBufs; 2], ONE, &[], vec![0]);
+        let fd = memfd_create(c"pages", MFdFlags::MFD_CLOEXEC).unwrap();
+        ftruncate(&fd, BYTES as i64).unwrap();
+        let pages = Some(DmaBuf { fd, offset: 0 });
+        let gpu = Arc::new(Accelerator { has_kernel, pages, ..Accelerator::holding(bytes) });
+        let spec = RegionSpec::host(DEVICE_START, BYTES as u64, "cuda:0", true);
+        // SAFETY: the range is reached only through the device and the NIC.
+        unsafe { node.engine.registrar.register(vec![RegionSpec { device: Some(gpu.clone()), ..spec }]) }
+            .unwrap();
+        (node, gpu)
+    };
+    let places = (0..BYTES as u64).step_by(32).map(|offset| DEVICE_START + offset);
+    let mut spans = Vec::from_iter(places.map(|at| Span { local: at, remote: at, length: 32 }));
+    spans.reverse();
+    let ((near, near_gpu), (far, _)) = (with_gpu(true, vec![0; BYTES]), with_gpu(true, pattern(1, BYTES)));
+    eventually("the ring", || packed_of(&near, &far, Op::Read, &spans) > 0);
+    assert!(*near_gpu.memory.lock().unwrap() == pattern(1, BYTES));
+    assert_eq!(packed_of(&near, &far, Op::Read, &spans[..1023]), 0, "the NICs reach both");
+
+    let (plain, plain_gpu) = with_gpu(false, vec![0; BYTES]);
+    for _ in 0..3 {
+        assert_eq!(
+            [packed_of(&near, &plain, Op::Read, &spans), packed_of(&plain, &far, Op::Read, &spans)],
+            [0; 2]
+        );
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    assert_eq!(plain_gpu.calls.load(SeqCst), 0);
 }
 
 #[test]

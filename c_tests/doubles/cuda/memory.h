@@ -18,12 +18,13 @@ int cuMemFree_v2(uint64_t address) {
   found->second.bytes.reset();
   return kOk;
 }
-int cuMemHostRegister_v2(uint64_t address, size_t size, unsigned) {
+int cuMemHostRegister_v2(uint64_t address, size_t size, unsigned flags) {
   IN_CONTEXT;
   OUTSIDE_CAPTURE;
   auto *below = at_or_below(driver.pinned, address + size - 1);
   NEED(!below || below->first + below->second <= address, "it is already registered", kInvalidValue);
   driver.counts["pinned_bytes"] += driver.pinned[address] = size;
+  if (flags & 2) driver.mapped.insert(address);
   return kOk;
 }
 int cuMemHostUnregister(uint64_t address) {
@@ -31,16 +32,7 @@ int cuMemHostUnregister(uint64_t address) {
   OUTSIDE_CAPTURE;
   NEED(driver.pinned.count(address), "it is not registered", kInvalidValue);
   driver.counts["pinned_bytes"] -= driver.pinned.extract(address).mapped();
-  return kOk;
-}
-int cuPointerGetAttributes(unsigned count, int *names, void **places, uint64_t address) {
-  STARTED;
-  End end = resolve(address, 1, false);
-  for (unsigned i = 0; i < count; i++) {
-    NEED(names[i] == 2 || names[i] == 9, "the double lacks this attribute", kInvalidValue);
-    int type = end.allocation ? 2 : end.at ? 1 : 0, ordinal = end.allocation ? end.allocation->device : -2;
-    *static_cast<int *>(places[i]) = names[i] == 2 ? type : ordinal;
-  }
+  driver.mapped.erase(address);
   return kOk;
 }
 int cuPointerSetAttribute(const void *, int name, uint64_t address) {

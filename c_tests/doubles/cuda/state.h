@@ -12,6 +12,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -56,6 +57,7 @@ struct Driver {
   int retained[kDevices] = {};
   std::map<uint64_t, Allocation> allocations;
   std::map<uint64_t, size_t> pinned;
+  std::set<uint64_t> mapped;  // the pinned ranges that kernels reach
   std::map<uintptr_t, Stream> streams;
   uintptr_t last_stream = 0x1000;
   std::map<std::string, long> counts;

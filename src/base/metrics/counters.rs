@@ -66,6 +66,7 @@ counters! {
     DescriptorsVerified = c"descriptors.verified",
     DescriptorsUnverified = c"descriptors.unverified",
     DescriptorsMismatched = c"descriptors.mismatched",
+    DeviceKernelLaunches = c"device.kernel_launches",
 }
 
 /// Whether the counter of this name gives the number now, or a mark, and not a sum since the start.

@@ -23,10 +23,42 @@ pub struct Copies {
     leases: Leases,
 }
 
-struct Piece {
-    from: u64,
-    to: u64,
-    bytes: usize,
+pub struct Piece {
+    pub from: u64,
+    pub to: u64,
+    pub bytes: usize,
+}
+
+impl Piece {
+    /// A slice that does not overlap itself and cannot be refused, with the region of its source and of its target.
+    /// Unregistered host memory has none.
+    #[inline(always)]
+    pub fn plain<'a>(
+        binder: &Binder<'_>,
+        bindings: &'a mut Bindings,
+        job: &'a Job,
+        slice: Slice,
+    ) -> Option<(Self, [Option<&'a Arc<Region>>; 2])> {
+        let descriptor @ &Descriptor { local, remote, length, binding, .. } =
+            job.descriptor(slice.descriptor);
+        if descriptor.overlaps_itself() {
+            return None;
+        }
+        let near = match job.bindings.holds_loose(binding, local, length) {
+            true => None,
+            false => Some(job.bindings.plain(binding, local, length)?),
+        };
+        let binding = bind_remote(binder, bindings, job.op, remote, length, job.horizon).ok()?;
+        let far = Some(bindings.plain(binding, remote, length)?);
+        let room = length.checked_sub(slice.offset);
+        assert!(room >= Some(slice.bytes.into()), "a slice lies in the range that was bound");
+        let (from, to, regions) =
+            if job.op == Op::Write { (local, remote, [near, far]) } else { (remote, local, [far, near]) };
+        Some((
+            Self { from: from + slice.offset, to: to + slice.offset, bytes: slice.bytes as usize },
+            regions,
+        ))
+    }
 }
 
 impl Copies {
@@ -34,24 +66,14 @@ impl Copies {
     #[must_use]
     #[inline]
     pub fn add(&mut self, binder: &Binder<'_>, job: &Job, slice: Slice) -> bool {
-        let descriptor @ &Descriptor { local, remote, length, binding, .. } =
-            job.descriptor(slice.descriptor);
-        let Self { pieces, remote: bindings, leases } = self;
-        let mut hold = |region: &Arc<Region>| region.spec.device.is_none() && leases.hold(region).is_some();
-        let is_plain = !descriptor.overlaps_itself()
-            && (job.bindings.holds_loose(binding, local, length)
-                || job.bindings.plain(binding, local, length).is_some_and(&mut hold))
-            && bind_remote(binder, bindings, job.op, remote, length, job.horizon)
-                .is_ok_and(|binding| bindings.plain(binding, remote, length).is_some_and(hold));
+        let Some((piece, [source, target])) = Piece::plain(binder, &mut self.remote, job, slice) else {
+            return false;
+        };
+        let mut hold =
+            |region: &Arc<Region>| region.spec.device.is_none() && self.leases.hold(region).is_some();
+        let is_plain = source.is_none_or(&mut hold) && target.is_none_or(hold);
         if is_plain {
-            let room = length.checked_sub(slice.offset);
-            assert!(room >= Some(slice.bytes.into()), "a slice lies in the range that was bound");
-            let (from, to) = if job.op == Op::Write { (local, remote) } else { (remote, local) };
-            pieces.push(Piece {
-                from: from + slice.offset,
-                to: to + slice.offset,
-                bytes: slice.bytes as usize,
-            });
+            self.pieces.push(piece);
         }
         is_plain
     }

@@ -2,7 +2,9 @@
 
 mod comparison;
 mod copies;
+mod direct;
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -23,12 +25,16 @@ use crate::wire::Op;
 use crate::wire::stream::Verdict;
 use comparison::Comparison;
 use copies::Copies;
+use direct::{Direct, Ordered};
 
-/// One burst is out at a time, and its size is how long the lock is held.
+/// Bursts that a GPU copies without staging, so that one launch takes many while the next are cut.
+const DIRECT_BURSTS: u32 = 64;
+
+/// Of the other bursts one is out at a time, and its size is how long the lock is held.
 const LIMITS: Limits = Limits {
-    pool_slices: 512,
-    path_slices: 256,
-    path_bytes: BLOCK_BYTES as u64,
+    pool_slices: u32::MAX,
+    path_slices: 256 * DIRECT_BURSTS,
+    path_bytes: BLOCK_BYTES as u64 * DIRECT_BURSTS as u64,
     burst_slices: 256,
     burst_bytes: BLOCK_BYTES as u32,
 };
@@ -36,6 +42,7 @@ const LIMITS: Limits = Limits {
 pub struct Local {
     // Before `flow`, so that a device copy ends before its job does.
     staged: Option<(Burst, Ends)>,
+    direct: VecDeque<Ordered>,
     checking: Option<(Burst, Comparison)>,
     /// Empty between turns.
     copies: Copies,
@@ -44,6 +51,14 @@ pub struct Local {
     counters: Counters,
     wake_ups: WakeUps,
     staging_handle: StagingHandle,
+}
+
+/// How the slices of one burst are copied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Host,
+    Staged,
+    Direct,
 }
 
 /// Both sides of some slices.
@@ -108,6 +123,7 @@ impl Local {
         let wake_ups = WakeUps::new(staging)?;
         Ok(Self {
             staged: None,
+            direct: VecDeque::new(),
             checking: None,
             copies: Copies::default(),
             flow,
@@ -123,22 +139,30 @@ impl Local {
         if self.flow.job_of(&turn).has_checks_due() {
             return self.begin_checks(now, turn);
         }
-        let (mut one, mut staged, mut stages) = (Ends::default(), Ends::default(), None);
-        let mut view = None;
+        let (mut one, mut staged, mut direct) = (Ends::default(), Ends::default(), Direct::default());
+        let (mut view, mut way) = (None, None);
         let burst = self.flow.cut(now, turn, |job, slice| {
-            if stages != Some(true)
+            let may_be = |wanted| way.is_none_or(|way| way == wanted);
+            if may_be(Way::Host)
                 && self.copies.add(view.get_or_insert_with(|| self.regions.binder()), job, slice)
             {
-                stages = Some(false);
+                way = Some(Way::Host);
+                return Cut::Take(slice.bytes);
+            } else if may_be(Way::Direct)
+                && direct.add(view.get_or_insert_with(|| self.regions.binder()), job, slice)
+            {
+                way = Some(Way::Direct);
                 return Cut::Take(slice.bytes);
             }
             // Registering must not wait for a copy, and slices are copied in their order.
             view = None;
             self.copies.make();
-            let cut = match one.add(&self.regions, job, slice) {
+            let added = one.add(&self.regions, job, slice);
+            let own = if one.is_staged() { Way::Staged } else { Way::Host };
+            let cut = match added {
                 Err(why) => Cut::Refuse(why),
                 // A staged burst may be given back, so it holds no slice that is already copied.
-                Ok(_) if *stages.get_or_insert(one.is_staged()) != one.is_staged() => Cut::Full,
+                Ok(_) if *way.get_or_insert(own) != own => Cut::Full,
                 Ok(_) if one.is_staged() => {
                     staged.source.append(&mut one.source);
                     staged.target.append(&mut one.target);
@@ -155,7 +179,12 @@ impl Local {
         });
         drop(view);
         self.copies.make();
-        self.staged = burst.map(|burst| (burst, staged));
+        match burst {
+            Some(burst) if way == Some(Way::Direct) => {
+                self.direct.push_back(direct.order(burst, &self.staging_handle))
+            }
+            burst => self.staged = burst.map(|burst| (burst, staged)),
+        }
     }
 
     fn begin_checks(&mut self, now: Instant, turn: Turn) {
@@ -189,6 +218,39 @@ impl Local {
         true
     }
 
+    /// Gives whether any has ended.
+    fn finish_direct(&mut self, now: Instant) -> bool {
+        let before = self.direct.len();
+        while let Some(Poll::Ready(result)) = self.direct.front_mut().map(Ordered::poll) {
+            let (burst, _) = self.direct.pop_front().expect("it was just polled").end();
+            self.retire(now, burst, result);
+        }
+        self.direct.len() < before
+    }
+
+    /// Stops the direct copies that `selection` concerns. One that has begun is finished.
+    fn recall_direct(&mut self, now: Instant, selection: Selection) {
+        let mut recalled = Vec::new();
+        // From the back, so that the copier does not begin the next while one is waited for.
+        for ordered in std::mem::take(&mut self.direct).into_iter().rev() {
+            if selection.touches(&self.flow.job(&ordered.burst).job) || ordered.uses_closed_region() {
+                recalled.push(ordered.end());
+            } else {
+                self.direct.push_front(ordered);
+            }
+        }
+        if !recalled.is_empty() {
+            // A burst that has ended may have waited behind these.
+            self.staging_handle.waker.wake_by_ref();
+        }
+        for (burst, result) in recalled.into_iter().rev() {
+            match result {
+                Some(result) => self.retire(now, burst, result),
+                None => self.flow.retire(now, burst, |_| Outcome::Again),
+            }
+        }
+    }
+
     fn retire(&mut self, now: Instant, burst: Burst, result: Result<()>) {
         if result.is_ok() {
             self.counters.add(LinkKind::Local.counter(self.flow.job(&burst).job.op), burst.bytes());
@@ -200,13 +262,14 @@ impl Local {
 impl StateMachine for Local {
     fn turn(&mut self, now: Instant) -> Pace {
         self.wake_ups.take();
+        let idle = if self.finish_direct(now) { Pace::Moved } else { Pace::Asleep(None) };
         if self.staged.is_none() && self.checking.is_none() {
             if !self.flow.has_turns() {
-                return Pace::Asleep(None);
+                return idle;
             }
             self.begin(now);
         }
-        if self.finish(now) { Pace::Moved } else { Pace::Asleep(None) }
+        if self.finish(now) { Pace::Moved } else { idle }
     }
 
     fn wake_fds(&self) -> Vec<RawFd> {
@@ -214,6 +277,7 @@ impl StateMachine for Local {
     }
 
     fn withdraw(&mut self, now: Instant, selection: Selection, why: &Error) {
+        self.recall_direct(now, selection);
         let is_touched = |(burst, ends): &mut (Burst, Ends)| {
             selection.touches(&self.flow.job(burst).job)
                 || ends.source.uses_closed_region()

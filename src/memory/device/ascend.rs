@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::{Device, DeviceCopy, Direction, PinnedMemory, columns, write_twice};
+use super::{Device, DeviceCopy, Direction, PinnedMemory, are_independent, columns, moves_of};
 use crate::base::error::{Result, error};
 use crate::base::library::{HostLibrary, functions};
 use crate::base::sync::lock;
@@ -186,9 +186,10 @@ impl Npu {
     /// # Safety
     /// As for `Device::copy`.
     unsafe fn copy_batch(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<bool> {
-        let usable = |_: &_| !self.lacks_batches.load(Relaxed) && !write_twice(direction, copies);
+        let moves = moves_of(direction, copies);
+        let usable = |_: &_| !self.lacks_batches.load(Relaxed) && are_independent(&moves);
         let Some(batch) = self.acl.aclrtMemcpyBatch.filter(usable) else { return Ok(false) };
-        let (to, from, sizes) = columns(direction, copies);
+        let (to, from, sizes) = columns(&moves);
         let attribute = match direction {
             Direction::FromDevice => [0, PLACE_HOST, self.id, PLACE_DEVICE, 0, 0, 0, 0],
             Direction::ToDevice => [self.id, PLACE_DEVICE, 0, PLACE_HOST, 0, 0, 0, 0],

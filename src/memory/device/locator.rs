@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::Device;
 use super::ascend::{ACL, Npus};
-use super::cuda::{DRIVER, Gpus};
+use super::cuda::{DRIVER, Gpus, is_pinned};
 use crate::base::error::Result;
 use crate::base::sys;
 
@@ -49,6 +49,12 @@ impl Locator {
     #[inline]
     pub fn has_met_gpu(&self) -> bool {
         self.has_met_gpu.load(Relaxed)
+    }
+
+    /// Gives a way to tell whether a GPU reaches a range of host memory, given by its start and its length.
+    pub fn pins(&self) -> impl Fn(u64, u64) -> bool {
+        let driver = DRIVER.get();
+        move |start, length| driver.is_some_and(|driver| is_pinned(driver, start, length))
     }
 
     /// Lets go of the devices.

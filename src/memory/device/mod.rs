@@ -3,15 +3,23 @@
 mod ascend;
 mod cuda;
 mod locator;
+mod moves;
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub use ascend::{ACL, AscendContext};
-pub use cuda::{DRIVER as CUDA, Event, Stream, wait_for_stream as wait_for_cuda_stream};
+pub use cuda::{
+    Choice, DRIVER as CUDA, Event, Outcome, Stream, try_gpu, wait_for_stream as wait_for_cuda_stream,
+};
 pub use locator::Locator;
+pub use moves::Move;
+use moves::{are_independent, columns};
 
-use crate::base::error::Result;
+use crate::base::counters::Counters;
+use crate::base::error::{Result, error};
+use crate::base::settings::Settings;
 
 /// One accelerator. Any thread may call it, and gets its own context back.
 ///
@@ -26,6 +34,22 @@ pub unsafe trait Device: Send + Sync {
     /// # Safety
     /// Each copy's host range is valid for that direction, and its device range is lent to Weir.
     unsafe fn copy(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()>;
+
+    /// As `copy`, with device memory at both ends. Moves that depend on each other are made in their order.
+    ///
+    /// # Safety
+    /// Both ends are lent to Weir. `mapped` is empty, or is mapped so that this device may read and write it.
+    unsafe fn copy_within(&self, _moves: &[Move], _mapped: Range<u64>) -> Result<()> {
+        Err(error!(Unsupported, "{} copies only to and from the host", self.name()))
+    }
+
+    /// Does the slow work that no transfer should wait for. It comes with each registration.
+    fn prepare(&self, _settings: &Settings, _counters: &Counters) {}
+
+    /// Whether it copies a list of any length in one launch, so that tiny pieces cost little. It can then `copy_within`.
+    fn has_kernel(&self) -> bool {
+        false
+    }
 
     /// `bytes` bytes of host memory that the device's copy engine reaches directly.
     fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>>;
@@ -88,15 +112,10 @@ impl DeviceCopy {
     }
 }
 
-/// The destinations, sources and sizes, as both runtimes' batch calls take them.
-fn columns(direction: Direction, copies: &[DeviceCopy]) -> (Vec<u64>, Vec<u64>, Vec<usize>) {
-    let (destinations, sources) = copies.iter().map(|copy| copy.ends(direction)).unzip();
-    (destinations, sources, copies.iter().map(|copy| copy.bytes).collect())
-}
-
-/// A batch runs in any order, so it must not write one byte twice.
-fn write_twice(direction: Direction, copies: &[DeviceCopy]) -> bool {
-    let mut ranges: Vec<_> = copies.iter().map(|copy| (copy.ends(direction).0, copy.bytes as u64)).collect();
-    ranges.sort_unstable();
-    ranges.windows(2).any(|pair| pair[0].0 + pair[0].1 > pair[1].0)
+fn moves_of(direction: Direction, copies: &[DeviceCopy]) -> Vec<Move> {
+    let move_of = |copy: &DeviceCopy| {
+        let (to, from) = copy.ends(direction);
+        Move { to, from, bytes: copy.bytes }
+    };
+    copies.iter().map(move_of).collect()
 }

@@ -7,14 +7,16 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+pub use super::work::Lists;
+use super::work::Work;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Result, error};
 use crate::base::sync::{lock, wait_while};
 use crate::base::sys;
-use crate::memory::{Device, DeviceCopy, Direction};
+use crate::memory::Direction;
 
-/// One list for each device, because a call costs far more than a small copy.
-pub type Lists = Vec<(Arc<dyn Device>, Vec<DeviceCopy>)>;
+/// The orders that one launch takes. A recall waits for all of them, which over PCIe takes about a millisecond.
+const JOINED_MAX: usize = 32;
 
 pub struct Copier(Arc<Shared>);
 
@@ -26,11 +28,17 @@ struct Shared {
     finished_one: Condvar,
 }
 
-/// Each order holds a block, which bounds both maps.
+struct Order {
+    work: Vec<Work>,
+    expires_at: Option<Instant>,
+    waker: Waker,
+}
+
+/// Each order holds a block or a link's credits, which bounds both maps.
 #[derive(Default)]
 struct State {
     last_order: u64,
-    queued: BTreeMap<u64, (Lists, Option<Instant>, Waker)>,
+    queued: BTreeMap<u64, Order>,
     finished: BTreeMap<u64, Result<()>>,
     thread: Option<JoinHandle<()>>,
     stopped: bool,
@@ -48,7 +56,7 @@ impl Copier {
     /// As for `Device::copy`.
     pub unsafe fn copy_now(&self, lists: &Lists) -> Result<()> {
         // SAFETY: the caller's contract.
-        unsafe { self.0.copy(lists) }
+        unsafe { self.0.copy(&Work::across(lists.clone())) }
     }
 
     /// Gives the order's number. `waker` hears when it has finished. It fails as `Stale` if its turn comes too late.
@@ -56,6 +64,18 @@ impl Copier {
     /// # Safety
     /// As for `Device::copy`, until `result` has given the order's or `recall` has returned.
     pub unsafe fn order(&self, lists: Lists, expires_at: Option<Instant>, waker: &Waker) -> Result<u64> {
+        // SAFETY: the caller's contract.
+        unsafe { self.order_work(Work::across(lists), expires_at, waker) }
+    }
+
+    /// # Safety
+    /// As for `order`.
+    pub unsafe fn order_work(
+        &self,
+        work: Vec<Work>,
+        expires_at: Option<Instant>,
+        waker: &Waker,
+    ) -> Result<u64> {
         let state = &mut *lock(&self.0.state);
         if state.thread.is_none() {
             let shared = self.0.clone();
@@ -65,7 +85,7 @@ impl Copier {
             state.thread = Some(thread.map_err(|why| error!(Internal, "cannot start a thread: {why}"))?);
         }
         state.last_order += 1;
-        state.queued.insert(state.last_order, (lists, expires_at, waker.clone()));
+        state.queued.insert(state.last_order, Order { work, expires_at, waker: waker.clone() });
         self.0.has_orders.notify_one();
         Ok(state.last_order)
     }
@@ -77,7 +97,7 @@ impl Copier {
     /// Gives `None` if the order had not begun, and else waits for its result.
     pub fn recall(&self, order: u64) -> Option<Result<()>> {
         let mut state = lock(&self.0.state);
-        if let Some((.., waker)) = state.queued.remove(&order) {
+        if let Some(Order { waker, .. }) = state.queued.remove(&order) {
             // So that its owner orders again, if it still wants to.
             waker.wake();
             return None;
@@ -96,48 +116,99 @@ impl Copier {
     }
 }
 
+impl Order {
+    fn has_expired(&self) -> bool {
+        self.expires_at.is_some_and(|at| Instant::now() >= at)
+    }
+
+    fn goes_with(&self, other: &Self) -> bool {
+        matches!((&self.work[..], &other.work[..]), ([one], [other]) if one.goes_with(other))
+    }
+}
+
+impl State {
+    /// The first order, and those behind it that can share its launch.
+    fn take_next(&mut self) -> Vec<(u64, Order)> {
+        let mut next = Vec::from_iter(self.queued.pop_first());
+        while next.len() < JOINED_MAX
+            && let Some(entry) = self.queued.first_entry().filter(|entry| next[0].1.goes_with(entry.get()))
+        {
+            next.push(entry.remove_entry());
+        }
+        next
+    }
+}
+
+fn without_panic(copy: impl FnOnce() -> Result<()>) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(copy))
+        .unwrap_or_else(|_| Err(error!(Internal, "a device copy met a fault in Weir; please report it")))
+}
+
 impl Shared {
+    fn count_bytes(&self, work: &Work) {
+        let counter = match self.direction {
+            Direction::ToDevice => Counter::DeviceWrittenBytes,
+            Direction::FromDevice => Counter::DeviceReadBytes,
+        };
+        self.counters.add(counter, work.bytes_across());
+    }
+
     /// # Safety
-    /// As for `Device::copy`.
-    unsafe fn copy(&self, lists: &Lists) -> Result<()> {
-        lists.iter().try_for_each(|(device, copies)| {
+    /// As for `Work::run`.
+    unsafe fn copy(&self, work: &[Work]) -> Result<()> {
+        work.iter().try_for_each(|work| {
             self.counters.add(Counter::DeviceCopyBatches, 1);
             // SAFETY: the caller's contract.
-            let result = unsafe { device.copy(self.direction, copies) };
-            let (counter, amount) = match (&result, self.direction) {
-                (Err(_), _) => (Counter::DeviceCopyFailures, 1),
-                (Ok(()), direction) => (
-                    if direction == Direction::ToDevice {
-                        Counter::DeviceWrittenBytes
-                    } else {
-                        Counter::DeviceReadBytes
-                    },
-                    copies.iter().map(|copy| copy.bytes as u64).sum(),
-                ),
-            };
-            self.counters.add(counter, amount);
-            result.map_err(|why| why.context("a device copy failed"))
+            unsafe { work.run(self.direction) }.map(|()| self.count_bytes(work)).map_err(|why| {
+                self.counters.add(Counter::DeviceCopyFailures, 1);
+                why.context("a device copy failed")
+            })
         })
+    }
+
+    /// Makes several orders in one call, and gives whether all are done. If not, each is to be made alone, so that
+    /// only the one at fault fails.
+    ///
+    /// # Safety
+    /// As for `Work::run`.
+    unsafe fn copy_together(&self, orders: &[(u64, Order)]) -> bool {
+        let [(_, first), others @ ..] = orders else { return false };
+        let copy = || {
+            let joined =
+                others.iter().fold(first.work[0].clone(), |all, (_, other)| all.join(&other.work[0]));
+            // SAFETY: the caller's contract.
+            unsafe { joined.run(self.direction) }?;
+            self.counters.add(Counter::DeviceCopyBatches, orders.len() as u64);
+            self.count_bytes(&joined);
+            Ok(())
+        };
+        !others.is_empty()
+            && !orders.iter().any(|(_, order)| order.has_expired())
+            && without_panic(copy).is_ok()
     }
 
     fn run(&self) {
         loop {
             let is_idle = |state: &mut State| state.queued.is_empty() && !state.stopped;
-            let next = wait_while(&self.has_orders, lock(&self.state), None, is_idle).queued.pop_first();
-            let Some((order, (lists, expires_at, waker))) = next else { return };
-            let copy = || {
-                if expires_at.is_some_and(|at| Instant::now() >= at) {
-                    return Err(error!(Stale, "the write expired before the device could take it"));
-                }
-                // SAFETY: the contract of `order`. The order is neither queued nor finished, so `recall` waits.
-                unsafe { self.copy(&lists) }
-            };
-            let result = catch_unwind(AssertUnwindSafe(copy)).unwrap_or_else(|_| {
-                Err(error!(Internal, "a device copy met a fault in Weir; please report it"))
-            });
-            lock(&self.state).finished.insert(order, result);
-            self.finished_one.notify_all();
-            waker.wake();
+            let orders = wait_while(&self.has_orders, lock(&self.state), None, is_idle).take_next();
+            if orders.is_empty() {
+                return;
+            }
+            // SAFETY: the contract of `order`. The orders are neither queued nor finished, so `recall` waits.
+            let are_done = unsafe { self.copy_together(&orders) };
+            for (number, order) in orders {
+                let result = without_panic(|| match are_done {
+                    true => Ok(()),
+                    false if order.has_expired() => {
+                        Err(error!(Stale, "the write expired before the device could take it"))
+                    }
+                    // SAFETY: as above.
+                    false => unsafe { self.copy(&order.work) },
+                });
+                lock(&self.state).finished.insert(number, result);
+                self.finished_one.notify_all();
+                order.waker.wake();
+            }
         }
     }
 }

@@ -4,16 +4,22 @@
 //! into an incoming block of its own, so one pool for both could leave two engines waiting for each other.
 
 mod copier;
+mod direct;
 mod pool;
 mod stage;
+#[cfg(test)]
+mod tests;
+mod work;
 
 use std::sync::Arc;
 use std::task::Waker;
 
 use copier::Copier;
+pub use direct::DirectCopy;
 pub use pool::BLOCK_BYTES;
 use pool::Pool;
 pub use stage::Stage;
+pub use work::Work;
 
 use super::{Direction, Marks};
 use crate::base::counters::Counters;

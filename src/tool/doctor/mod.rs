@@ -1,6 +1,7 @@
 //! `weir doctor`: what on this host would stop Weir or slow it, and the fix for each.
 
 mod access;
+mod gpus;
 mod limits;
 pub mod nics;
 mod pods;
@@ -24,7 +25,8 @@ Check this host's NICs, limits, device runtimes, settings and Python
 
 Run it where the server runs: the same container, user and environment. It opens
 each RDMA device as an engine would, and moves 1 MiB through it between two
-engines on this host. It sends nothing to other hosts; `weir ping` does that.";
+engines on this host. It starts CUDA to try each GPU's copies. It sends nothing
+to other hosts; `weir ping` does that.";
 
 pub const AFTER_HELP: &str = "\
 Examples:

@@ -1,4 +1,4 @@
-//! The CUDA driver and Ascend's ACL: whether each loads and has what Weir calls. Neither is started.
+//! The CUDA driver and Ascend's ACL: whether each loads and has what Weir calls.
 
 use std::path::Path;
 
@@ -56,6 +56,7 @@ fn cuda(has_nics: bool) -> Vec<Finding> {
             "`modprobe nvidia-peermem`, or use NVIDIA's open kernel modules",
         ));
     }
+    findings.extend(super::gpus::check());
     findings
 }
 

@@ -1,59 +1,137 @@
-//! Copies to and from a GPU, on Weir's own streams.
+//! Copies to, from and within a GPU: by Weir's kernel where its trial has found that better, and else by the driver.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
 use super::Gpu;
-use super::driver::{COPY_ATTRIBUTES, ERROR_NOT_SUPPORTED, Handle, STREAM_NON_BLOCKING};
-use crate::base::error::{Result, error};
+use super::choices::{Choice, Outcome};
+use super::copy_stream::CopyStream;
+use super::kernel::{Kernel, Route};
+use super::ranges::{self, Ends};
+use super::trial::{self, Limits};
+use crate::base::counters::{Counter, Counters};
+use crate::base::error::Result;
+use crate::base::settings::KernelUse;
 use crate::base::sync::lock;
-use crate::memory::device::{DeviceCopy, Direction, columns, write_twice};
+use crate::memory::device::{DeviceCopy, Direction, Move, are_independent, moves_of};
+
+const SUBJECT: &str = "copy kernel";
+
+/// A shorter list whose moves depend on each other is left to the driver, which makes them one by one.
+const HALVED_MIN: usize = 32;
+
+/// A GPU's means to copy. They are dropped in its context.
+#[derive(Default)]
+pub struct Copying {
+    /// Those not in use: at most one for each thread that copies.
+    streams: Mutex<Vec<CopyStream>>,
+    /// Set by the trial.
+    proven: OnceLock<Option<Proven>>,
+    has_failed: AtomicBool,
+}
+
+struct Proven {
+    kernel: Kernel,
+    limits: Limits,
+    counters: Counters,
+}
 
 impl Gpu {
-    /// # Safety
-    /// As for `Device::copy`.
-    pub(super) unsafe fn copy_and_wait(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()> {
-        // SAFETY: the stream is ours alone, and is waited for even if only some copies were taken.
-        self.in_context(|driver| unsafe {
-            let mut stream = lock(&self.streams).pop().unwrap_or(0);
-            if stream == 0 {
-                // Non-blocking, so that it does not wait for the kernels on the default stream.
-                driver.check("cuStreamCreate", (driver.cuStreamCreate)(&mut stream, STREAM_NON_BLOCKING))?;
-            }
-            let enqueued = self.enqueue(direction, copies, stream);
-            let finished = driver.check("cuStreamSynchronize", (driver.cuStreamSynchronize)(stream));
-            lock(&self.streams).push(stream);
-            enqueued.and(finished)
-        })
+    /// Loads the kernel and tries it, once.
+    pub(super) fn try_kernel(&self, wish: KernelUse, counters: &Counters) {
+        self.copying.proven.get_or_init(|| {
+            let tried = match wish {
+                KernelUse::Off => Ok(trial::Verdict::Unused("WEIR_GPU_KERNEL is off".into())),
+                _ => self.on_stream(|stream| {
+                    let verdict = trial::run(self.driver, self.context, stream, wish)?;
+                    // One for the other direction too, because pinning in mid-transfer can wait for the program.
+                    if matches!(verdict, trial::Verdict::Used(..)) {
+                        let _ = self.on_stream(|other| other.pin_list().map(drop));
+                    }
+                    Ok(verdict)
+                }),
+            };
+            let (outcome, why, proven) = match tried {
+                Ok(trial::Verdict::Used(kernel, limits, why)) => {
+                    (Outcome::Used, why, Some(Proven { kernel, limits, counters: counters.clone() }))
+                }
+                Ok(trial::Verdict::Unused(why)) => (Outcome::Unused, why, None),
+                Ok(trial::Verdict::Wrong(why)) => (Outcome::Faulty, why, None),
+                Err(why) => (Outcome::Unused, why.to_string(), None),
+            };
+            self.report(Choice { subject: SUBJECT, outcome, why });
+            proven
+        });
+    }
+
+    fn proven(&self) -> Option<&Proven> {
+        self.copying.proven.get()?.as_ref().filter(|_| !self.copying.has_failed.load(Relaxed))
+    }
+
+    /// Whether the kernel takes tiny pieces across the bus, both ways.
+    pub(super) fn kernel_crosses_bus(&self) -> bool {
+        self.proven().is_some_and(|proven| proven.limits.crosses_bus())
     }
 
     /// # Safety
-    /// As for `Device::copy`, until `stream` has been waited for.
-    unsafe fn enqueue(&self, direction: Direction, copies: &[DeviceCopy], stream: Handle) -> Result<()> {
-        let driver = self.driver;
-        for &DeviceCopy { device, .. } in copies {
-            // The driver takes an address that it does not know for the host's, and has the CPU touch it.
-            driver.ordinal_of(device)?.ok_or_else(|| {
-                error!(Device, "{device:#x} is not device memory; was it freed while it was registered?")
-            })?;
+    /// As for `Device::copy`.
+    pub(super) unsafe fn copy_and_wait(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.make(&moves_of(direction, copies), &Ends::AcrossBus(direction)) }
+    }
+
+    /// # Safety
+    /// As for `Device::copy_within`.
+    pub(super) unsafe fn move_and_wait(&self, moves: &[Move], mapped: Range<u64>) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.make(moves, &Ends::OnGpus(mapped)) }
+    }
+
+    /// # Safety
+    /// The ends are lent to Weir, and what `ends` says of them is true.
+    unsafe fn make(&self, moves: &[Move], ends: &Ends) -> Result<()> {
+        let (route, are_independent) = (Route::of(ends), are_independent(moves));
+        let proven = self.proven().filter(|proven| proven.limits.take(route, moves));
+        if proven.is_some() && !are_independent && moves.len() >= HALVED_MIN {
+            // Transfers that share a launch may write the same pages.
+            let (first, second) = moves.split_at(moves.len() / 2);
+            // SAFETY: the caller's contract.
+            return unsafe { self.make(first, ends).and_then(|()| self.make(second, ends)) };
         }
-        let (to, from, sizes) = columns(direction, copies);
-        let (count, attributes, first) = (copies.len(), COPY_ATTRIBUTES.as_ptr(), &0);
-        // SAFETY: the columns have `count` entries, and the caller lends what they name.
-        let batched = unsafe {
-            let (to, from, sizes) = (to.as_ptr(), from.as_ptr(), sizes.as_ptr());
-            match (driver.cuMemcpyBatchAsync_v2, driver.cuMemcpyBatchAsync) {
-                _ if count == 1 || write_twice(direction, copies) => ERROR_NOT_SUPPORTED,
-                (Some(batch), _) => batch(to, from, sizes, count, attributes, first, 1, stream),
-                (_, Some(batch)) => batch(to, from, sizes, count, attributes, first, 1, &mut 0, stream),
-                _ => ERROR_NOT_SUPPORTED,
+        let proven = proven.filter(|_| are_independent);
+        self.on_stream(|stream| {
+            let mapped = ranges::check(self.driver, self.context, moves, ends, proven.is_some())?;
+            if let Some((proven, mapped)) = proven.zip(mapped) {
+                // SAFETY: the moves are checked, lent and independent.
+                match unsafe { stream.run_kernel(&proven.kernel, &mapped, route) } {
+                    Ok(launches) => {
+                        proven.counters.add(Counter::DeviceKernelLaunches, launches);
+                        return Ok(());
+                    }
+                    // Independent moves can be made again.
+                    Err(why) if !self.copying.has_failed.swap(true, Relaxed) => {
+                        self.report(Choice {
+                            subject: SUBJECT,
+                            outcome: Outcome::Faulty,
+                            why: why.to_string(),
+                        });
+                    }
+                    Err(_) => {}
+                }
             }
-        };
-        if batched != ERROR_NOT_SUPPORTED {
-            return driver.check("cuMemcpyBatchAsync", batched);
-        }
-        (0..count).try_for_each(|at| {
-            // SAFETY: the caller lends both ranges.
-            driver.check("cuMemcpyAsync", unsafe {
-                (driver.cuMemcpyAsync)(to[at], from[at], sizes[at], stream)
-            })
+            // SAFETY: the moves are checked and lent.
+            unsafe { stream.run_copies(moves, are_independent) }
+        })
+    }
+
+    fn on_stream<T>(&self, work: impl FnOnce(&mut CopyStream) -> Result<T>) -> Result<T> {
+        self.in_context(|_| {
+            let idle = lock(&self.copying.streams).pop();
+            let mut stream = idle.map_or_else(|| CopyStream::new(self.driver), Ok)?;
+            let result = work(&mut stream);
+            lock(&self.copying.streams).push(stream);
+            result
         })
     }
 }

@@ -1,21 +1,33 @@
 //! NVIDIA GPUs, through the driver API.
 
+mod calls;
+mod choices;
+mod copy_stream;
 mod copying;
 mod driver;
 mod exposing;
+mod kernel;
 mod pinned;
+mod ranges;
+mod trial;
 mod waiting;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+pub use choices::{Choice, Outcome, try_gpu};
+use copying::Copying;
 pub use driver::DRIVER;
 use driver::{CAPTURE_MODE_RELAXED, Driver, Handle};
+pub use ranges::is_pinned;
 pub use waiting::{Event, Stream, wait_for_stream};
 
-use super::{Device, DeviceCopy, Direction, Exposure, PinnedMemory};
+use super::{Device, DeviceCopy, Direction, Exposure, Move, PinnedMemory};
+use crate::base::counters::Counters;
 use crate::base::error::Result;
+use crate::base::settings::Settings;
 use crate::base::sync::lock;
 
 /// The GPUs that an engine has met, by ordinal.
@@ -43,8 +55,9 @@ struct Gpu {
     device: c_int,
     /// The primary one. It reaches the memory of any context, and stays while we retain it.
     context: Handle,
-    /// Those not in use: at most one for each thread that copies.
-    streams: Mutex<Vec<Handle>>,
+    copying: Copying,
+    /// By subject.
+    choices: Mutex<BTreeMap<&'static str, Choice>>,
 }
 
 impl Gpu {
@@ -56,7 +69,14 @@ impl Gpu {
             driver
                 .check("cuDevicePrimaryCtxRetain", (driver.cuDevicePrimaryCtxRetain)(&mut context, device))?;
         }
-        Ok(Self { driver, name: format!("cuda:{ordinal}"), device, context, streams: Mutex::default() })
+        Ok(Self {
+            driver,
+            name: format!("cuda:{ordinal}"),
+            device,
+            context,
+            copying: Copying::default(),
+            choices: Mutex::default(),
+        })
     }
 
     fn in_context<T>(&self, work: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
@@ -96,6 +116,19 @@ unsafe impl Device for Gpu {
         unsafe { self.copy_and_wait(direction, copies) }
     }
 
+    unsafe fn copy_within(&self, moves: &[Move], mapped: Range<u64>) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.move_and_wait(moves, mapped) }
+    }
+
+    fn prepare(&self, settings: &Settings, counters: &Counters) {
+        self.try_kernel(settings.gpu_kernel, counters);
+    }
+
+    fn has_kernel(&self) -> bool {
+        self.kernel_crosses_bus()
+    }
+
     fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {
         pinned::allocate(self, bytes)
     }
@@ -111,13 +144,12 @@ unsafe impl Device for Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        // SAFETY: the streams are ours and idle, and the context was retained once.
-        unsafe {
-            let _ = self.in_context(|driver| {
-                lock(&self.streams).drain(..).for_each(|stream| _ = (driver.cuStreamDestroy_v2)(stream));
-                Ok(())
-            });
-            (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device);
-        }
+        let copying = std::mem::take(&mut self.copying);
+        let _ = self.in_context(|_| {
+            drop(copying);
+            Ok(())
+        });
+        // SAFETY: the context was retained once.
+        unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
     }
 }

@@ -1,54 +1,84 @@
 //! Host memory that a GPU reaches directly.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::ffi::c_uint;
 use std::sync::Arc;
 
 use super::Gpu;
-use super::driver::HOST_REGISTER_PORTABLE;
+use super::driver::{Driver, HOST_REGISTER_PORTABLE};
 use crate::base::error::{Result, error};
 use crate::base::sys;
 use crate::memory::device::PinnedMemory;
 
-pub fn allocate(gpu: Arc<Gpu>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {
-    let layout = Layout::from_size_align(bytes, sys::page_bytes()).expect("a block is small");
-    // SAFETY: a block is never empty.
-    let start = unsafe { alloc_zeroed(layout) };
-    if start.is_null() {
-        return Err(error!(Limit, "out of memory"));
-    }
-    let mut memory = Registered { gpu, address: start as u64, layout, is_registered: false };
-    memory.gpu.in_context(|driver| {
-        // SAFETY: the range is ours, and `drop` unregisters it first.
-        let code = unsafe { (driver.cuMemHostRegister_v2)(start.cast(), bytes, HOST_REGISTER_PORTABLE) };
-        driver.check("cuMemHostRegister", code)
-    })?;
-    memory.is_registered = true;
-    Ok(Box::new(memory))
-}
+/// Lets kernels reach it too. A GPU that cannot do so still pins it.
+const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
 
-/// Our own pages, so that they stay mapped whatever becomes of the context.
-struct Registered {
-    gpu: Arc<Gpu>,
+/// Our own pages, so that they stay mapped whatever becomes of the context. They are made and dropped in one.
+pub struct Pages {
     address: u64,
     layout: Layout,
-    is_registered: bool,
+    pinned_by: Option<&'static Driver>,
 }
 
-// SAFETY: it owns the allocation, and frees it only in `drop`.
-unsafe impl PinnedMemory for Registered {
-    fn address(&self) -> u64 {
+impl Pages {
+    pub fn pin(driver: &'static Driver, bytes: usize) -> Result<Self> {
+        assert!(bytes > 0, "pinned memory is never empty");
+        let layout = Layout::from_size_align(bytes, sys::page_bytes()).expect("a block is small");
+        // SAFETY: the layout is not empty.
+        let start = unsafe { alloc_zeroed(layout) };
+        if start.is_null() {
+            return Err(error!(Limit, "out of memory"));
+        }
+        let mut pages = Self { address: start as u64, layout, pinned_by: None };
+        let flags = HOST_REGISTER_PORTABLE | HOST_REGISTER_DEVICE_MAP;
+        // SAFETY: the range is ours, and `drop` unregisters it first.
+        driver.check("cuMemHostRegister", unsafe {
+            (driver.cuMemHostRegister_v2)(start.cast(), bytes, flags)
+        })?;
+        pages.pinned_by = Some(driver);
+        Ok(pages)
+    }
+
+    pub fn address(&self) -> u64 {
         self.address
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the allocation is ours and initialised, and no copy on it outlasts the call that makes it.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.layout.size()) }
     }
 }
 
-impl Drop for Registered {
+impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: the memory came from `alloc_zeroed` with this layout, and no copy uses it any more.
         unsafe {
-            if self.is_registered {
-                let _ = self.gpu.in_context(|driver| Ok((driver.cuMemHostUnregister)(self.address as _)));
-            }
+            self.pinned_by.inspect(|driver| _ = (driver.cuMemHostUnregister)(self.address as _));
             dealloc(self.address as *mut u8, self.layout);
         }
+    }
+}
+
+pub fn allocate(gpu: Arc<Gpu>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {
+    let pages = gpu.in_context(|_| Pages::pin(gpu.driver, bytes))?;
+    Ok(Box::new(Block { gpu, pages: Some(pages) }))
+}
+
+/// Pages that any thread may drop.
+struct Block {
+    gpu: Arc<Gpu>,
+    pages: Option<Pages>,
+}
+
+// SAFETY: it owns the allocation, and frees it only in `drop`.
+unsafe impl PinnedMemory for Block {
+    fn address(&self) -> u64 {
+        self.pages.as_ref().expect("only `drop` takes them").address
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let _ = self.gpu.in_context(|_| Ok(self.pages.take().map(drop)));
     }
 }
