@@ -9,6 +9,7 @@ unexport MAKEFLAGS MFLAGS
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation bench-simulation headers ptx
 .PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-nics soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale soak-selftest
 .PHONY: soak-failover test-device-rdma test-stock-tcp test-stock-rdma test-bridge-tcp test-bridge-rdma
+.PHONY: gpu gpu-kit test-gpu-rehearsal
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -101,6 +102,15 @@ test-upgrade: setup ## Upgrade a cluster one node at a time from an earlier rele
 
 bench: setup ## Compare with Weir's peers and the machine's limits, and write docs/performance.md and its chart
 	tools/compare.py --write
+
+gpu-kit: setup ## Pack what `make gpu` needs into target/gpu-kit; KIT="--python 3.12" passes options
+	tools/gpu_kit.py $(KIT)
+
+gpu: ## Run every GPU test and benchmark from that kit, offline and in 9 minutes, and leave the results in OUT
+	tools/gpu.py $(if $(OUT),--out "$(OUT)")
+
+test-gpu-rehearsal: setup ## Rehearse a part of `make gpu` on the double of the CUDA driver; WHOLE=1 for all of it
+	tests/gpu/run
 
 soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-nics soak-failover soak-cluster soak-scale soak-selftest ## Run the long tests
 

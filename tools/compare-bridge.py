@@ -14,7 +14,7 @@ from collections import defaultdict
 from typing import Any
 
 sys.dont_write_bytecode = True
-compare, compare_tables = map(importlib.import_module, ("compare", "compare_tables"))
+compare, compare_runs, compare_tables = map(importlib.import_module, ("compare", "compare_runs", "compare_tables"))
 sys.path += [str(compare.ROOT / "tests/bridge"), str(compare.ROOT / "tests/stock")]
 clients, harness = map(importlib.import_module, ("clients", "harness"))
 
@@ -53,7 +53,7 @@ class Cluster:
     """A master, a process that holds the values, and one that puts and gets them."""
 
     def __init__(self, world: Any, settings: dict[str, Any]) -> None:
-        master, settings = clients.Master(world, clients.EARLIER), compare.QUIET_LOOPBACK | settings
+        master, settings = clients.Master(world, clients.EARLIER), compare_runs.QUIET_LOOPBACK | settings
         master.client(lends=4 * POOL_BYTES, **settings)
         self.user = master.client(**settings)
         self.source, self.sink = self.user.buffer(POOL_BYTES), self.user.buffer(POOL_BYTES)

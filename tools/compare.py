@@ -7,31 +7,27 @@ Each figure is a median over the rounds. Traffic stays on loopback, in namespace
 
 import argparse
 import json
-import os
+import math
 import re
 import secrets
-import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 sys.dont_write_bytecode = True
+import bounded  # noqa: E402
+import gpu_kit  # noqa: E402
 from compare_chart import draw  # noqa: E402
-from compare_peers import MOONCAKE_RELEASE, PACKAGES, Peers  # noqa: E402
-from compare_runs import Contestant, Row  # noqa: E402
+from compare_gpu import GPU_TABLES, Contest, gpu_tables  # noqa: E402
+from compare_peers import CACHE, MOONCAKE_RELEASE, PACKAGES, Peers  # noqa: E402
+from compare_report import Samples, markdown, markdown_row  # noqa: E402
+from compare_runs import EVERY_RUN, ROOT, Contestant, Row, command_line, figures_in, output_of  # noqa: E402
 from compare_tables import KEY, PYTHON, Figures, Table, all_tables  # noqa: E402
+from kvbench_cuda import CudaError, driver_major, find_gpus  # noqa: E402
 
-ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/speed.svg"
 HOST_COST, PAGED, PYTHON_COST = "host-cost", "paged", "python-cost"
-QUIET_LOOPBACK = {"MC_TCP_BIND_ADDRESS": "127.0.0.1", "MC_LOG_LEVEL": "ERROR", "GLOG_minloglevel": "2"}
-EVERY_RUN = QUIET_LOOPBACK | {"KVBENCH_POOL_MIB": "512", "PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": "1"}
-
-
-def output_of(*command: str | Path) -> str:
-    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
 def build() -> None:
@@ -52,12 +48,11 @@ def build_for_python() -> None:
 
 
 def install_peers() -> Peers:
-    """Installs them once, into a cache that all checkouts share."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "weir-peers"
-    packages = cache / "-".join([*PACKAGES, sys.implementation.cache_tag])
+    """Installs them once."""
+    packages = CACHE / "-".join([*PACKAGES, sys.implementation.cache_tag])
     if not packages.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as partial:
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as partial:
             # Their dependencies are PyTorch, CUDA and a control plane, which host memory does not need.
             output_of(sys.executable, *"-m pip install --quiet --no-deps --target".split(), f"{partial}/all", *PACKAGES)
             Path(partial, "all").rename(packages)
@@ -66,40 +61,45 @@ def install_peers() -> Peers:
 
 
 def measure(contestant: Contestant, row: Row, seconds: float) -> dict[str, float]:
-    command = [*contestant.command, row.op, str(row.size), str(row.blocks), str(seconds), *contestant.after]
-    environment = os.environ | EVERY_RUN | contestant.variables
-    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300, check=False)
-    if run.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{run.stderr}")
-    return {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)", run.stdout.splitlines()[-1])}
+    command = command_line(contestant, row, seconds)
+    outcome = bounded.run(command, EVERY_RUN | contestant.variables, 300)
+    if outcome.status != 0:
+        sys.exit(f"{' '.join(command)} {'hung' if outcome.status is None else 'failed'}:\n{outcome.output}")
+    return figures_in(outcome.output)
 
 
 def measure_table(table: Table, rounds: int, seconds: float) -> list[Figures]:
-    runs: list[dict[str, list[float]]] = [{name: [] for name in table.contestants} for _ in table.rows]
+    samples = Samples(table)
     for _ in range(rounds):
-        for row, values in zip(table.rows, runs, strict=True):
-            for name, entry in table.contestants.items():
-                contestant = entry(row) if callable(entry) else entry
-                values[name].append(measure(contestant, row, seconds)[table.field] * table.scale)
-    return [{name: statistics.median(values) for name, values in row.items()} for row in runs]
+        samples.take_round(lambda _, contestant, row: measure(contestant, row, seconds))
+    return samples.figures()
 
 
-def markdown_row(cells: list[str]) -> str:
-    return "| " + " | ".join(cells) + " |"
+def compare_on_gpus(names: list[str], options: argparse.Namespace) -> None:
+    try:
+        gpus = find_gpus()
+        if gpus.is_double:
+            raise CudaError(f"this is {gpus.model}")
+    except (OSError, CudaError) as why:
+        print(f"SKIPPED: {', '.join(names)}, because there is no GPU: {why}")
+        return
+    folder = ROOT / "target/gpu-bench"
+    gpu_kit.build(folder, gpu_kit.THIS_PYTHON, min(max(driver_major(), 12), 13), math.inf, list(gpu_kit.WHEELS))
+    with gpu_kit.unpacked(folder) as kit, (folder / "benchmarks.log").open("w") as log:
+        tables = {name: table for name, table in gpu_tables(kit, gpus).items() if name in names}
+        contest = Contest(tables, log.write, {})
+        for name in list(tables) * options.rounds:
+            contest.take_round(name, options.seconds)
+    for name in tables:
+        print(f"{name}\n\n{contest.report(name)}\n")
+    if not contest.has_all_of_weir():
+        sys.exit(f"Weir failed on the GPU; see {log.name}")
+    for name in tables if options.write else ():
+        put_in_page(name, contest.markdown(name))
 
 
 def print_row(cells: list[str]) -> None:
     print(markdown_row(cells), flush=True)
-
-
-def markdown(table: Table, figures: list[Figures]) -> str:
-    heads = [table.unit, "", *table.contestants, *(ratio.head for ratio in table.ratios)]
-    lines = [markdown_row(heads), "|---" * len(heads) + "|"]
-    results = dict(zip(table.rows, figures, strict=True))
-    for row, medians in results.items():
-        cells = [table.cell(figure) for figure in medians.values()]
-        lines.append(markdown_row([row.shape, row.op, *cells, *(ratio.cell(row, results) for ratio in table.ratios)]))
-    return "\n".join(lines)
 
 
 def put_in_page(name: str, text: str) -> None:
@@ -117,27 +117,13 @@ def measure_in_guest(name: str, rounds: int, seconds: float, peers: Peers) -> li
     return json.loads(output_of(*guest, *arguments, "--guest-with-peers", *peers).splitlines()[-1])
 
 
-def main() -> None:
-    names = [*all_tables(Peers("", "")), HOST_COST, PAGED, PYTHON_COST]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=names, nargs="+", default=names, help="measure just these tables")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.5, help="of each timed run")
-    parser.add_argument("--write", action="store_true", help="put the tables and the chart into docs/")
-    parser.add_argument("--guest-with-peers", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.rounds < 1 or options.seconds <= 0:
-        parser.error("--rounds and --seconds must be above zero")
-    if options.guest_with_peers:
-        table = all_tables(Peers(*options.guest_with_peers))[options.only[0]]
-        print(json.dumps(measure_table(table, options.rounds, options.seconds)))
-        return
+def compare_on_host(names: list[str], options: argparse.Namespace) -> None:
     build()
-    if {"python", PYTHON_COST} & set(options.only):
+    if {"python", PYTHON_COST} & set(names):
         build_for_python()
     peers = install_peers()
     tables, measured = all_tables(peers), {}
-    for name in options.only:
+    for name in names:
         if name == HOST_COST:
             text = output_of("cargo", "bench", "--quiet", "--bench", "host_cost", "--target-dir", "target")
         elif name == PAGED:
@@ -156,6 +142,28 @@ def main() -> None:
             put_in_page(name, text)
             if {"tcp", "same-host"} <= measured.keys():
                 CHART.write_text(draw(tables["tcp"].rows, measured["tcp"], measured["same-host"]))
+
+
+def main() -> None:
+    names = [*all_tables(Peers("", "")), HOST_COST, PAGED, PYTHON_COST, *GPU_TABLES]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=names, nargs="+", default=names, help="measure just these tables")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.5, help="of each timed run")
+    parser.add_argument("--write", action="store_true", help="put the tables and the chart into docs/")
+    parser.add_argument("--guest-with-peers", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.rounds < 1 or options.seconds <= 0:
+        parser.error("--rounds and --seconds must be above zero")
+    bounded.exit_on_signals()
+    if options.guest_with_peers:
+        table = all_tables(Peers(*options.guest_with_peers))[options.only[0]]
+        print(json.dumps(measure_table(table, options.rounds, options.seconds)))
+        return
+    if on_host := [name for name in options.only if name not in GPU_TABLES]:
+        compare_on_host(on_host, options)
+    if on_gpus := [name for name in options.only if name in GPU_TABLES]:
+        compare_on_gpus(on_gpus, options)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 """The libraries that compare.py sets beside Weir, each with the best settings that were found for a row."""
 
+import os
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from compare_runs import KIB, Contestant, Row, kvbench, with_variables
 
-MOONCAKE_RELEASE = "0.3.14"
-PACKAGES = ("nixl-cu12==1.5.2", "dlslime==0.1.23", "numpy==2.4.6")
+MOONCAKE_RELEASE, NIXL_RELEASE, NUMPY = "0.3.14", "1.5.2", "numpy==2.4.6"
+PACKAGES = (f"nixl-cu12=={NIXL_RELEASE}", "dlslime==0.1.23", NUMPY)
+# All checkouts share it.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "weir-peers"
+NIXL_ON_TCP = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 MOONCAKE_ON_TCP = {"MC_TCP_LANES_PER_PEER": "16", "MC_TCP_SLICE_SIZE": "1048576", "MC_NUM_TCP_IO_THREADS": "2"}
 IN_OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -31,7 +36,7 @@ class Peers(NamedTuple):
         return self.script("python", "shm")
 
     def nixl_on_tcp(self, row: Row) -> Contestant:
-        settings = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
+        settings = dict(NIXL_ON_TCP)
         if row.op == "write" and row.size <= 16 * KIB:
             settings |= {"UCX_TCP_PUT_ENABLE": "n", "UCX_ZCOPY_THRESH": "inf"}
         elif 16 * KIB <= row.size <= 128 * KIB:

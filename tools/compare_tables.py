@@ -12,7 +12,9 @@ PYTHON = "target/python-bench/bin/python"
 KEY = "target/bench.key"
 SHAPES = [(4, 1024), (16, 1024), (128, 256), (1024, 32)]  # KiB a block, blocks a batch
 
-Figures = dict[str, float]
+# A word says why there is no number.
+Figure = float | str
+Figures = dict[str, Figure]
 
 
 class SmallPages(NamedTuple):
@@ -45,7 +47,11 @@ class Ratio(NamedTuple):
     meets: Callable[[Row, float], bool] = lambda *_: True
 
     def cell(self, row: Row, results: dict[Row, Figures]) -> str:
-        ratio = results[row][self.one] / max(results[row][other] for other in self.others)
+        one, others = results[row][self.one], [results[row][other] for other in self.others]
+        best = max((other for other in others if not isinstance(other, str)), default=0)
+        if isinstance(one, str) or not best:
+            return ""
+        ratio = one / best
         return marked(f"{ratio:.2f}", self.meets(row, ratio))
 
 
@@ -62,11 +68,26 @@ class ShareOfBulk(NamedTuple):
         return marked(f"{share:.2f}", share >= SMALL_PAGES[row.pattern].target)
 
 
+class ShareOfRate(NamedTuple):
+    """Of one contestant's rate to a target in GB/s."""
+
+    one: str
+    target: float
+
+    @property
+    def head(self) -> str:
+        return f"{self.one} ÷ {self.target} GB/s"
+
+    def cell(self, row: Row, results: dict[Row, Figures]) -> str:
+        rate = results[row][self.one]
+        return "" if isinstance(rate, str) else marked(f"{rate / self.target:.2f}", rate >= self.target)
+
+
 class Table(NamedTuple):
     rows: list[Row]
     # A function gives the contestant for each row.
     contestants: dict[str, Contestant | Callable[[Row], Contestant]]
-    ratios: list[Ratio | ShareOfBulk]
+    ratios: list[Ratio | ShareOfBulk | ShareOfRate]
     field: str = "gb_per_s"
     unit: str = "GB/s"
     scale: float = 1
@@ -74,9 +95,21 @@ class Table(NamedTuple):
     in_guest: bool = False
     # A target for the figures themselves.
     under: float = math.inf
+    # Whether each contestant also has a column for its rate.
+    with_rates: bool = False
 
-    def cell(self, figure: float) -> str:
-        return marked(f"{figure:.{self.decimals}f}", figure < self.under)
+    def columns_of(self, name: str) -> dict[str, tuple[str, float]]:
+        """The field and the scale under each head."""
+        return {name: (self.field, self.scale)} | ({f"{name}, GB/s": ("gb_per_s", 1)} if self.with_rates else {})
+
+    @property
+    def heads(self) -> list[str]:
+        return [head for name in self.contestants for head in self.columns_of(name)]
+
+    def cell(self, head: str, figure: Figure) -> str:
+        if isinstance(figure, str):
+            return figure
+        return marked(f"{figure:.{self.decimals}f}", figure < self.under or head not in self.contestants)
 
 
 def rows(*shapes: tuple[int, int]) -> list[Row]:

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import dlslime
-from kvbench_harness import POOL_BYTES, Batches, Plan, Side, main, new_pool, np
+from kvbench_harness import Batches, Plan, Side, main
+from kvbench_pools import POOL_BYTES, new_pool, np
 
 # The local region, the remote one, the remote offset, the local one, and the length.
 Assignment = tuple[int, int, int, int, int]
@@ -23,8 +24,8 @@ BLOCKS_PER_CALL = 32
 
 class OnRdma(Side):
     def __init__(self, way: str, is_target: bool) -> None:
-        self.endpoint, self.pool = self.new_endpoint(way), new_pool()
-        self.region = self.endpoint.register_memory_region("pool", self.pool.ctypes.data, 0, POOL_BYTES)
+        self.endpoint, self.pool = self.new_endpoint(way), new_pool(is_target)
+        self.region = self.endpoint.register_memory_region("pool", self.pool.address, 0, POOL_BYTES)
         self.card = self.endpoint.endpoint_info()
 
     def new_endpoint(self, way: str) -> Any:

@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """kvbench's access pattern through Python, between two processes on this machine.
 
-    kvbench-python.py lists|arrays|shm|weir read|write BLOCK_BYTES BLOCKS_PER_BATCH SECONDS
+    kvbench-python.py lists|arrays|shm|nvlink_intra|weir read|write BLOCK_BYTES BLOCKS_PER_BATCH SECONDS
 
 `lists` and `arrays` go through whichever `mooncake.engine` this interpreter has, and `weir` through `import weir`.
 `shm` is `arrays` on the shared-memory transport of stock Mooncake 0.3.14.
+`nvlink_intra` is `arrays` with that protocol, which stock takes only if MC_INTRANODE_NVLINK is set.
 """
 
 import ctypes
@@ -12,16 +13,17 @@ import os
 import sys
 from typing import Any
 
-from kvbench_harness import POOL_BYTES, Batches, Plan, Side, main, new_pool, np
+from kvbench_harness import Batches, Plan, Side, main
+from kvbench_pools import POOL_BYTES, Pool, new_pool, np
 
 
 class Weir(Side):
     def __init__(self, way: str, is_target: bool) -> None:
         import weir
 
-        self.engine, self.pool = weir.Engine("127.0.0.1"), new_pool()
-        self.region = self.engine.register(self.pool)
-        self.card = self.engine.name, self.pool.ctypes.data, POOL_BYTES
+        self.engine, self.pool = weir.Engine("127.0.0.1"), new_pool(is_target)
+        self.region = self.engine.register(self.pool.words)
+        self.card = self.engine.name, self.pool.address, POOL_BYTES
 
     def prepare(self, card: Any, plan: Plan) -> Batches:
         rows = zip(plan.here, plan.there, strict=True)
@@ -33,19 +35,22 @@ class Mooncake(Side):
         from mooncake.engine import TransferEngine
 
         self.engine = TransferEngine()
-        if self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""):
+        if self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", way if way == "nvlink_intra" else "tcp", ""):
             sys.exit("cannot start the engine")
-        self.pool = self.allocate()
-        if self.engine.register_memory(self.pool.ctypes.data, POOL_BYTES):
-            sys.exit("cannot register the pool")
-        self.card = f"127.0.0.1:{self.engine.get_rpc_port()}", self.pool.ctypes.data
+        self.pool = self.allocate(is_target)
+        self.card = self.register(self.pool)
 
-    def allocate(self) -> np.ndarray:
-        return new_pool()
+    def allocate(self, is_target: bool) -> Pool:
+        return new_pool(is_target)
+
+    def register(self, pool: Pool) -> Any:
+        if self.engine.register_memory(pool.address, POOL_BYTES):
+            sys.exit("cannot register the pool")
+        return f"127.0.0.1:{self.engine.get_rpc_port()}", pool.address
 
     def prepare(self, card: Any, plan: Plan) -> Batches:
         target, base = card
-        here, there, depth = plan.here + self.pool.ctypes.data, plan.there + base, plan.here.shape[1]
+        here, there, depth = plan.here + self.pool.address, plan.there + base, plan.here.shape[1]
         if depth == 1:
             pairs = zip(here.ravel().tolist(), there.ravel().tolist(), strict=True)
             return getattr(self.engine, f"transfer_sync_{plan.operation}"), [(target, *pair, plan.block) for pair in pairs]
@@ -68,25 +73,25 @@ class MooncakeOnShm(Mooncake):
         method = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)((symbol, library))
         return int(method(self.engine.get_engine_ptr(), argument))
 
-    def allocate(self) -> np.ndarray:
-        if not self.is_target:
-            return new_pool()
+    def allocate(self, is_target: bool) -> Pool:
+        if not is_target:
+            return new_pool(is_target)
         address = self.call("_ZN8mooncake14TransferEngine20allocateSharedMemoryEm", POOL_BYTES)
         if not address:
             sys.exit("cannot allocate the pool in /dev/shm")
-        return np.frombuffer((ctypes.c_char * POOL_BYTES).from_address(address), np.uint64)
+        return Pool((ctypes.c_char * POOL_BYTES).from_address(address))
 
     def prepare(self, card: Any, plan: Plan) -> Batches:
         # The initiator maps the target's pool, and must not take those page faults in the timed run.
         target, base = card
-        if getattr(self.engine, f"transfer_sync_{plan.operation}")(target, self.pool.ctypes.data, base, POOL_BYTES):
+        if getattr(self.engine, f"transfer_sync_{plan.operation}")(target, self.pool.address, base, POOL_BYTES):
             sys.exit("cannot map the target's pool")
         return super().prepare(card, plan)
 
     def close(self) -> None:
         if self.is_target:
-            self.call("_ZN8mooncake14TransferEngine16freeSharedMemoryEPv", self.pool.ctypes.data)
+            self.call("_ZN8mooncake14TransferEngine16freeSharedMemoryEPv", self.pool.address)
 
 
 if __name__ == "__main__":
-    main({"lists": Mooncake, "arrays": Mooncake, "shm": MooncakeOnShm, "weir": Weir}, __doc__)
+    main({"lists": Mooncake, "arrays": Mooncake, "shm": MooncakeOnShm, "nvlink_intra": Mooncake, "weir": Weir}, __doc__)

@@ -1,11 +1,11 @@
 """kvbench's access pattern, timing and check, for the libraries that are driven from Python.
 
-As in kvbench.c, blocks lie at random places in a pool on each side, and KVBENCH_POOL_MIB sets its size (1024).
+As in kvbench.c, blocks lie at random places in a pool on each side; kvbench_pools.py has the pools' settings.
+With KVBENCH_ALONE=1, one process has both pools. KVBENCH_MATMUL=N multiplies N × N matrices beside the timed run.
 The exit status is 0 only if the timed run left the right bytes in the destination, and no others. GB means 10^9 bytes.
 """
 
 import itertools
-import mmap
 import multiprocessing
 import os
 import sys
@@ -13,21 +13,17 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-# OpenBLAS's idle threads would spin on the cores that are being measured.
-os.environ["OPENBLAS_NUM_THREADS"] = "1"
-import numpy as np  # noqa: E402
-
-POOL_BYTES = int(os.environ.get("KVBENCH_POOL_MIB", "1024")) << 20
-# Word n of the source holds n + 1 times this, so that all of its bytes count.
-SPREAD = np.uint64(0x9E3779B97F4A7C15)
-# Filling and checking go in steps that fit in a core's cache.
-STEP_WORDS = 1 << 15
+from kvbench_matmul import Matmul
+from kvbench_pools import POOL_BYTES, Pool, new_pool, np
 
 # A function that moves one batch and gives a true value if that failed, and its arguments for each batch.
 Batches = tuple[Callable[..., object], Sequence[tuple[Any, ...]]]
+# The seconds that each batch took, and further figures to print.
+Result = tuple[np.ndarray, str]
 
 
 class Plan(NamedTuple):
@@ -43,7 +39,7 @@ class Plan(NamedTuple):
 class Side(ABC):
     """One process's use of a library. `card` is what the other side needs to reach this one."""
 
-    pool: np.ndarray
+    pool: Pool
     card: Any
 
     @abstractmethod
@@ -52,6 +48,10 @@ class Side(ABC):
     @abstractmethod
     def prepare(self, card: Any, plan: Plan) -> Batches:
         """Runs on the initiator, before anything is timed."""
+
+    def register(self, pool: Pool) -> Any:
+        """Gives the pool's card. KVBENCH_ALONE needs this."""
+        raise NotImplementedError
 
     def meet(self, card: Any) -> None:  # noqa: B027
         """Runs on the target, with the initiator's card."""
@@ -66,48 +66,28 @@ class Side(ABC):
         """Removes whatever would outlive the process."""
 
 
-def new_pool() -> np.ndarray:
-    """NumPy's own allocation would ask for huge pages, which kvbench.c does not."""
-    return np.frombuffer(mmap.mmap(-1, POOL_BYTES, mmap.MAP_PRIVATE | mmap.MAP_POPULATE), np.uint64)
-
-
-def source_words(count: int) -> np.ndarray:
-    return np.arange(1, count + 1, dtype=np.uint64) * SPREAD
-
-
-def fill(pool: np.ndarray) -> None:
-    first, steps = source_words(STEP_WORDS), np.arange(0, pool.size, STEP_WORDS, dtype=np.uint64) * SPREAD
-    np.add(steps[:, None], first, out=pool.reshape(-1, STEP_WORDS))
-
-
-def holds(pool: np.ndarray, plan: Plan, batches: int) -> bool:
-    """Turns what the first batches should have delivered to zero, and tells whether that leaves only zeros."""
-    words = plan.block // 8
-    ends = (plan.there, plan.here) if plan.operation == "read" else (plan.here, plan.there)
-    sources, destinations = (offsets[:batches].ravel() for offsets in ends)
-    blocks, first = pool[: pool.size // words * words].reshape(-1, words), source_words(words)
-    step = max(1, STEP_WORDS // words)
-    for at in range(0, sources.size, step):
-        blocks[destinations[at : at + step] // plan.block] ^= sources[at : at + step, None] // 8 * SPREAD + first
-    return not pool.max()
+def clear_or_check(pool: Pool, plan: Plan, is_destination: bool, batches: int | None) -> bool:
+    """Clears a destination, or tells whether it holds just what the first batches should have delivered."""
+    if is_destination and batches is not None:
+        ends = (plan.there, plan.here) if plan.operation == "read" else (plan.here, plan.there)
+        return pool.holds(*(offsets[:batches].ravel() for offsets in ends), plan.block)
+    if is_destination:
+        pool.clear()
+    return True
 
 
 def be_target(kind: type[Side], plan: Plan, pipe: Connection, initiators_end: Connection) -> None:
     initiators_end.close()
     with closing(kind(plan.way, True)) as side:
         if plan.operation == "read":
-            fill(side.pool)
+            side.pool.fill()
         pipe.send(side.card)
         side.meet(pipe.recv())
         pipe.send(None)
         side.serve_until_called(pipe)
-        pipe.recv()
-        if plan.operation == "write":
-            side.pool.fill(0)
-        pipe.send(None)
+        pipe.send(clear_or_check(side.pool, plan, plan.operation == "write", pipe.recv()))
         side.serve_until_called(pipe)
-        batches = pipe.recv()
-        is_right = plan.operation == "read" or holds(side.pool, plan, batches)
+        is_right = clear_or_check(side.pool, plan, plan.operation == "write", pipe.recv())
     pipe.send(is_right)
     os._exit(0)
 
@@ -126,7 +106,39 @@ def run(work: Batches, seconds: float) -> np.ndarray:
     return np.diff(times)
 
 
-def measure(kind: type[Side], plan: Plan, seconds: float) -> np.ndarray:
+def timed_run(side: Side, work: Batches, seconds: float) -> Result:
+    if not (size := os.environ.get("KVBENCH_MATMUL")):
+        return run(work, seconds), ""
+    times, percent = Matmul(side.pool.gpu or 0, int(size)).slowdown_beside(lambda: run(work, seconds), seconds)
+    return times, f" slowdown_percent={percent:.2f}"
+
+
+def exercise(side: Side, work: Batches, plan: Plan, seconds: float, ask: Callable[[int | None], object]) -> Result:
+    """`ask` has the target do its `clear_or_check`."""
+    is_read = plan.operation == "read"
+    run(work, 0)  # The first batch may have to connect.
+    # A library may still be setting up its fastest path between GPUs.
+    run(work, min(seconds / 5, 0.5) if side.pool.gpu is None else seconds)
+    # Clears what the warm-up delivered, so that only the timed run can satisfy the check.
+    side.settle()
+    clear_or_check(side.pool, plan, is_read, None)
+    ask(None)
+    times, more = timed_run(side, work, seconds)
+    side.settle()
+    if not ask(times.size) or not clear_or_check(side.pool, plan, is_read, times.size):
+        sys.exit("the pool holds wrong bytes")
+    return times, more
+
+
+def measure_alone(kind: type[Side], plan: Plan, seconds: float) -> Result:
+    with closing(kind(plan.way, False)) as side:
+        other, is_write = new_pool(True), plan.operation == "write"
+        (side.pool if is_write else other).fill()
+        work = side.prepare(side.register(other), plan)
+        return exercise(side, work, plan, seconds, partial(clear_or_check, other, plan, is_write))
+
+
+def measure(kind: type[Side], plan: Plan, seconds: float) -> Result:
     pipe, far_end = multiprocessing.Pipe()
     target = multiprocessing.get_context("fork").Process(target=be_target, args=(kind, plan, far_end, pipe))
     target.start()
@@ -138,24 +150,14 @@ def measure(kind: type[Side], plan: Plan, seconds: float) -> np.ndarray:
 
     with closing(pipe), closing(kind(plan.way, False)) as side:
         if plan.operation == "write":
-            fill(side.pool)
+            side.pool.fill()
         card = pipe.recv()
         pipe.send(side.card)
         work = side.prepare(card, plan)
         pipe.recv()
-        run(work, 0)  # The first batch may have to connect.
-        run(work, min(seconds / 5, 0.5))
-        # Clears what the warm-up delivered, so that only the timed run can satisfy the check.
-        side.settle()
-        if plan.operation == "read":
-            side.pool.fill(0)
-        ask(None)
-        times = run(work, seconds)
-        side.settle()
-        if not ask(times.size) or (plan.operation == "read" and not holds(side.pool, plan, times.size)):
-            sys.exit("the pool holds wrong bytes")
+        result = exercise(side, work, plan, seconds, ask)
         target.join()
-        return times
+        return result
 
 
 def main(ways: dict[str, type[Side]], usage: str | None) -> None:
@@ -167,6 +169,6 @@ def main(ways: dict[str, type[Side]], usage: str | None) -> None:
     pairs = POOL_BYTES // (2 * block) // depth * depth
     places = (np.random.default_rng(side).permutation(pairs).astype(np.uint64).reshape(-1, depth) for side in (0, 1))
     plan = Plan(sys.argv[1], sys.argv[2], block, *(place * (2 * block) for place in places))
-    times = measure(ways[plan.way], plan, seconds)
-    print(f"gb_per_s={depth * block / times.mean() / 1e9:.4f} p50_us={np.median(times) * 1e6:.1f}", flush=True)
+    times, more = (measure_alone if os.environ.get("KVBENCH_ALONE") else measure)(ways[plan.way], plan, seconds)
+    print(f"gb_per_s={depth * block / times.mean() / 1e9:.4f} p50_us={np.median(times) * 1e6:.1f}{more}", flush=True)
     os._exit(0)
