@@ -7,7 +7,7 @@ unexport MAKEFLAGS MFLAGS
 # One step at a time, because some tests measure time.
 .NOTPARALLEL:
 .PHONY: help test setup lint test-rust test-rdma test-c test-stock test-ascend test-bridge test-package soak soak-simulation bench-simulation headers ptx
-.PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-nics soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-cluster soak-scale soak-selftest
+.PHONY: test-python wheels test-wheels prepare-tests build-library build-tests test-c-rdma test-guest test-cluster test-aarch64 test-servers test-upgrade bench soak-nics soak-fuzz soak-sanitizer soak-lanes soak-gpu-ring soak-verify soak-rdma soak-cluster soak-scale soak-selftest
 .PHONY: soak-failover test-device-rdma test-stock-tcp test-stock-rdma test-bridge-tcp test-bridge-rdma
 .PHONY: gpu gpu-kit test-gpu-rehearsal
 
@@ -112,7 +112,7 @@ gpu: ## Run every GPU test and benchmark from that kit, offline and in 9 minutes
 test-gpu-rehearsal: setup ## Rehearse a part of `make gpu` on the double of the CUDA driver; WHOLE=1 for all of it
 	tests/gpu/run
 
-soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-verify soak-rdma soak-nics soak-failover soak-cluster soak-scale soak-selftest ## Run the long tests
+soak: soak-simulation soak-fuzz soak-sanitizer soak-lanes soak-gpu-ring soak-verify soak-rdma soak-nics soak-failover soak-cluster soak-scale soak-selftest ## Run the long tests
 
 SIMULATE = cargo test --locked --lib --config profile.dev.package.weir.opt-level=2
 
@@ -132,6 +132,9 @@ soak-sanitizer: ## Run the C suite under AddressSanitizer
 
 soak-lanes: ## Run the C suite with four lanes to each peer, as on a host with 32 cores
 	LANES=4 c_tests/run tcp tls shm tcp+cuda
+
+soak-gpu-ring: ## Run all the C suite's cases for device memory over a GPU ring, on the CUDA double
+	c_tests/run ring+cuda -- '.|soak'
 
 soak-verify: ## Run the C suite with WEIR_VERIFY
 	VERIFY=1 c_tests/run tcp tls shm

@@ -80,6 +80,7 @@ TEST_BOTH_WAYS(a_job_waits_once) {
 }
 
 TEST_BOTH_WAYS(other_work_goes_on) {
+  allow_staging();
   node_t *peer = start_pair(), *sides[] = {self, peer};
   move_t host = move_between(op, new_host_buffer(self, MIB), new_host_buffer(peer, MIB));
   register_buffer(host.remote, true);

@@ -160,6 +160,8 @@ TEST(progress_keeps_a_long_batch_alive) {
 
 // More peers than one turn serves, so that some answers are still unread at the first look at the time.
 TEST_ON_STREAMS(own_freeze_is_not_blamed_on_peers) {
+  // They are also more than can have a GPU ring.
+  allow_staging();
   node_t *initiator = start_impatient_pair(), *targets[20];
   move_t moves[COUNT(targets)];
   batch_id_t batches[COUNT(targets)];

@@ -26,6 +26,8 @@ TEST(nothing_to_move_succeeds) {
 }
 
 TEST_BOTH_WAYS(unregistered_local_buffers) {
+  // For the buffer on the stack.
+  allow_staging();
   node_t *peer = start_pair();
   size_t size = 6 * MIB, blocks[] = {size, 3 * KIB};
   for (size_t i = 0; i < COUNT(blocks); i++) {

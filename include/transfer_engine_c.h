@@ -143,6 +143,7 @@ int getLocalIpAndPort(transfer_engine_t engine, char *buf_out, size_t buf_len);
 // Installs "tcp", which includes shared memory, or "rdma"; gives NULL on failure. `args` or `args[0]`
 // may be NULL; else `args[0]` is JSON that chooses the NICs: {"cpu:0": [["preferred"], ["fallback"]]}.
 // "ascend" chooses between the two as auto_discover does.
+// "nvlink" and "nvlink_intra" keep peers on this host off RDMA, so that GPU memory can take a GPU ring.
 transport_t installTransport(transfer_engine_t engine, const char *proto, void **args);
 
 // Does nothing, as in Mooncake.

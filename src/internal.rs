@@ -97,7 +97,7 @@ pub mod wire {
     pub mod stream {
         pub use crate::wire::stream::{
             Answer, Entry, Hello, Kind, Marks, NO_HORIZON, RING_BYTES, VERSION, Verdict, encode_greeting,
-            encode_hashes, encode_notice, encode_reply, encode_request,
+            encode_hashes, encode_notice, encode_reply, encode_request, set_slot,
         };
     }
     pub mod topology { pub use crate::wire::topology::Topology; }

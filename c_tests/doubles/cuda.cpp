@@ -11,8 +11,8 @@
 // Each refusal prints a line. It says nothing of speed.
 //
 // -DCUDA_VERSION=12000, 12080 or 13000 chooses the form of the batch call: none, the first or the second.
-// long cudaDoubleCount(name) reads copy_calls, look_ups, refused, streams, events, modules, queries, pinned_bytes or
-// retained.
+// long cudaDoubleCount(name) reads copy_calls, look_ups, refused, streams, events, modules, queries, pinned_bytes,
+// handles, reserved_bytes or retained.
 // cudaDoubleSetBusy(1) makes the default stream look busy until cudaDoubleSetBusy(0).
 // cudaDoubleShareQueues(1) makes copies wait for all earlier work of the program, as in a shared hardware queue.
 //
@@ -29,5 +29,6 @@
 #include "cuda/ranges.h"
 #include "cuda/kernels.h"
 #include "cuda/copies.h"
+#include "cuda/sharing.h"
 #include "cuda/program.h"
 #include "cuda/streams.h"

@@ -28,6 +28,10 @@ bool on_rdma(void) { return strcmp(link_name, "rdma") == 0; }
 
 bool on_tls(void) { return strncmp(setting_name, "tls", 3) == 0; }
 
+bool on_ring(void) { return strncmp(setting_name, "ring", 4) == 0; }
+
+void allow_staging(void) { setenv("STAGING_IS_ALLOWED", "1", 1); }
+
 void add_case(const char *name, void (*body)(void), bool is_cut) {
   CHECK(case_count < COUNT(cases));
   cases[case_count++] = (struct test_case){name, body, is_cut, false, false, false};
@@ -67,6 +71,8 @@ static void set_environment(void) {
   // So that no case depends on the timing of the kernel's trial.
   if (getenv("KERNEL")) setenv("WEIR_GPU_KERNEL", getenv("KERNEL"), 1);
   if (getenv("KERNEL")) setenv("CUDA_DOUBLE_KERNEL", "right", 1);
+  setenv("WEIR_GPU_RING", on_ring() ? "on" : "off", 1);
+  if (getenv("VERIFY")) allow_staging();
   if (getenv("VERIFY")) setenv("WEIR_VERIFY", "1", 1);
   // Away from the default range and the kernel's, so that no stranger takes a dead peer's port.
   setenv("MC_MIN_RPC_PORT", "21000", 1);
@@ -139,12 +145,13 @@ static bool matches(const char *text, const char *pattern) {
 int main(int argc, char **argv) {
   static char words[32];
   snprintf(words, sizeof words, "%s", setting_name = argc > 1 ? argv[1] : "");
-  if (argc > 3 || !matches(setting_name, "^(tcp|tls|shm|rdma)([+](cuda|ascend))?$")) {
-    fprintf(stderr, "usage: %s tcp|tls|shm|rdma[+cuda|+ascend] [FILTER]\n", argv[0]);
+  if (argc > 3 || !matches(setting_name, "^((tcp|tls|shm|rdma)([+](cuda|ascend))?|ring[+]cuda)$")) {
+    fprintf(stderr, "usage: %s tcp|tls|shm|rdma[+cuda|+ascend]|ring+cuda [FILTER]\n", argv[0]);
     return 2;
   }
   link_name = strtok(words, "+");
   if (on_tls()) link_name = "tcp";
+  if (on_ring()) link_name = "shm";
   memory_name = strtok(NULL, "+");
   const char *filter = argc > 2 ? argv[2] : "";
   if (!strcmp(filter, "--peer")) {

@@ -65,7 +65,8 @@ void check_device_is_released(void) {
   CHECK_EQ(double_count(on_cuda() ? "refused" : "refused_copies"), expected_refusals);
   if (on_cuda()) {
     CHECK_EQ(double_count("streams") + double_count("events") + double_count("pinned_bytes"), 0);
-    CHECK_EQ(double_count("modules"), 0);
+    CHECK_EQ(double_count("modules") + double_count("handles"), 0);
+    CHECK_EQ(double_count("reserved_bytes"), own_reserved_bytes);
   } else {
     CHECK_EQ(double_count("aclrtMallocHost"), double_count("aclrtFreeHost"));
     CHECK_EQ(double_count("aclrtCreateStreamWithConfig"), double_count("aclrtDestroyStream"));
@@ -73,4 +74,4 @@ void check_device_is_released(void) {
   }
 }
 
-long expected_refusals;
+long expected_refusals, own_reserved_bytes;

@@ -72,6 +72,10 @@ extern const char *setting_name;
 bool on_rdma(void);
 // The link is "tcp", and every engine has a key.
 bool on_tls(void);
+// The link is "shm", and every engine has WEIR_GPU_RING on. Elsewhere it is off.
+bool on_ring(void);
+// On the ring, an engine that has staged a byte fails its case, unless this is called before it starts.
+void allow_staging(void);
 
 // The emulated guest is about a hundred times slower than a stream, so it gets other sizes and limits.
 #define BY_LINK(stream, rdma) (on_rdma() ? (rdma) : (stream))
@@ -193,6 +197,8 @@ bool on_double(void);
 long double_count(const char *name);
 // The copies that this process's double is meant to have refused by the end.
 extern long expected_refusals;
+// What the case itself has taken with cuMemAddressReserve in this process.
+extern long own_reserved_bytes;
 
 // Calls the runtime, and checks that it gives 0. Every argument is an integer or a pointer.
 #define DEVICE_CALL(name, ...) CHECK_EQ(((int (*)())device_function(#name))(__VA_ARGS__), 0)
@@ -278,8 +284,8 @@ int finish_move(move_t move, batch_id_t batch);
 move_t new_large_move(node_t *initiator, node_t *target, weir_op_t op);
 // Repeats the move ENDLESS_TASKS times, which takes many seconds, and returns once bytes are arriving.
 batch_id_t start_endless(move_t move);
-// A stream carries a refused write all the same, and the guest's is slow.
-#define ENDLESS_TASKS (on_rdma() && on_device() ? 48u : 512u)
+// A stream carries a refused write all the same, and the guest's is slow. A real GPU ring is very fast.
+#define ENDLESS_TASKS (on_rdma() && on_device() ? 48u : on_ring() && !on_double() ? 32768u : 512u)
 
 // Connects to the peer and freezes it. The move can make no progress until the thaw: a NIC would
 // serve it, but the key of a new region must be asked for.

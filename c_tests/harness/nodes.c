@@ -130,6 +130,9 @@ static void destroy_here(void *unused) {
   (void)unused;
   if (!engine) return;
   check_other_links_idle(self);
+  // A copy within an engine takes no ring.
+  if (on_ring() && !getenv("STAGING_IS_ALLOWED") && !counter(self, "local.read_bytes") && !counter(self, "local.write_bytes"))
+    CHECK_EQ(counter(self, "staging.bytes") + counter(self, "device.read_bytes") + counter(self, "device.written_bytes"), 0);
   CHECK_PROMPT(destroyTransferEngine(engine));
   engine = NULL;
   check_device_is_released();

@@ -85,6 +85,13 @@ impl Engine {
         Ok(Self { handle, keepers: Keepers::default(), is_registered_only, name, address, rpc_port, timeout })
     }
 
+    fn install_nvlink(&self, py: Python<'_>) -> PyResult<()> {
+        self.handle.call(py, |engine| {
+            engine.transports.install_nvlink();
+            Ok(())
+        })
+    }
+
     /// Gives what it kept alive.
     fn close(&self, py: Python<'_>) -> Vec<Py<PyAny>> {
         py.detach(|| self.handle.destroy());

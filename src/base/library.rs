@@ -14,12 +14,12 @@ macro_rules! functions {
     (
         $table:ident
         required { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)+ }
-        optional { $(fn $optional:ident($($optional_argument:ty),*) -> $optional_result:ty;)+ }
+        optional { $(fn $optional:ident($($optional_argument:ty),*) -> $optional_result:ty;)* }
     ) => {
         #[allow(non_snake_case)]
         pub struct $table {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)+
-            $(pub $optional: Option<unsafe extern "C" fn($($optional_argument),*) -> $optional_result>,)+
+            $(pub $optional: Option<unsafe extern "C" fn($($optional_argument),*) -> $optional_result>,)*
         }
 
         impl $table {
@@ -32,7 +32,7 @@ macro_rules! functions {
                 unsafe {
                     Ok(Self {
                         $($name: *library.get(stringify!($name)).map_err(|_| stringify!($name))?,)+
-                        $($optional: library.get(stringify!($optional)).ok().map(|symbol| *symbol),)+
+                        $($optional: library.get(stringify!($optional)).ok().map(|symbol| *symbol),)*
                     })
                 }
             }

@@ -64,6 +64,9 @@ pub struct Settings {
     /// Staged copies wait for the work on their GPU's default stream.
     pub waits_for_default_stream: bool,
     pub gpu_kernel: KernelUse,
+    pub gpu_ring: KernelUse,
+    /// Peers on this host get shared memory even beside RDMA.
+    pub intranode_nvlink: bool,
     /// The first of these that is free serves metrics.
     pub metrics_ports: Option<RangeInclusive<u16>>,
     /// How often figures go to the log.
@@ -194,8 +197,8 @@ fn encrypts_all(source: &Source<'_>) -> Result<bool> {
     Ok(choice == Some("all"))
 }
 
-fn gpu_kernel(source: &Source<'_>) -> Result<KernelUse> {
-    let choice = source.parsed("WEIR_GPU_KERNEL", "auto, on or off", |text| match on_or_off(text)? {
+fn gpu_use(source: &Source<'_>, name: &str) -> Result<KernelUse> {
+    let choice = source.parsed(name, "auto, on or off", |text| match on_or_off(text)? {
         _ if text.eq_ignore_ascii_case("auto") => Some(KernelUse::Auto),
         true => Some(KernelUse::On),
         false => Some(KernelUse::Off),
@@ -280,7 +283,9 @@ impl Settings {
             guard_credits: source.number("WEIR_ADXL_CREDITS", 1..=1 << 20)?.unwrap_or(1024),
             staging_bytes: source.number("WEIR_STAGING_MIB", 2..=1 << 14)?.unwrap_or(64) << 20,
             waits_for_default_stream: source.switch("WEIR_DEFAULT_STREAM_WAIT")?.unwrap_or(true),
-            gpu_kernel: gpu_kernel(&source)?,
+            gpu_kernel: gpu_use(&source, "WEIR_GPU_KERNEL")?,
+            gpu_ring: gpu_use(&source, "WEIR_GPU_RING")?,
+            intranode_nvlink: source.is_set("MC_INTRANODE_NVLINK"),
             metrics_ports: source.parsed(
                 "WEIR_METRICS_PORT",
                 "a port, or a range such as 9400-9407",

@@ -14,6 +14,7 @@ pub fn explain(context: &Context, found: &Found, link: LinkKind, shm_failure: Op
             &format!("this engine has not installed \"rdma\"{}", obstacle.unwrap_or_default())
         }
         (true, false) => "the peer has not installed \"rdma\"",
+        (true, true) if context.prefers_shm_to(&found.metadata) => "this engine was asked for NVLink",
         (true, true) => "no NIC reaches the peer",
     };
     let why = match link {
@@ -30,7 +31,9 @@ pub fn explain(context: &Context, found: &Found, link: LinkKind, shm_failure: Op
 }
 
 pub fn log_choice(context: &Context, name: &str, Choice { link, why, .. }: &Choice) {
-    let is_setback = context.rdma().is_some() && !matches!(link, LinkKind::Rdma | LinkKind::Local);
+    let is_wanted =
+        matches!(link, LinkKind::Rdma | LinkKind::Local) || *link == LinkKind::Shm && context.wants_nvlink();
+    let is_setback = context.rdma().is_some() && !is_wanted;
     let level = if is_setback { log::Level::Warn } else { log::Level::Info };
     log::log!(level, "using {} to {name}, because {why}", link.name());
 }

@@ -15,6 +15,7 @@ use crate::base::runtime::Runtime;
 use crate::base::settings::Settings;
 use crate::base::sys;
 use crate::directory::Directory;
+use crate::link::gpu_ring::GpuRings;
 use crate::link::own::Own;
 use crate::link::rdma::{Rdma, rail};
 use crate::memory::{Locator, RegionTable, Staging};
@@ -42,6 +43,8 @@ pub struct Context {
     pub regions: Arc<RegionTable>,
     pub locator: Locator,
     pub staging: Arc<Staging>,
+    /// Unless they are turned off.
+    pub gpu_rings: Option<Arc<GpuRings>>,
     pub links: Arc<Links>,
     pub presences: Arc<Presences>,
     pub inbox: Arc<Inbox>,
@@ -53,6 +56,8 @@ pub struct Context {
 #[derive(Default)]
 pub struct Notes {
     pub has_tcp: AtomicBool,
+    /// One of Mooncake's NVLink transports is installed.
+    pub has_nvlink: AtomicBool,
     pub metrics_port: OnceLock<u16>,
     /// Why auto-discovery did not install RDMA, unless the host simply has no device.
     pub rdma_obstacle: OnceLock<String>,
@@ -93,6 +98,20 @@ impl Context {
 
     pub fn has_transport(&self) -> bool {
         self.notes.has_tcp.load(Relaxed) || self.rdma().is_some()
+    }
+
+    /// Whether both take shared memory, and are on one host.
+    pub fn shares_host_with(&self, peer: &SegmentMetadata) -> bool {
+        self.host.is_some() && peer.weir.as_ref().is_some_and(|weir| weir.host == self.host)
+    }
+
+    pub fn wants_nvlink(&self) -> bool {
+        self.settings.intranode_nvlink || self.notes.has_nvlink.load(Relaxed)
+    }
+
+    /// Whether the peer gets shared memory even beside RDMA, so that GPUs can take a ring.
+    pub fn prefers_shm_to(&self, peer: &SegmentMetadata) -> bool {
+        self.wants_nvlink() && self.shares_host_with(peer)
     }
 
     /// Whether a peer on this host is known to be in another network namespace.

@@ -14,6 +14,7 @@ use crate::base::name::Name;
 use crate::directory::Found;
 use crate::directory::pairing::pair;
 use crate::link::failures::restarted;
+use crate::link::gpu_ring::RingEnd;
 use crate::link::mooncake_tcp::Dialect;
 use crate::link::rdma::Rdma;
 use crate::link::stream::greeting::{Welcomed, dial_shm, dial_tcp, offer_memory};
@@ -58,7 +59,8 @@ pub async fn connect(
     if lane > 0 && (only.is_none() || found.metadata.identity() != only) {
         return Err(restarted().with_kind(ErrorKind::Unreachable));
     }
-    let rdma = context.rdma().filter(|_| (lane == 0 || is_for_packing) && found.metadata.offers_rdma());
+    let suits_rdma = found.metadata.offers_rdma() && !context.prefers_shm_to(&found.metadata);
+    let rdma = context.rdma().filter(|_| (lane == 0 || is_for_packing) && suits_rdma);
     let way_over = |rdma: &Rdma| {
         // The topology first, so that it names no NIC that the list lacks.
         let topology = rdma.regions.topology();
@@ -109,7 +111,7 @@ pub async fn connect(
     };
 
     let (mut stream, mut shm_failure) = (None, None);
-    if rdma.is_none() && context.host.is_some() && context.host == weir.host {
+    if rdma.is_none() && context.shares_host_with(&found.metadata) {
         let is_asked_for = context.settings.named_socket_directory.is_some();
         let level = if is_asked_for { log::Level::Warn } else { log::Level::Info };
         let unusable = |why: &Error| log::log!(level, "cannot share memory with {name}: {why}");
@@ -118,7 +120,7 @@ pub async fn connect(
             Err(why) => shm_failure = Some(why),
         }
     }
-    let stream = match stream {
+    let mut stream = match stream {
         Some(stream) => stream,
         None => dial_tcp(&context.directory, found.address, &hello, rings).await?,
     };
@@ -127,6 +129,9 @@ pub async fn connect(
     }
     if lane == 0 && for_ring.is_some() && stream.pipe.kind() != LinkKind::Rdma {
         log::warn!("using TCP for the device memory of {name}: one side could not set up an RDMA ring");
+    }
+    if let (0, Some(rings)) = (lane, &context.gpu_rings) {
+        stream.pipe.add_gpu_ring(RingEnd::initiator(rings, name));
     }
     let link = if rdma.is_some() { LinkKind::Rdma } else { stream.pipe.kind() };
     let choice = (lane == 0).then(|| explain(context, &found, link, shm_failure));

@@ -58,6 +58,7 @@ use crate::base::sync::{self, lock};
 use crate::base::{logging, sys};
 use crate::directory::Directory;
 use crate::directory::owner::{Claim, Owner};
+use crate::link::gpu_ring::GpuRings;
 use crate::link::own::Own;
 use crate::link::stream::target::Served;
 use crate::memory::{Locator, RegionTable, Staging};
@@ -156,6 +157,7 @@ impl Engine {
             locator: Locator::new(settings.timeout),
             started: Instant::now(),
             staging: served.staging,
+            gpu_rings: GpuRings::new(settings.gpu_ring, regions.clone(), counters.clone()),
             own,
             address,
             data_port,
@@ -212,6 +214,7 @@ impl Engine {
             self.context.runtime.stop();
             self.metrics_port.get().into_iter().for_each(MetricsPort::stop);
             self.context.links.stop(&destroyed());
+            self.context.gpu_rings.iter().for_each(|rings| rings.stop());
             self.batches.clear();
             self.layouts.clear();
         });

@@ -181,7 +181,10 @@ impl Peers {
             owner.spawn(async move {
                 let (_done, has_rdma) = (done, peer.context.rdma().is_some());
                 match find(&peer.context, &peer.name).await.map(Arc::new) {
-                    Ok(found) => peer.drive(|router, now| router.refresh(now, &found, has_rdma)),
+                    Ok(found) => {
+                        let wants_rdma = has_rdma && !peer.context.prefers_shm_to(&found.metadata);
+                        peer.drive(|router, now| router.refresh(now, &found, wants_rdma));
+                    }
                     Err(why) => log::info!("cannot refresh {}: {why}", peer.name),
                 }
             });

@@ -14,6 +14,7 @@ use crate::directory::gate::{Gate, Visitor};
 use crate::directory::pairing::{self, Inviter};
 use crate::directory::server::{self, Handlers};
 use crate::directory::shares::{Origin, Resource, Sender};
+use crate::link::gpu_ring::RingEnd;
 use crate::link::stream::greeting::{self, Caller};
 use crate::link::stream::target::Inbox;
 use crate::wire::Notice;
@@ -68,6 +69,9 @@ impl Server {
     async fn accept(&self, mut caller: Caller) -> Result<()> {
         if caller.hello.extra && !self.context.has_room_for_lanes() {
             return caller.refuse("the engine has too many streams to take an extra lane");
+        }
+        if let Some(rings) = &self.context.gpu_rings {
+            caller.pipe.add_gpu_ring(RingEnd::target(rings, &caller.hello.name));
         }
         caller.kept.push(Box::new(self.context.presences.of(caller.hello.identity)));
         // All connections of one channel meet in one worker, so that a new one can close the old.

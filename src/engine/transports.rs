@@ -53,6 +53,14 @@ impl Transports {
         self.republish();
     }
 
+    /// For Mooncake's NVLink transports. Peers on this host get shared memory, and with it GPU rings, even beside RDMA.
+    pub fn install_nvlink(&self) {
+        self.context.notes.has_nvlink.store(true, Relaxed);
+        if !self.context.has_transport() {
+            self.install_tcp();
+        }
+    }
+
     /// `topology` chooses the NICs; one that names none takes them all. A second call changes nothing.
     pub fn install_rdma(&self, topology: Topology) -> Result<()> {
         if self.context.rdma().is_some() || self.stays_on_tls() {

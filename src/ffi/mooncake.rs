@@ -54,6 +54,7 @@ pub unsafe extern "C" fn getLocalIpAndPort(
 /// Installs "tcp", which includes shared memory, or "rdma"; gives NULL on failure. `args` or `args[0]`
 /// may be NULL; else `args[0]` is JSON that chooses the NICs: {"cpu:0": [["preferred"], ["fallback"]]}.
 /// "ascend" chooses between the two as auto_discover does.
+/// "nvlink" and "nvlink_intra" keep peers on this host off RDMA, so that GPU memory can take a GPU ring.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn installTransport(
     engine: transfer_engine_t,

@@ -109,6 +109,7 @@ pub struct Turn {
     job: JobId,
     /// As many as there is credit for.
     slices: u32,
+    bytes: u32,
 }
 
 /// A link's answer to a slice that it is offered.
@@ -145,6 +146,13 @@ pub enum Outcome {
     Again,
     /// It reached the peer too late to be taken; send it again.
     Expired,
+}
+
+impl Turn {
+    /// Lets its burst have so many bytes, in place of `burst_bytes`.
+    pub fn with_bytes(self, bytes: u32) -> Self {
+        Self { bytes, ..self }
+    }
 }
 
 impl Burst {

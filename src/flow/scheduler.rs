@@ -146,7 +146,12 @@ impl<J: Job> Flow<J> {
             path.in_ready = false;
             // A path that is over its share holds credits, so its own `retire` brings it back.
             if let (true, slices @ 1..) = (path.wants_turn(), self.credits.room(&path.share)) {
-                return Some(Turn { path: id, job: path.next_job(), slices });
+                return Some(Turn {
+                    path: id,
+                    job: path.next_job(),
+                    slices,
+                    bytes: self.credits.burst_bytes(),
+                });
             } else if !path.open && path.jobs.is_empty() {
                 self.paths.remove(&id);
             } else {
@@ -213,7 +218,7 @@ impl<J: Job> Flow<J> {
                 .iter()
                 .filter(|_| !is_check)
                 .for_each(|link_metrics| link_metrics.note_start(now));
-            let held = fill(job, &mut burst, room, credits.burst_bytes());
+            let held = fill(job, &mut burst, room, turn.bytes);
             if path.share.is_empty() {
                 path.holding_since = Some(now);
             }

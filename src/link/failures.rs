@@ -82,7 +82,7 @@ pub fn refusal(verdict: Verdict) -> Error {
         Verdict::InboxFull => {
             error!(Limit, "its inbox is full; the peer must collect notices with getNotifsFromEngine")
         }
-        Verdict::Done | Verdict::Expired | Verdict::Deferred | Verdict::Failed => {
+        Verdict::Done | Verdict::Expired | Verdict::Deferred | Verdict::OutOfReach | Verdict::Failed => {
             error!(Device, "the peer could not reach its own memory; see its log")
         }
     }

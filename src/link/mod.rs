@@ -8,6 +8,7 @@ mod admit;
 mod attendance;
 pub mod epochs;
 pub mod failures;
+pub mod gpu_ring;
 mod guest;
 pub mod job;
 pub mod key_epochs;

@@ -26,6 +26,8 @@ pub enum PathEvent {
     QpsClosed(u64),
     /// From a stream: the peer has this many NICs.
     Nics(u64),
+    /// From a stream: whether it has been given a GPU ring.
+    GpuRing(bool),
     /// Jobs of which nothing can still land.
     Unsent(Vec<Tracked<Job>>),
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Lent, Protection, Region};
+use super::{Device, Lent, Protection, Region};
 use crate::base::allocation;
 use crate::base::error::Result;
 
@@ -158,6 +158,14 @@ impl Bindings {
         let restrictions = self.under(binding, address, bytes).filter_map(|region| region.restrictions.get());
         let each = restrictions.map(|own| own.protection_of(address..address + bytes));
         each.min().unwrap_or(Protection::ReadWrite)
+    }
+
+    /// The GPU that has all of its memory, if one has.
+    pub fn only_gpu(&self) -> Option<&Arc<dyn Device>> {
+        let gpu = self.regions.first()?.spec.device.as_ref().filter(|device| device.can_share())?;
+        let is_there =
+            |region: &Arc<Region>| region.spec.device.as_ref().is_some_and(|own| Arc::ptr_eq(own, gpu));
+        (self.loose.is_empty() && self.regions.iter().all(is_there)).then_some(gpu)
     }
 
     pub fn any_closed(&self) -> bool {

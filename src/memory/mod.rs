@@ -18,6 +18,7 @@ mod marks;
 mod models;
 mod protection;
 mod region;
+mod ring;
 mod staging;
 mod table;
 
@@ -27,13 +28,14 @@ pub use device::{
     ACL, AscendContext, CUDA, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory, Stream,
     wait_for_cuda_stream,
 };
-pub use device::{Choice, Move, Outcome, try_gpu};
+pub use device::{Choice, Move, Outcome, SharedMemory, ring_trial, try_gpu};
 pub use keys::{KeyTable, Keys, NicSet, only_nic};
 pub use leases::Leases;
 pub use marks::{Mark, Marks, default_streams};
 pub use protection::Protection;
 use protection::Restrictions;
 pub use region::{Lease, Lent, Region, RegionSpec};
+pub use ring::{GpuRing, Slot};
 pub use staging::{BLOCK_BYTES, DirectCopy, Stage, Staging, StagingHandle, Work};
 pub use table::{Binder, Miss, RUN_REGIONS_MAX, RegionTable, check_region_count};
 

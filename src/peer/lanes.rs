@@ -49,6 +49,8 @@ pub struct Lanes {
     pub lanes: Vec<Lane>,
     /// While `RING_LANE` runs over RDMA, or is being dialled to.
     pub ring: Option<Ring>,
+    /// The first lane had a GPU ring when it last asked for one. No other lane gets any.
+    pub has_gpu_ring: bool,
     /// The most that share large jobs.
     count: usize,
 }
@@ -87,6 +89,7 @@ impl Lanes {
             dealer: Dealer::new(path_of(now, 0, out), out.config.lane_piece_min_bytes),
             lanes: vec![Lane::default()],
             ring: None,
+            has_gpu_ring: false,
             count: out.config.lanes,
         }
     }
@@ -171,7 +174,8 @@ impl Lanes {
         out: &mut Outbox,
     ) {
         let Config { lane_job_min_bytes, lane_piece_min_bytes, .. } = out.config;
-        if self.count == 1 || !self.lanes[0].is_up() {
+        if self.count == 1 || !self.lanes[0].is_up() || self.has_gpu_ring && job.job.gpu_for_ring().is_some()
+        {
             return self.give_to_first(now, job, out);
         }
         let bytes = job.job.total_bytes();

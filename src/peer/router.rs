@@ -550,6 +550,7 @@ impl Router {
             (PathEvent::Closed(why), _) if is_current => self.lose(now, lane, why),
             (PathEvent::NeedsMetadata(why), _) if is_current => self.begin_renewal(now, why),
             (PathEvent::Nics(count), _) if is_current && count > self.far_nics => self.meet_again(now),
+            (PathEvent::GpuRing(has_ring), _) if is_current => self.streams.has_gpu_ring = has_ring,
             (PathEvent::QpsClosed(attempt), _) => self.tell_other(|| Command::NoteClosed(attempt)),
             (PathEvent::Metadata(found), Some(nics)) => nics.take_metadata(&found),
             (PathEvent::Refused(why), Some(nics)) => {

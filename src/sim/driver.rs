@@ -67,6 +67,7 @@ fn note_event(world: &Cluster, engine: &Engine, place: Place, event: &PathEvent)
         (PathEvent::NeedsMetadata(why), _) => ("a path needs metadata", Some(why)),
         (PathEvent::QpsClosed(_), _) => ("a close is announced", None),
         (PathEvent::Nics(_), _) => unreachable!("no NIC comes late"),
+        (PathEvent::GpuRing(_), _) => unreachable!("no pipe is shared memory"),
         (PathEvent::Metadata(_), _) => ("a rail has fetched metadata", None),
     };
     fabric.trace(format_args!("host {} hears of {place:x?}: {why:?}", engine.host));

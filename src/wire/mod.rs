@@ -1,5 +1,6 @@
 //! Encoding and decoding only. Every decoder takes any bytes without panicking.
 
+pub mod gpu_ring;
 pub mod handshake;
 pub mod metadata;
 pub mod mooncake_tcp;

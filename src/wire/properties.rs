@@ -107,7 +107,7 @@ fn frame_body(frame: &[u8], kind: stream::Kind, horizon: u64, time_us: u64) -> &
     let (header, body) = frame.split_first_chunk().unwrap();
     assert_eq!(
         Header::decode(header),
-        Ok(Header { kind, body_bytes: body.len(), job_age: 0, horizon, time_us })
+        Ok(Header { kind, body_bytes: body.len(), job_age: 0, slot: None, horizon, time_us })
     );
     body
 }
@@ -242,23 +242,24 @@ proptest! {
         horizon in number(),
         time_us in number(),
         entries in vec(entry(), 1..8),
+        bytes_max in select(&[stream::PAYLOAD_MAX_BYTES, gpu_ring::SLOT_MAX_BYTES]),
         changes in vec(any::<(Index, u8)>(), 0..8),
     ) {
         let mut frame = Vec::new();
         stream::encode_request(&mut frame, kind, horizon, time_us, entries.iter().copied());
         let body = frame_body(&frame, kind, horizon, time_us);
-        prop_assert_eq!(stream::decode_entries(body), Ok(entries));
-        let taken = stream::decode_entries(&damaged(body, &(changes, None))).unwrap_or_default();
+        prop_assert_eq!(stream::decode_entries(body, stream::PAYLOAD_MAX_BYTES), Ok(entries));
+        let taken = stream::decode_entries(&damaged(body, &(changes, None)), bytes_max).unwrap_or_default();
         for Entry { length, offset, bytes, .. } in &taken {
             prop_assert!(*bytes > 0 && u128::from(*offset) + u128::from(*bytes) <= u128::from(*length));
         }
-        prop_assert!(taken.iter().map(|entry| u64::from(entry.bytes)).sum::<u64>() <= stream::PAYLOAD_MAX_BYTES);
+        prop_assert!(taken.iter().map(|entry| u64::from(entry.bytes)).sum::<u64>() <= bytes_max);
     }
 
     #[test]
-    fn stream_headers(kind in 0..11u32, bits in any::<u32>(), shift in 0..32u32, rest: [u8; 16]) {
+    fn stream_headers(kind in 0..12u32, bits in any::<u32>(), shift in 0..32u32, rest: [u8; 16]) {
         let bytes = [&kind.to_le_bytes()[..], &(bits >> shift).to_le_bytes(), &rest].concat();
-        let limit = [0, 32_768, 32_768, (1 << 20) + 4, 1024, 0, 32_768, 9216, 8, 8, 0][kind as usize];
+        let limit = [0, 32_768, 32_768, (1 << 20) + 4, 1024, 0, 32_768, 9216, 8, 8, 8, 0][kind as usize];
         let header = Header::decode(bytes.first_chunk().unwrap());
         prop_assert_eq!(header.is_ok(), (1..=limit).contains(&(bits >> shift)));
         if let Ok(header) = header {
@@ -269,10 +270,37 @@ proptest! {
     }
 
     #[test]
-    fn stream_replies(horizon in number(), time_us in number(), codes in vec(prop_oneof![0..9u8, any::<u8>()], 1..=stream::ENTRIES_MAX)) {
+    fn stream_slots(kind in 0..11u8, code in prop_oneof![1..7u8, 1..=u8::MAX], rest: [u8; 16]) {
+        let bytes = [&[kind, code, 0, 0, 8, 0, 0, 0][..], &rest].concat();
+        let header = Header::decode(bytes.first_chunk().unwrap());
+        prop_assert_eq!(header.is_ok(), (1..=2).contains(&kind) && code <= 4);
+        if let Ok(header) = header {
+            prop_assert_eq!((header.slot, header.payload_max_bytes()), (Some(code - 1), 8 << 20));
+            let (mut again, mut set) = (Vec::new(), Vec::new());
+            header.encode(&mut again);
+            Header { slot: None, ..header }.encode(&mut set);
+            stream::set_slot(&mut set, code - 1);
+            prop_assert_eq!([again, set], [bytes.clone(), bytes]);
+        }
+    }
+
+    #[test]
+    fn gpu_ring_messages(address in number(), mib in 0..70usize, extra in select(&[0, 0, 1]), reason in text(), damage in damage()) {
+        use gpu_ring::Message;
+        let (bytes, times) = ((mib << 20) + extra, Message::Times { ring_ns: address, staging_ns: !address });
+        let refusal = Message::Refusal { reason, passing: extra == 0 };
+        for message in [Message::Ask { address }, Message::Ring { bytes }, Message::Trial, Message::Ready, times, refusal] {
+            let is_valid = !matches!(message, Message::Ring { .. }) || extra == 0 && [4, 8, 16, 32].contains(&mib);
+            let _ = Message::decode(&damaged(&message.encode(), &damage));
+            prop_assert_eq!(Message::decode(&message.encode()).ok(), is_valid.then_some(message));
+        }
+    }
+
+    #[test]
+    fn stream_replies(horizon in number(), time_us in number(), codes in vec(prop_oneof![0..11u8, any::<u8>()], 1..=stream::ENTRIES_MAX)) {
         let (mut frame, verdicts) = (Vec::new(), codes.iter().copied().map(Verdict::decode).collect::<Vec<_>>());
         stream::encode_reply(&mut frame, horizon, time_us, &verdicts);
-        let known: Vec<u8> = codes.iter().map(|&code| if code > Verdict::Expired as u8 { Verdict::Failed as u8 } else { code }).collect();
+        let known: Vec<u8> = codes.iter().map(|&code| if code > Verdict::OutOfReach as u8 { Verdict::Failed as u8 } else { code }).collect();
         prop_assert_eq!(frame_body(&frame, stream::Kind::Reply, horizon, time_us), known);
     }
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::gpu_ring::{SLOT_MAX_BYTES, SLOTS};
 use super::{Identity, Notice, encode_json};
 use crate::base::error::{Result, error};
 
@@ -145,6 +146,8 @@ pub struct Header {
     /// In a read or a write: how many requests have been sent since its job began, with itself. With 0, the job does
     /// not wait for the target's GPUs.
     pub job_age: u16,
+    /// In a read or a write: the slot of the GPU ring that has its payload, from 0.
+    pub slot: Option<u8>,
     /// In a request, the newest generation it may touch. In a reply, the one that was applied.
     pub horizon: u64,
     /// By the target's clock for this connection. In a write, when it expires. In a reply, the time now.
@@ -174,6 +177,8 @@ pub enum Verdict {
     Expired = 7,
     /// The target waits for its GPU, and has touched nothing. The entry is to be sent again after a `Ready`.
     Deferred = 8,
+    /// The GPU ring does not reach the target's memory. The entry is to be sent again with no slot.
+    OutOfReach = 9,
 }
 
 impl Verdict {
@@ -189,6 +194,7 @@ impl Verdict {
             Self::Protected,
             Self::Expired,
             Self::Deferred,
+            Self::OutOfReach,
         ];
         known.get(usize::from(code)).copied().unwrap_or(Self::Failed)
     }
@@ -201,7 +207,7 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
 impl Header {
     pub fn encode(&self, out: &mut Vec<u8>) {
         let [low, high] = self.job_age.to_le_bytes();
-        out.extend_from_slice(&[self.kind as u8, 0, low, high]);
+        out.extend_from_slice(&[self.kind as u8, self.slot.map_or(0, |slot| slot + 1), low, high]);
         out.extend_from_slice(&(self.body_bytes as u32).to_le_bytes());
         out.extend_from_slice(&self.horizon.to_le_bytes());
         out.extend_from_slice(&self.time_us.to_le_bytes());
@@ -209,8 +215,8 @@ impl Header {
 
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Result<Self> {
         let (kind, body_max) = match field(bytes, 0) {
-            [1, 0, _, _] => (Kind::Read, ENTRIES_MAX * PART_BYTES),
-            [2, 0, _, _] => (Kind::Write, ENTRIES_MAX * PART_BYTES),
+            [1, 0..=SLOTS, _, _] => (Kind::Read, ENTRIES_MAX * PART_BYTES),
+            [2, 0..=SLOTS, _, _] => (Kind::Write, ENTRIES_MAX * PART_BYTES),
             [3, 0, 0, 0] => (Kind::Notice, 4 + Notice::MAX_BYTES),
             [4, 0, 0, 0] => (Kind::Reply, ENTRIES_MAX),
             [6, 0, 0, 0] => (Kind::Check, ENTRIES_MAX * PART_BYTES),
@@ -228,7 +234,19 @@ impl Header {
             ));
         }
         let [horizon, time_us] = [8, 16].map(|at| u64::from_le_bytes(field(bytes, at)));
-        Ok(Self { kind, body_bytes, job_age: u16::from_le_bytes(field(bytes, 2)), horizon, time_us })
+        Ok(Self {
+            kind,
+            body_bytes,
+            job_age: u16::from_le_bytes(field(bytes, 2)),
+            slot: bytes[1].checked_sub(1),
+            horizon,
+            time_us,
+        })
+    }
+
+    /// The most that its entries may total.
+    pub fn payload_max_bytes(&self) -> u64 {
+        if self.slot.is_some() { SLOT_MAX_BYTES } else { PAYLOAD_MAX_BYTES }
     }
 }
 
@@ -238,9 +256,14 @@ pub fn set_job_age(frame: &mut [u8], job_age: u16) {
     frame[2..4].copy_from_slice(&job_age.to_le_bytes());
 }
 
+/// The same for a slot.
+pub fn set_slot(frame: &mut [u8], slot: u8) {
+    frame[1] = slot + 1;
+}
+
 /// For `QpsClosed`, `Nics` and `Ready`.
 pub fn encode_announcement(out: &mut Vec<u8>, kind: Kind, number: u64) {
-    Header { kind, body_bytes: 8, job_age: 0, horizon: 0, time_us: 0 }.encode(out);
+    Header { kind, body_bytes: 8, job_age: 0, slot: None, horizon: 0, time_us: 0 }.encode(out);
     out.extend_from_slice(&number.to_le_bytes());
 }
 
@@ -290,7 +313,7 @@ pub fn encode_request(
     entries: impl Iterator<Item = Entry>,
 ) {
     let (start, mut open) = (out.len(), None::<Run>);
-    Header { kind, body_bytes: 0, job_age: 0, horizon, time_us: expiry_us }.encode(out);
+    Header { kind, body_bytes: 0, job_age: 0, slot: None, horizon, time_us: expiry_us }.encode(out);
     for Entry { address, length, offset, bytes } in entries {
         let is_whole = offset == 0 && length == u64::from(bytes);
         if is_whole && open.as_mut().is_some_and(|run| run.take(address, bytes)) {
@@ -311,11 +334,11 @@ pub fn encode_request(
 }
 
 /// Each entry that comes out is a non-empty slice within its range. The range itself may still wrap.
-pub fn decode_entries(mut body: &[u8]) -> Result<Vec<Entry>> {
+pub fn decode_entries(mut body: &[u8], bytes_max: u64) -> Result<Vec<Entry>> {
     let broken = || {
         error!(
             Protocol,
-            "it sent a request with a broken entry, or for over {ENTRIES_MAX} slices or {PAYLOAD_MAX_BYTES} bytes"
+            "it sent a request with a broken entry, or for over {ENTRIES_MAX} slices or {bytes_max} bytes"
         )
     };
     let (mut entries, mut payload_bytes) = (Vec::with_capacity(2 * body.len() / RUN_BYTES), 0);
@@ -344,18 +367,26 @@ pub fn decode_entries(mut body: &[u8]) -> Result<Vec<Entry>> {
         offset.checked_add(bytes.into()).filter(|&end| end <= step).ok_or_else(broken)?;
         entries.push(Entry { address, length: step, offset, bytes });
     }
-    if payload_bytes > PAYLOAD_MAX_BYTES { Err(broken()) } else { Ok(entries) }
+    if payload_bytes > bytes_max { Err(broken()) } else { Ok(entries) }
 }
 
 pub fn encode_reply(out: &mut Vec<u8>, horizon: u64, time_us: u64, verdicts: &[Verdict]) {
-    Header { kind: Kind::Reply, body_bytes: verdicts.len(), job_age: 0, horizon, time_us }.encode(out);
+    Header { kind: Kind::Reply, body_bytes: verdicts.len(), job_age: 0, slot: None, horizon, time_us }
+        .encode(out);
     out.extend(verdicts.iter().map(|&verdict| verdict as u8));
 }
 
 /// `hashes` has one for each verdict that is `Done`.
 pub fn encode_hashes(out: &mut Vec<u8>, horizon: u64, time_us: u64, verdicts: &[Verdict], hashes: &[u64]) {
-    Header { kind: Kind::Hashes, body_bytes: verdicts.len() * HASHED_BYTES, job_age: 0, horizon, time_us }
-        .encode(out);
+    Header {
+        kind: Kind::Hashes,
+        body_bytes: verdicts.len() * HASHED_BYTES,
+        job_age: 0,
+        slot: None,
+        horizon,
+        time_us,
+    }
+    .encode(out);
     let mut hashes = hashes.iter();
     for &verdict in verdicts {
         let hash = if verdict == Verdict::Done { *hashes.next().expect("it has been hashed") } else { 0 };
@@ -377,8 +408,15 @@ pub fn decode_hashes(body: &[u8]) -> Result<Vec<std::result::Result<u64, Verdict
 }
 
 pub fn encode_notice(out: &mut Vec<u8>, notice: &Notice) {
-    Header { kind: Kind::Notice, body_bytes: 4 + notice.bytes(), job_age: 0, horizon: 0, time_us: 0 }
-        .encode(out);
+    Header {
+        kind: Kind::Notice,
+        body_bytes: 4 + notice.bytes(),
+        job_age: 0,
+        slot: None,
+        horizon: 0,
+        time_us: 0,
+    }
+    .encode(out);
     out.extend_from_slice(&(notice.name.len() as u32).to_le_bytes());
     out.extend_from_slice(&notice.name);
     out.extend_from_slice(&notice.text);
@@ -395,6 +433,10 @@ pub fn decode_notice(body: &[u8]) -> Result<Notice> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn decode_entries(body: &[u8]) -> Result<Vec<Entry>> {
+        super::decode_entries(body, PAYLOAD_MAX_BYTES)
+    }
 
     fn request(entries: &[Entry]) -> Vec<u8> {
         let mut frame = Vec::new();

@@ -23,9 +23,9 @@ static bool has(const std::string &text, const char *words) { return text.find(w
 
 int main(int argc, char **argv) {
   nics = {argc > 1 ? argv[1] : "absent0"};
-  assert(has(refusal("rdma", "MC_INTRANODE_NVLINK"), "MC_INTRANODE_NVLINK asks for NVLink"));
+  assert(refusal("rdma", "MC_INTRANODE_NVLINK").empty());
   assert(has(refusal("rdma", "MC_FORCE_MNNVL"), "MC_FORCE_MNNVL asks for NVLink"));
-  assert(has(refusal("nvlink"), "lacks the protocol \"nvlink\""));
+  assert(refusal("nvlink").empty());
   // Mooncake reads these only when it chooses the transport itself.
   assert(refusal("tcp", "MC_FORCE_MNNVL", false).empty());
   assert(refusal("rdma", "MC_FORCE_TCP").empty());

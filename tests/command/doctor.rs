@@ -98,6 +98,19 @@ fn a_device_runtime_that_lacks_a_call_fails() {
 }
 
 #[test]
+fn each_gpu_says_whether_a_ring_is_used() {
+    for (fault, words, level) in [
+        ("", "the GPU ring is used", "ok"),
+        ("cuMemCreate", "the GPU ring is not used: cuda:1: cuMemCreate failed", "note"),
+        ("private", "the GPU ring is not used: wrong bytes", "warn"),
+    ] {
+        let variables =
+            [("LD_LIBRARY_PATH", &**CUDA), ("CUDA_DOUBLE_SHARING", fault), ("WEIR_GPU_RING", "on")];
+        assert_eq!(finding(&json(0, weir("doctor").envs(variables)), words).0, level);
+    }
+}
+
+#[test]
 fn each_gpu_says_whether_the_copy_kernel_is_used() {
     for (behaviour, words, level) in [
         ("right", "the copy kernel is used", "ok"),

@@ -19,11 +19,33 @@ use super::node::{Node, eventually};
 use super::tcp;
 
 fn with_nics(count: usize, bytes: usize) -> (Node, Vec<Arc<InstantNic>>) {
+    add_nics(count, tcp(vec![0; bytes]))
+}
+
+fn add_nics(count: usize, node: Node) -> (Node, Vec<Arc<InstantNic>>) {
     let nics: Vec<_> = (0..count).map(|nic| Arc::new(InstantNic::slow(&format!("nic{nic}")))).collect();
-    let (node, topology) = (tcp(vec![0; bytes]), Topology::default());
+    let topology = Topology::default();
     let discovered = Discovered { nics: nics.iter().map(|nic| nic.clone() as _).collect(), topology };
     node.engine.transports.install_nics(discovered).unwrap();
     (node, nics)
+}
+
+#[test]
+fn asking_for_nvlink_keeps_a_peer_on_this_host_off_rdma() {
+    let start = |variables| add_nics(1, Node::new(variables, vec![0; 4096])).0;
+    let (near, far, installed) = (start(&[]), start(&[("WEIR_SAME_HOST", "off")]), start(&[]));
+    installed.engine.transports.install_nvlink();
+    for (node, shm_bytes) in
+        [(start(&[]), 0), (start(&[("MC_INTRANODE_NVLINK", "1")]), 4096), (installed, 4096)]
+    {
+        for target in [&near, &far] {
+            node.transfer(target.engine.name(), Op::Write, &node.blocks(target, 4096)).unwrap();
+        }
+        assert_eq!(
+            ["shm.write_bytes", "rdma.write_bytes"].map(|name| node.counter(name)),
+            [shm_bytes, 8192 - shm_bytes]
+        );
+    }
 }
 
 #[test]

@@ -49,7 +49,8 @@ def test_installs_without_stock_and_beside_it_and_leaves_it_whole(pytestconfig, 
         import mooncake.engine as module
         assert not module.SUPPORT_EFA and not hasattr(module, "SharedSegment")
         engine = module.TransferEngine()
-        assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "nvlink", "") == -1
+        assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "efa", "") == -1
+        assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "nvlink_intra", "") == 0
         assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "rdma", "") == 0
     """
     assert "pip install mooncake-transfer-engine" in python(alone, interpreter=there)
@@ -93,7 +94,7 @@ def test_an_explicit_import_serves_where_python_reads_no_pth_file(pytestconfig):
     assert run(sys.executable, "-S", "-c", f"import weir_hook; {WHOSE}", PYTHONPATH=path) == "weir\n"
 
 
-@pytest.mark.parametrize(("protocol", "variables"), [("nvlink_intra", {}), ("rdma", {"MC_USE_TEV1": "1"})])
+@pytest.mark.parametrize(("protocol", "variables"), [("hip", {}), ("rdma", {"MC_USE_TEV1": "1"})])
 def test_stock_gets_the_engines_that_weir_has_no_link_for(stock_peer, protocol, variables):
     code = """
         import sys

@@ -14,6 +14,11 @@ int enqueue(uintptr_t handle, std::vector<Copy> copies) {
       if (!resolve(end, 1, false).at) (void)*reinterpret_cast<volatile char *>(end);
     NEED(resolve(copy.to, copy.size, false).at && resolve(copy.from, copy.size, false).at,
          "an end is not inside one live allocation, or is not page-locked", kInvalidValue);
+    for (uint64_t end : {copy.to, copy.from}) {
+      const Allocation *allocation = resolve(end, 1, false).allocation;
+      NEED(!allocation || !allocation->is_mapping || reaches(*allocation, contexts.back()),
+           "this GPU has been given no access to an end", kInvalidValue);
+    }
     NEED(copy.to >= written_to, "two copies of a batch depend on each other", kInvalidValue);
     written_to = copy.to + copy.size;
   }

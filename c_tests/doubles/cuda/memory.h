@@ -8,7 +8,7 @@ int cuMemAlloc_v2(uint64_t *address, size_t size) {
   NEED(size && hole != MAP_FAILED, "cannot allocate", kInvalidValue);
   // Small allocations are not on a page boundary.
   *address = reinterpret_cast<uint64_t>(hole) + kMargin / 2 + 512;
-  driver.allocations[*address] = {size, contexts.back(), std::make_shared<std::vector<char>>(size)};
+  driver.allocations[*address] = {size, contexts.back(), {static_cast<char *>(calloc(size, 1)), free}};
   return kOk;
 }
 int cuMemFree_v2(uint64_t address) {

@@ -11,11 +11,14 @@ std::set<const Allocation *> &disowned = *new std::set<const Allocation *>;
 int other_context;
 
 const int *context_of(const Allocation &allocation) {
+  if (allocation.is_mapping) return nullptr;
   return disowned.count(&allocation) ? &other_context : &driver.retained[allocation.device];
 }
 
 // Whether the device has access, in whichever of its contexts.
-bool reaches(const Allocation &allocation, int device) { return allocation.device == device; }
+bool reaches(const Allocation &allocation, int device) {
+  return allocation.is_mapping ? allocation.admitted >> device & 1 : allocation.device == device;
+}
 
 // The start and the size of the allocation or the pinned range, which must exist.
 std::pair<uint64_t, size_t> range_of(uint64_t address, const End &end) {

@@ -35,7 +35,9 @@ constexpr size_t kMargin = 2 << 20;
 struct Allocation {
   size_t size;
   int device;
-  std::shared_ptr<std::vector<char>> bytes;  // null once freed
+  std::shared_ptr<char> bytes;  // null once freed
+  bool is_mapping = false;      // from cuMemMap
+  unsigned admitted = 0;        // a bit for each device that has been given access to a mapping
 };
 struct Copy {
   uint64_t to, from;
@@ -104,14 +106,19 @@ auto *at_or_below(Map &map, uint64_t address) {
 struct End {
   char *at = nullptr;
   const Allocation *allocation = nullptr;
-  std::shared_ptr<std::vector<char>> keep;
+  std::shared_ptr<char> keep;
 };
 
 End resolve(uint64_t address, size_t size, bool may_be_pageable) {
   auto *hit = at_or_below(driver.allocations, address);
   if (hit && address < hit->first + hit->second.size + kMargin) {
-    if (!hit->second.bytes || address + size > hit->first + hit->second.size) return {};
-    return {hit->second.bytes->data() + (address - hit->first), &hit->second, hit->second.bytes};
+    uint64_t end = hit->first + hit->second.size;
+    if (!hit->second.bytes || address >= end) return {};
+    // The mappings of one reservation can be used as one range.
+    if (address + size > end && !(hit->second.is_mapping && driver.allocations.count(end) &&
+                                  resolve(end, address + size - end, false).at))
+      return {};
+    return {hit->second.bytes.get() + (address - hit->first), &hit->second, hit->second.bytes};
   }
   auto *pin = at_or_below(driver.pinned, address);
   bool is_pinned = pin && address + size <= pin->first + pin->second;

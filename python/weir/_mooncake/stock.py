@@ -13,8 +13,9 @@ from weir_hook import find_stock
 
 from .values import ScatterTransferTicket, TransferNotify, TransferOpcode
 
-_OWN_PROTOCOLS = ("rdma", "tcp", "")
-_VARIABLES = ("MC_INTRANODE_NVLINK", "MC_FORCE_MNNVL", "MC_FORCE_SHM", "MC_USE_TENT", "MC_USE_TEV1")
+NVLINK_PROTOCOLS = ("nvlink", "nvlink_intra")
+_OWN_PROTOCOLS = ("rdma", "tcp", "", *NVLINK_PROTOCOLS)
+_VARIABLES = ("MC_FORCE_MNNVL", "MC_FORCE_SHM", "MC_USE_TENT", "MC_USE_TEV1")
 
 
 def reason_for(protocol: str) -> str | None:

@@ -50,6 +50,8 @@ class TransferEngine(Transfers):
             metadata = f"{kinds[0]}://{metadata}"
         try:
             self._session = Session(name, metadata, nics)
+            if protocol.strip().lower() in stock.NVLINK_PROTOCOLS:
+                self._session.engine.install_nvlink()
         except Error as why:
             report(call, why)
             return -1

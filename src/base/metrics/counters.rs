@@ -67,17 +67,21 @@ counters! {
     DescriptorsUnverified = c"descriptors.unverified",
     DescriptorsMismatched = c"descriptors.mismatched",
     DeviceKernelLaunches = c"device.kernel_launches",
+    GpuRingReadBytes = c"gpu_ring.read_bytes",
+    GpuRingWrittenBytes = c"gpu_ring.written_bytes",
+    GpuRingBytes = c"gpu_ring.bytes",
 }
 
 /// Whether the counter of this name gives the number now, or a mark, and not a sum since the start.
 pub fn is_gauge(name: &str) -> bool {
-    const LEVELS: [&str; 8] = [
+    const LEVELS: [&str; 9] = [
         "descriptors.waiting",
         "rdma.endpoints",
         "rdma.paths_down",
         "rdma.peers_on_tcp",
         "stream.connections",
         "staging.bytes",
+        "gpu_ring.bytes",
         "regions",
         "batches",
     ];

@@ -94,23 +94,28 @@ pub fn receive(socket: RawFd, bytes: &mut [u8]) -> io::Result<usize> {
 
 /// Receives one byte and the fd that came with it, if any.
 pub fn receive_passed(socket: RawFd) -> io::Result<Option<OwnedFd>> {
-    let (mut byte, mut ancillary) = (0, Ancillary::default());
-    let vectors = [vector(&raw mut byte, 1)];
+    opening(|| receive_with_fd(socket, &mut [0])).map(|(_, fd)| fd)
+}
+
+/// As `receive`, with the fd that came along, if any. It stops after the bytes that have one.
+pub fn receive_with_fd(socket: RawFd, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
+    let mut ancillary = Ancillary::default();
+    let vectors = [vector(bytes.as_mut_ptr(), bytes.len())];
     let mut message = message(&vectors, Some(&mut ancillary));
-    // SAFETY: the one vector is `byte`. The kernel wrote the control message, and each fd
+    // SAFETY: the one vector is `bytes`. The kernel wrote the control message, and each fd
     // in it is new and ours. Padding leaves room for a second one, which is closed here.
     unsafe {
-        opening(|| receive_message(socket, &mut message))?;
+        let received = receive_message(socket, &mut message)?;
         let header = libc::CMSG_FIRSTHDR(&message);
         if header.is_null()
             || ((*header).cmsg_level, (*header).cmsg_type) != (libc::SOL_SOCKET, libc::SCM_RIGHTS)
         {
-            return Ok(None);
+            return Ok((received, None));
         }
         let count = ((*header).cmsg_len as usize - libc::CMSG_LEN(0) as usize) / size_of::<RawFd>();
         let fds = libc::CMSG_DATA(header).cast::<RawFd>();
         let mut passed: Vec<OwnedFd> = (0..count).map(|n| OwnedFd::from_raw_fd(fds.add(n).read())).collect();
-        Ok(passed.pop())
+        Ok((received, passed.pop()))
     }
 }
 
@@ -253,6 +258,17 @@ impl Socket {
         let socket = Self::open(Domain::UNIX)?;
         let _ = socket.allow_passing(false);
         socket.listen_on(&SockAddr::unix(path)?)
+    }
+
+    /// Two joined Unix sockets that keep messages apart. The second is to be passed to another process.
+    pub fn pair() -> io::Result<(Self, OwnedFd)> {
+        let pair = || socket2::Socket::pair(Domain::UNIX, Type::SEQPACKET.nonblocking(), None);
+        opening(|| pair().map(|(ours, theirs)| (Self::new(ours), theirs.into())))
+    }
+
+    /// Whoever waits to receive finds the end.
+    pub fn finish_receiving(&self) {
+        let _ = self.0.shutdown(Shutdown::Read);
     }
 
     /// Whether fds can be sent to this Unix socket, or to a listener's later connections.

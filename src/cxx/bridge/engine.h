@@ -134,6 +134,8 @@ class Engine final : public Core {
         weir_set_last_error("init", why);
         return ERR_INVALID_ARGUMENT;
       }
+      if (discovers && is_nvlink(asked_protocol) && !install_with(engine, asked_protocol, ""))
+        return ERR_INVALID_ARGUMENT;
 #endif
     }
     if (info.has_tcp) note_installed("tcp");

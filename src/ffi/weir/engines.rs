@@ -74,7 +74,7 @@ pub unsafe extern "C" fn weir_install_transport(
     proto: FfiStr<'_>,
     args: *mut *mut c_void,
 ) -> transport_t {
-    static TOKENS: [u8; 3] = [0; 3];
+    static TOKENS: [u8; 4] = [0; 4];
     with_engine(
         "installTransport",
         engine,
@@ -93,10 +93,14 @@ pub unsafe extern "C" fn weir_install_transport(
                 }
                 "rdma" => engine.transports.install_rdma(topology).map(|()| &TOKENS[1])?,
                 "ascend" => engine.transports.install_best().map(|()| &TOKENS[2])?,
+                "nvlink" | "nvlink_intra" => {
+                    engine.transports.install_nvlink();
+                    &TOKENS[3]
+                }
                 other => {
                     return Err(error!(
                         Unsupported,
-                        "there is no transport {other:?}; install \"tcp\", \"rdma\" or \"ascend\""
+                        "there is no transport {other:?}; install \"tcp\", \"rdma\", \"nvlink_intra\" or \"ascend\""
                     ));
                 }
             };

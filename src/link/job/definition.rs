@@ -1,5 +1,6 @@
 //! A job and its descriptors.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -18,7 +19,7 @@ use crate::flow::{Burst, Count, Cut, Flow, Outcome, PathId, Scope, Slice};
 use crate::link::failures::{mismatch, not_listed};
 use crate::link::load::Ticket;
 use crate::link::remote::{RemoteMap, RemoteRegion};
-use crate::memory::{Binding, Bindings, Chunk, NicSet};
+use crate::memory::{Binding, Bindings, Chunk, Device, NicSet};
 use crate::wire::Op;
 use crate::wire::stream::Entry;
 
@@ -80,6 +81,11 @@ pub struct Routing {
     /// It takes a ring in place of a rail. As there, only an answer binds it to a registration, so that the loss
     /// of a NIC fails no write to a new region.
     pub is_packed: bool,
+    /// The GPU that has all its local memory, if one has. Found at first need.
+    pub only_gpu: OnceLock<Option<Arc<dyn Device>>>,
+    pub has_asked_for_ring: AtomicBool,
+    /// The target has said that some of its remote memory is out of a GPU ring's reach.
+    pub avoids_gpu_ring: bool,
     /// It starts when a stream of its caller's choice reaches it, and waits for no default stream at either end.
     pub is_stream_ordered: bool,
     /// If it was held for a CUDA stream: this engine's newest generation at its submit, for a local copy.
@@ -172,6 +178,13 @@ impl Job {
 
     pub fn is_past_cutoff(&self, now: Instant) -> bool {
         self.cutoff().is_some_and(|cutoff| now >= cutoff)
+    }
+
+    /// The GPU from which it could take a GPU ring.
+    #[inline]
+    pub fn gpu_for_ring(&self) -> Option<&Arc<dyn Device>> {
+        self.bindings.regions().first()?.spec.device.as_ref().filter(|_| !self.routing.avoids_gpu_ring)?;
+        self.routing.only_gpu.get_or_init(|| self.bindings.only_gpu().cloned()).as_ref()
     }
 
     pub fn remote_binding(&self) -> &Arc<Mutex<RemoteBinding>> {

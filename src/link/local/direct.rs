@@ -64,6 +64,7 @@ impl Direct {
             (Direction::ToDevice, Work::Across(_, list)) => {
                 list.push(DeviceCopy { device: to, host: from, bytes })
             }
+            (_, Work::Ring(..)) => unreachable!("a local copy takes no ring"),
         }
         true
     }

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use withdrawal::{abandon, discard_unwanted};
 
+use super::gpu_ring::RingEnd;
 use crate::base::metrics::LinkKind;
 use crate::base::sys;
 use crate::flow::Limits;
@@ -60,6 +61,14 @@ pub trait Pipe: Send {
     fn nic(&self) -> Option<&str> {
         None
     }
+
+    /// If payload may pass it by, from GPU to GPU.
+    fn gpu_ring(&self) -> Option<&RingEnd> {
+        None
+    }
+
+    /// A pipe that cannot pass fds drops it.
+    fn add_gpu_ring(&mut self, _end: RingEnd) {}
 
     /// The clock of its connection. A simulated pipe keeps its own time.
     fn now(&self) -> Instant {

@@ -10,6 +10,7 @@ mod trial;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
+use super::gpu_ring::RingEnd;
 use super::pipe::{Needs, Pipe};
 use crate::base::metrics::LinkKind;
 use crate::base::sys::{self, Socket};
@@ -20,6 +21,7 @@ pub struct ShmPipe {
     socket: Socket,
     rings: Rings,
     hung_up: bool,
+    gpu_ring: Option<RingEnd>,
 }
 
 pub fn socket_name(identity: Identity) -> String {
@@ -41,11 +43,11 @@ pub fn create_memory() -> io::Result<OwnedFd> {
 
 impl ShmPipe {
     pub fn initiator(socket: Socket, memory: &OwnedFd) -> io::Result<Self> {
-        Ok(Self { socket, rings: Rings::map(memory, Side::Initiator)?, hung_up: false })
+        Ok(Self { socket, rings: Rings::map(memory, Side::Initiator)?, hung_up: false, gpu_ring: None })
     }
 
     pub fn target(socket: Socket, memory: &OwnedFd) -> io::Result<Self> {
-        Ok(Self { socket, rings: Rings::map(memory, Side::Target)?, hung_up: false })
+        Ok(Self { socket, rings: Rings::map(memory, Side::Target)?, hung_up: false, gpu_ring: None })
     }
 }
 
@@ -65,6 +67,14 @@ impl Pipe for ShmPipe {
 
     fn fd(&self) -> RawFd {
         self.socket.as_raw_fd()
+    }
+
+    fn gpu_ring(&self) -> Option<&RingEnd> {
+        self.gpu_ring.as_ref()
+    }
+
+    fn add_gpu_ring(&mut self, end: RingEnd) {
+        self.gpu_ring = Some(end);
     }
 
     fn is_in_memory(&self) -> bool {
@@ -93,8 +103,12 @@ impl Pipe for ShmPipe {
 
     fn handle_event(&mut self, event: &mio::event::Event) {
         self.hung_up |= event.is_read_closed() || event.is_error();
-        // The peer sends one byte for each time that this side armed.
-        let _ = sys::receive(self.fd(), &mut [0; 64]);
+        // The peer sends one byte for each time that this side armed, and one with each offer of a GPU ring.
+        let passed = sys::receive_with_fd(self.fd(), &mut [0; 64]).ok().and_then(|(_, fd)| fd);
+        // Only now, because a wake-up cannot afford what `open` costs.
+        if let Some((end, Ok(fd))) = self.gpu_ring.as_ref().zip(passed.map(|fd| sys::open(|| Ok(fd)))) {
+            end.take_up(fd);
+        }
     }
 
     fn has_data(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The replies that a target owes on one connection, and the device copies that they wait for.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
@@ -9,7 +10,7 @@ use crate::base::error::{Error, ErrorKind};
 use crate::link::admit::admit_all;
 use crate::link::pipe::STAGED_AHEAD;
 use crate::link::pipe::channel::Channel;
-use crate::memory::{Chunk, Marks, RegionTable, StagingHandle};
+use crate::memory::{Chunk, Marks, RegionTable, Slot, StagingHandle};
 use crate::wire::Op;
 use crate::wire::stream::{Entry, Verdict};
 
@@ -30,6 +31,8 @@ pub struct Reply {
     job_began: Option<u64>,
     /// It answers no request, and is a `Ready` frame with this point. It keeps its place behind the deferrals.
     pub ready_below: Option<u64>,
+    /// Where its payload travels, if not in the stream.
+    slot: Option<Arc<Slot>>,
     pending: Pending,
 }
 
@@ -66,8 +69,15 @@ impl Reply {
             is_check: false,
             job_began,
             ready_below: None,
+            slot: None,
             pending: Pending::Nothing,
         }
+    }
+
+    /// For a request that names a slot. `None` if the connection has no such slot.
+    pub fn through(self, slot: Option<Arc<Slot>>) -> Self {
+        let verdicts = vec![Verdict::OutOfReach; if slot.is_some() { 0 } else { self.entries.len() }];
+        Self { slot, verdicts, ..self }
     }
 
     pub fn for_check(self) -> Self {
@@ -91,7 +101,18 @@ impl Reply {
         readiness: &mut Readiness,
         marks: &Marks,
     ) {
+        if !self.verdicts.is_empty() {
+            return;
+        }
+        self.slot.iter().for_each(|slot| chunk.go_through(slot.clone()));
         self.verdicts = admit_all(&regions.binder(), chunk, op, &self.entries, self.horizon);
+        if self.slot.is_some() && !chunk.suits_its_slot() {
+            self.verdicts.fill(Verdict::OutOfReach);
+            chunk.clear();
+        } else if !chunk.is_staged() {
+            // Nothing has been admitted, if it has a slot.
+            chunk.take_slot();
+        }
         let Some(began) = self.job_began.filter(|_| chunk.is_staged()) else { return };
         let verdict = match readiness.allows(began, chunk, marks) {
             Ok(true) => return,
@@ -104,7 +125,7 @@ impl Reply {
         self.verdicts.iter_mut().filter(|own| **own == Verdict::Done).for_each(|own| *own = verdict);
         let bytes = chunk.bytes() as u32;
         chunk.clear();
-        if op == Op::Write {
+        if op == Op::Write && self.slot.is_none() {
             chunk.add_discarded(bytes);
         }
     }
@@ -249,6 +270,8 @@ impl Replies {
         self.backlog -= reply.weight();
         if let Pending::Load(chunk) = std::mem::replace(&mut reply.pending, Pending::Nothing) {
             channel.outgoing = *chunk;
+            // Its payload is in the slot already.
+            channel.outgoing.take_slot();
         }
         Some(reply)
     }

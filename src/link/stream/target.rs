@@ -22,9 +22,10 @@ use crate::link::job::Selection;
 use crate::link::machine::{Pace, StateMachine};
 use crate::link::own::Own;
 use crate::link::pipe::CONNECTIONS_MAX;
+use crate::link::pipe::channel::Channel;
 use crate::link::pipe::poller::{Connection, Poller};
 use crate::memory::{RegionTable, Staging};
-use crate::wire::stream::{self as wire, Answer, Hello, Kind, VERSION};
+use crate::wire::stream::{self as wire, Answer, Header, Hello, Kind, VERSION};
 use crate::wire::{Identity, Notice};
 
 /// For one connection. A peer that misses an announcement finds out by the silence.
@@ -169,6 +170,11 @@ impl Target {
     }
 }
 
+fn with_slot(reply: Reply, header: Header, channel: &Channel) -> Reply {
+    let Some(number) = header.slot else { return reply };
+    reply.through(channel.pipe.gpu_ring().and_then(|end| end.ring()?.slot(number)))
+}
+
 impl Connection<Stream> {
     fn note_end(&mut self, counters: &Counters, why: &Error) {
         let is_receiving = self.state.receiving.is_some();
@@ -205,14 +211,18 @@ impl Connection<Stream> {
             } else {
                 (0, None)
             };
-            let request = |body| {
-                wire::decode_entries(body).map(|entries| Reply::to_request(horizon, job_began, entries))
+            let request = |body| -> Result<Reply> {
+                let entries = wire::decode_entries(body, header.payload_max_bytes())?;
+                Ok(Reply::to_request(horizon, job_began, entries))
             };
             match header.kind {
-                Kind::Read => self.state.replies.push(request(body)?),
+                Kind::Read => {
+                    let reply = with_slot(request(body)?, header, &self.channel);
+                    self.state.replies.push(reply);
+                }
                 Kind::Check => self.state.replies.push(request(body)?.for_check()),
                 Kind::Write => {
-                    let reply = self.state.receiving.insert(request(body)?);
+                    let reply = self.state.receiving.insert(with_slot(request(body)?, header, &self.channel));
                     reply.expires_at = Some(self.state.began + Duration::from_micros(header.time_us));
                     self.state.replies.admit_write(reply, &served.regions, &mut self.channel);
                     if !self.channel.pipe.has_data() {

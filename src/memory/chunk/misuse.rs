@@ -53,7 +53,11 @@ fn constants(is_registered: bool) -> (Bindings, Binding, u64) {
 }
 
 fn add_device_memory(chunk: &mut Chunk) {
-    let spec = RegionSpec { device: Some(Arc::new(Idle)), ..RegionSpec::host(1, 8, "*", true) };
+    add_memory_of(Arc::new(Idle), chunk);
+}
+
+fn add_memory_of(device: Arc<dyn Device>, chunk: &mut Chunk) {
+    let spec = RegionSpec { device: Some(device), ..RegionSpec::host(1, 8, "*", true) };
     let mut bindings = Bindings::default();
     // SAFETY: the device touches nothing.
     let binding = bindings.bind_loose(unsafe { Lent::new(spec) }).unwrap();
@@ -112,4 +116,40 @@ fn letting_go_during_a_copy() {
 #[should_panic = "staged before it moves"]
 fn moving_during_a_copy() {
     being_loaded().drain(&mut [0; 8]);
+}
+
+// SAFETY: the device touches nothing.
+unsafe impl SharedMemory for Idle {
+    fn range(&self) -> std::ops::Range<u64> {
+        64..128
+    }
+
+    fn export(&self) -> Result<std::os::fd::OwnedFd> {
+        unreachable!("it has no peer")
+    }
+}
+
+/// Its slot has 16 bytes, and it fills them.
+fn filling_a_slot() -> (Chunk, Arc<dyn Device>) {
+    let (mut chunk, device): (_, Arc<dyn Device>) = (Chunk::default(), Arc::new(Idle));
+    chunk.go_through(GpuRing::new(&device, Box::new(Idle), drop).slot(3).unwrap());
+    chunk.add_discarded(8);
+    add_memory_of(device.clone(), &mut chunk);
+    assert!(chunk.suits_its_slot() && chunk.remaining() == 0);
+    (chunk, device)
+}
+
+#[test]
+#[should_panic = "a chunk suits its slot"]
+fn copying_past_the_end_of_a_slot() {
+    let (mut chunk, device) = filling_a_slot();
+    add_memory_of(device, &mut chunk);
+    assert!(!chunk.suits_its_slot(), "it has been found to fit");
+    let _ = chunk.store(&staging_handle());
+}
+
+#[test]
+#[should_panic = "staged before it moves"]
+fn giving_a_slot_to_a_pipe() {
+    filling_a_slot().0.vectors(&mut Vec::new(), usize::MAX);
 }

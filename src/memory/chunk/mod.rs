@@ -9,15 +9,20 @@ mod hash;
 #[cfg(test)]
 mod misuse;
 mod runs;
+mod slotted;
 mod staged;
 
-use super::{Binding, Bindings, Leases, Protection, Stage};
+use std::sync::Arc;
+
+use super::{Binding, Bindings, Leases, Protection, Slot, Stage};
 use crate::base::prefetch;
 
 #[derive(Default)]
 pub struct Chunk {
     // First, so that a device copy has ended before the leases go.
     stage: Option<Stage>,
+    /// Where its bytes travel, if not through the pipe.
+    slot: Option<Arc<Slot>>,
     /// Of the extents that were added as device memory.
     device_bytes: usize,
     /// Some of its memory is mapped so.
@@ -174,6 +179,7 @@ impl Chunk {
                 assert!(self.stage.is_none(), "a chunk is built before it is staged");
                 self.device_bytes += bytes;
             }
+            Place::Detached if self.slot.is_some() => {}
             // Fresh zeroed pages cost less than filling, and most of what is refused comes in one piece.
             Place::Detached if self.aside.is_empty() => self.aside = vec![0; self.bytes],
             Place::Detached => self.aside.resize(self.bytes, 0),
@@ -183,7 +189,7 @@ impl Chunk {
 
     /// Lets go of all user memory and starts afresh.
     pub fn clear(&mut self) {
-        (self.stage, self.is_read_only, self.is_loose) = (None, false, false);
+        (self.stage, self.slot, self.is_read_only, self.is_loose) = (None, None, false, false);
         self.extents.clear();
         self.addresses.clear();
         self.leases.clear();
@@ -219,9 +225,9 @@ impl Chunk {
         pieces >= MANY && self.bytes < pieces * bytes && !self.is_staged()
     }
 
-    /// The bytes still to move.
+    /// The bytes that a pipe has still to move.
     pub fn remaining(&self) -> usize {
-        self.bytes - self.moved
+        if self.slot.is_some() { 0 } else { self.bytes - self.moved }
     }
 
     /// The next run of bytes that is in one piece, starting from extent `index`.
@@ -344,7 +350,7 @@ impl Chunk {
                     || unwanted(extent.slice))
             {
                 extent.place = Place::Detached;
-                self.aside.resize(self.bytes, 0);
+                self.aside.resize(if self.slot.is_some() { 0 } else { self.bytes }, 0);
                 cut.push(extent.slice);
             }
         }

@@ -55,7 +55,10 @@ impl Chunk {
 
     /// Any of the devices that it still has an extent on.
     fn a_device(&self) -> Option<Arc<dyn Device>> {
-        assert!(self.device_bytes <= BLOCK_BYTES, "a link's bursts fit a staging block");
+        assert!(
+            self.device_bytes <= BLOCK_BYTES || self.slot.is_some(),
+            "a link's bursts fit a staging block"
+        );
         let extents = if self.is_staged() { &self.extents[..] } else { &[] };
         extents
             .iter()
@@ -65,6 +68,9 @@ impl Chunk {
 
     fn copy(&mut self, staging_handle: &StagingHandle, direction: Direction) -> Poll<Result<()>> {
         let Some(device) = self.a_device() else { return Poll::Ready(Ok(())) };
+        if self.slot.is_some() {
+            return self.copy_through_slot(staging_handle, direction);
+        }
         let stage = self.stage.get_or_insert_with(|| Stage::new(staging_handle, direction));
         let lists = |block| lists(&self.extents, &self.leases.held, |_, offset| block + offset as u64);
         // SAFETY: the extents fit the block. `set_aside`, `discard` and `clear` give their leases up only
@@ -85,6 +91,10 @@ impl Chunk {
             self.stage = None;
             return true;
         };
+        if self.slot.is_some() {
+            self.stage.get_or_insert_with(|| Stage::without_block(staging_handle, Direction::ToDevice));
+            return true;
+        }
         let stage = self.stage.get_or_insert_with(|| Stage::new(staging_handle, Direction::ToDevice));
         let block = stage.poll_block(&device);
         if let Poll::Ready(Err(_)) = block {

@@ -4,9 +4,10 @@ mod ascend;
 mod cuda;
 mod locator;
 mod moves;
+pub mod ring_trial;
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 pub use ascend::{ACL, AscendContext};
@@ -54,6 +55,20 @@ pub unsafe trait Device: Send + Sync {
     /// `bytes` bytes of host memory that the device's copy engine reaches directly.
     fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>>;
 
+    /// Whether its runtime has `map_shared` at all.
+    fn can_share(&self) -> bool {
+        false
+    }
+
+    /// Maps for this device the memory that another process has exported, or else new memory on it, which is all zeros.
+    fn map_shared(
+        self: Arc<Self>,
+        _bytes: usize,
+        _exported: Option<BorrowedFd<'_>>,
+    ) -> Result<Box<dyn SharedMemory>> {
+        Err(error!(Unsupported, "{} shares no memory", self.name()))
+    }
+
     /// Like `0000:1B:00.0`, if the runtime tells.
     fn pci_address(&self) -> Option<String> {
         None
@@ -89,6 +104,20 @@ pub struct DeviceCopy {
 /// Until then `address` always gives the start of the allocation, which nothing else uses.
 pub unsafe trait PinnedMemory: Send {
     fn address(&self) -> u64;
+}
+
+/// Device memory that other processes can map too. It is unmapped when this is dropped.
+///
+/// # Safety
+/// Until then `range` is always the same, and the device that has mapped it may read and write it.
+pub unsafe trait SharedMemory: Send + Sync {
+    fn range(&self) -> Range<u64>;
+
+    fn export(&self) -> Result<OwnedFd>;
+
+    fn bytes(&self) -> usize {
+        (self.range().end - self.range().start) as usize
+    }
 }
 
 /// A NIC may try the range: through `dmabuf`, and else by its address, which needs a peer-memory driver.

@@ -62,14 +62,7 @@ impl Copier {
     /// Gives the order's number. `waker` hears when it has finished. It fails as `Stale` if its turn comes too late.
     ///
     /// # Safety
-    /// As for `Device::copy`, until `result` has given the order's or `recall` has returned.
-    pub unsafe fn order(&self, lists: Lists, expires_at: Option<Instant>, waker: &Waker) -> Result<u64> {
-        // SAFETY: the caller's contract.
-        unsafe { self.order_work(Work::across(lists), expires_at, waker) }
-    }
-
-    /// # Safety
-    /// As for `order`.
+    /// As for `Work::run`, until `result` has given the order's or `recall` has returned.
     pub unsafe fn order_work(
         &self,
         work: Vec<Work>,
@@ -146,11 +139,7 @@ fn without_panic(copy: impl FnOnce() -> Result<()>) -> Result<()> {
 
 impl Shared {
     fn count_bytes(&self, work: &Work) {
-        let counter = match self.direction {
-            Direction::ToDevice => Counter::DeviceWrittenBytes,
-            Direction::FromDevice => Counter::DeviceReadBytes,
-        };
-        self.counters.add(counter, work.bytes_across());
+        work.tally(self.direction).into_iter().for_each(|(counter, bytes)| self.counters.add(counter, bytes));
     }
 
     /// # Safety

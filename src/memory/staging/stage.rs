@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::copier::Lists;
 use super::pool::{Block, HeldKey, Ticket};
+use super::work::Work;
 use super::{BLOCK_BYTES, StagingHandle};
 use crate::base::error::Result;
 use crate::memory::{Device, Direction};
@@ -14,7 +15,8 @@ use crate::memory::{Device, Direction};
 pub struct Stage {
     staging_handle: StagingHandle,
     direction: Direction,
-    ticket: Ticket,
+    /// `None` if its bytes take a slot of a GPU ring in place of a block.
+    ticket: Option<Ticket>,
     block: Option<Block>,
     progress: Progress,
     /// The copier does not begin its copy from then on.
@@ -30,10 +32,16 @@ enum Progress {
 impl Stage {
     pub fn new(staging_handle: &StagingHandle, direction: Direction) -> Self {
         let ticket = staging_handle.staging.pool(direction).ask(&staging_handle.waker);
+        let mut stage = Self::without_block(staging_handle, direction);
+        stage.ticket = Some(ticket);
+        stage
+    }
+
+    pub fn without_block(staging_handle: &StagingHandle, direction: Direction) -> Self {
         Self {
             staging_handle: staging_handle.clone(),
             direction,
-            ticket,
+            ticket: None,
             block: None,
             progress: Progress::NotOrdered,
             expires_at: None,
@@ -45,8 +53,8 @@ impl Stage {
         if let Progress::Finished(Err(why)) = &self.progress {
             return Poll::Ready(Err(why.clone()));
         } else if self.block.is_none() {
-            let Some(block) = self.staging_handle.staging.pool(self.direction).take(&self.ticket, device)
-            else {
+            let ticket = self.ticket.as_ref().expect("it has asked for a block");
+            let Some(block) = self.staging_handle.staging.pool(self.direction).take(ticket, device) else {
                 return Poll::Pending;
             };
             self.block = Some(block.inspect_err(|why| self.progress = Progress::Finished(Err(why.clone())))?);
@@ -103,12 +111,20 @@ impl Stage {
         lists: impl FnOnce(u64) -> Lists,
     ) -> Poll<Result<()>> {
         let address = ready!(self.poll_block(device))?;
+        // SAFETY: the caller's contract.
+        unsafe { self.poll_order(|| Work::across(lists(address))) }
+    }
+
+    /// Has the copier do the work.
+    ///
+    /// # Safety
+    /// As for `Work::run`, until this is ready, or until `recall` or the drop returns.
+    pub unsafe fn poll_order(&mut self, work: impl FnOnce() -> Vec<Work>) -> Poll<Result<()>> {
         let copier = self.staging_handle.staging.copier(self.direction);
         match self.progress {
             Progress::NotOrdered => {
                 // SAFETY: the caller's contract, and `drop` recalls the order.
-                let order =
-                    unsafe { copier.order(lists(address), self.expires_at, &self.staging_handle.waker) };
+                let order = unsafe { copier.order_work(work(), self.expires_at, &self.staging_handle.waker) };
                 self.progress = order.map_or_else(|why| Progress::Finished(Err(why)), Progress::Ordered);
             }
             Progress::Ordered(order) => {
@@ -144,6 +160,8 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         self.recall();
-        self.staging_handle.staging.pool(self.direction).give_back(&self.ticket, self.block.take());
+        if let Some(ticket) = &self.ticket {
+            self.staging_handle.staging.pool(self.direction).give_back(ticket, self.block.take());
+        }
     }
 }

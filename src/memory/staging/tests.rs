@@ -50,7 +50,14 @@ fn queue(has_kernel: bool, addresses: &[u64], expired: u64) -> (Vec<Vec<u64>>, V
     let order = |address| {
         let lists = vec![(device.clone() as _, vec![DeviceCopy { device: address, host: 0, bytes: 1 }])];
         // SAFETY: the device touches no memory.
-        unsafe { copier.order(lists, (address == expired).then(Instant::now), Waker::noop()) }.unwrap()
+        unsafe {
+            copier.order_work(
+                super::Work::across(lists),
+                (address == expired).then(Instant::now),
+                Waker::noop(),
+            )
+        }
+        .unwrap()
     };
     let gate = lock(&device.gate);
     order(u64::MAX);

@@ -1,8 +1,10 @@
 //! What a copier is asked to copy.
 
 use std::mem::discriminant;
+use std::ops::Range;
 use std::sync::Arc;
 
+use crate::base::counters::Counter;
 use crate::base::error::Result;
 use crate::memory::{Device, DeviceCopy, Direction, Move};
 
@@ -14,6 +16,8 @@ pub enum Work {
     /// Between a device and the host, in the copier's direction.
     Across(Arc<dyn Device>, Vec<DeviceCopy>),
     Within(Arc<dyn Device>, Vec<Move>),
+    /// Between a device and a slot of the GPU ring in this range.
+    Ring(Arc<dyn Device>, Vec<Move>, Range<u64>),
 }
 
 impl Work {
@@ -22,13 +26,14 @@ impl Work {
     }
 
     pub fn device(&self) -> &Arc<dyn Device> {
-        let (Self::Across(device, _) | Self::Within(device, _)) = self;
+        let (Self::Across(device, _) | Self::Within(device, _) | Self::Ring(device, ..)) = self;
         device
     }
 
-    /// Whether one launch can take both.
+    /// Whether one launch can take both. A slot goes alone, so that the peer can begin on it during the next.
     pub(super) fn goes_with(&self, other: &Self) -> bool {
         discriminant(self) == discriminant(other)
+            && !matches!(self, Self::Ring(..))
             && Arc::ptr_eq(self.device(), other.device())
             && self.device().has_kernel()
     }
@@ -43,11 +48,19 @@ impl Work {
         self
     }
 
-    pub(super) fn bytes_across(&self) -> u64 {
-        match self {
-            Self::Across(_, copies) => copies.iter().map(|copy| copy.bytes as u64).sum(),
-            Self::Within(..) => 0,
-        }
+    /// Its bytes, and where they are counted.
+    pub(super) fn tally(&self, direction: Direction) -> Option<(Counter, u64)> {
+        use Counter::*;
+        let (counters, bytes): (_, usize) = match self {
+            Self::Across(_, copies) => {
+                ([DeviceReadBytes, DeviceWrittenBytes], copies.iter().map(|copy| copy.bytes).sum())
+            }
+            Self::Ring(_, moves, _) => {
+                ([GpuRingReadBytes, GpuRingWrittenBytes], moves.iter().map(|one| one.bytes).sum())
+            }
+            Self::Within(..) => return None,
+        };
+        Some((counters[direction as usize], bytes as u64))
     }
 
     /// # Safety
@@ -58,6 +71,7 @@ impl Work {
             match self {
                 Self::Across(device, copies) => device.copy(direction, copies),
                 Self::Within(device, moves) => device.copy_within(moves, 0..0),
+                Self::Ring(device, moves, ring) => device.copy_within(moves, ring.clone()),
             }
         }
     }

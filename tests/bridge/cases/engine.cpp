@@ -276,8 +276,8 @@ TEST(transports_are_named_tokens_that_work) {
   Node one, other;
   Transport *tcp = one.engine.getTransport("tcp");
   CHECK_THAT(tcp && one.engine.installTransport(" TCP", nullptr) == tcp && one.engine.isTcpOnly());
-  CHECK_THAT(!one.engine.installTransport("nvlink", nullptr) && !one.engine.getTransport("nvlink"));
-  CHECK_SAYS("no transport \"nvlink\"");
+  CHECK_THAT(!one.engine.installTransport("cxl", nullptr) && !one.engine.getTransport("cxl"));
+  CHECK_SAYS("no transport \"cxl\"");
   CHECK_THAT(one.engine.uninstallTransport("tcp") == 0 && tcp->meta() == one.engine.getMetadata());
   BatchID batch = tcp->allocateBatchID(1);
   CHECK_OK(tcp->submitTransfer(batch, {one.request(kRead, other)}));

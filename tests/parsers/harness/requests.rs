@@ -76,6 +76,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let entries = starts.map(|address| Entry { address, length: 8, offset: 0, bytes: 8 });
         stream::encode_request(&mut frames, kind, NO_HORIZON, u64::MAX, entries.into_iter());
         frames.extend(payload(starts.len()));
+        // A caller with no GPU ring names a slot.
+        let start = frames.len();
+        stream::encode_request(&mut frames, kind, NO_HORIZON, u64::MAX, entries.into_iter());
+        stream::set_slot(&mut frames[start..], 3);
         stream::encode_request(&mut frames, Kind::Check, NO_HORIZON, 0, entries.into_iter());
         stream::encode_notice(&mut frames, &Notice { name: b"name".into(), text: b"text".into() });
         seeds.push(frames);

@@ -109,10 +109,15 @@ impl Connection<Stream> {
                 if verdicts.contains(&Verdict::Deferred) {
                     self.state.deferrals.defer(job);
                 }
+                job.routing.avoids_gpu_ring |= verdicts.contains(&Verdict::OutOfReach);
                 job.horizon = header.horizon.min(job.horizon);
                 job.routing.horizon_share.take().into_iter().for_each(|share| share.learn(job.horizon));
                 self.state.horizon = header.horizon.max(self.state.horizon);
                 let (job, chunk) = (flow.job(burst), &mut self.channel.incoming);
+                sent.slot
+                    .iter()
+                    .filter(|_| job.job.op == Op::Read)
+                    .for_each(|slot| chunk.go_through(slot.clone()));
                 let done = match job.job.op {
                     Op::Write if is_all_done => count,
                     Op::Read if is_all_done && !job.has_failures() => {
@@ -134,6 +139,7 @@ impl Connection<Stream> {
                     }
                     Verdict::Expired if job.job.op == Op::Write => Outcome::Expired,
                     Verdict::Deferred => Outcome::Again,
+                    Verdict::OutOfReach if sent.slot.is_some() => Outcome::Again,
                     verdict => Outcome::Failed(refusal(verdict)),
                 };
                 let undecided = if done == count { &[] } else { burst.slices() };

@@ -1,8 +1,10 @@
 //! One connection at its dialling end, which turns bursts into requests.
 
 mod answers;
+mod ring;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::deferral::Deferrals;
@@ -16,14 +18,15 @@ use crate::base::promise::Promise;
 use crate::flow::{Burst, Cut, Flow, Outcome, PathId, Slice, Turn, Verifying};
 use crate::link::failures::{locally_unregistered, unmapped};
 use crate::link::job::{Clearance, Job, Selection, SharedHorizon};
-use crate::link::path::Listener;
+use crate::link::path::{Listener, PathEvent};
 use crate::link::pipe::loading::Loading;
 use crate::link::pipe::poller::Connection;
 use crate::link::pipe::{self, STAGED_AHEAD};
 use crate::link::seal::Unsealed;
-use crate::memory::Chunk;
+use crate::memory::{Chunk, Slot};
 use crate::wire::stream::{self as wire, Kind};
 use crate::wire::{Identity, Notice, Op};
+use ring::{RingUse, Route};
 
 /// Of the first request of a piece that others wait for.
 const LEADING_BYTES: u32 = 4096;
@@ -41,6 +44,7 @@ pub struct Stream {
     /// A write is held until the window has room.
     is_window_full: bool,
     loading: Loading,
+    ring_use: RingUse,
     /// Replies come in this order.
     awaited: VecDeque<Awaited>,
     /// The outcomes of the first awaited burst, while its payload comes in. Empty while all are `Done`.
@@ -73,6 +77,8 @@ struct Sent {
     at: Instant,
     /// For a write.
     stamp: Option<Stamp>,
+    /// Of the GPU ring. The target may use it until it has answered.
+    slot: Option<Arc<Slot>>,
 }
 
 impl Stream {
@@ -83,6 +89,7 @@ impl Stream {
             expiries: Expiries::new(now),
             is_window_full: false,
             loading,
+            ring_use: RingUse::default(),
             awaited,
             receiving,
             storing,
@@ -172,6 +179,10 @@ impl Connection<Stream> {
         if self.state.held.extract_if(.., |shared| !shared.is_awaited(waker)).count() > 0 {
             flow.release(path);
         }
+        if let Some(has_ring) = self.state.ring_use.result(&self.channel) {
+            self.state.listener.tell(PathEvent::GpuRing(has_ring));
+            flow.release(path);
+        }
         self.send_notices()?;
         self.send_loaded(now, flow)?;
         self.receive(now, path, flow, counters)?;
@@ -187,7 +198,9 @@ impl Connection<Stream> {
     }
 
     pub fn takes_bursts(&self) -> bool {
-        self.state.hang_up.is_none() && self.state.loading.takes_bursts(&self.channel)
+        self.state.hang_up.is_none()
+            && !self.state.ring_use.is_full()
+            && self.state.loading.takes_bursts(&self.channel)
     }
 
     /// Closes the connection, and gives its bursts back to the flow to be sent again.
@@ -241,7 +254,8 @@ impl Connection<Stream> {
         // Its checks hold credit for a round trip too.
         let tracked = flow.job_of(&turn);
         let (job, trips) = (&tracked.job, if tracked.verifying() == Verifying::On { 2 } else { 1 });
-        let (path_bytes, burst_bytes) = self.state.queueing.limits(now, job, flow.bytes_out(&turn), trips);
+        let (mut path_bytes, mut burst_bytes) =
+            self.state.queueing.limits(now, job, flow.bytes_out(&turn), trips);
         if tracked.has_checks_due() {
             flow.allow(&turn, path_bytes);
             return self.post_checks(now, flow, turn);
@@ -259,12 +273,20 @@ impl Connection<Stream> {
         self.state
             .held
             .extend(share.filter(|_| clearance == Clearance::Wait).map(|share| share.shared.clone()));
-        let chunk = &mut self.state.loading.next;
+        let (route, chunk) =
+            (self.state.ring_use.route(now, job, &self.channel), &mut self.state.loading.next);
+        let is_held = clearance == Clearance::Wait || matches!(route, Route::Wait);
+        if let Route::Slot(slot) = route {
+            // The slots are the limit.
+            (path_bytes, burst_bytes) = (u64::MAX, slot.ring.slot_bytes() as u32);
+            chunk.go_through(slot);
+        }
         let mut room = if clearance == Clearance::Lead { LEADING_BYTES } else { burst_bytes };
         room = window.min(room.into()) as u32;
         let op = job.op;
-        let is_whole = !is_too_late && clearance == Clearance::Go && tracked.has_whole_next(room);
+        let is_whole = !is_too_late && !is_held && clearance == Clearance::Go && tracked.has_whole_next(room);
         flow.allow(&turn, path_bytes);
+        let turn = turn.with_bytes(burst_bytes);
         let burst = if is_whole {
             flow.cut_whole(now, turn, room, |job, slices| match op {
                 Op::Read => Ok(slices.len()),
@@ -277,7 +299,7 @@ impl Connection<Stream> {
                 let slice = Slice { bytes: slice.bytes.min(room), ..slice };
                 if is_too_late {
                     Cut::TooLate
-                } else if window == 0 || clearance == Clearance::Wait {
+                } else if window == 0 || is_held {
                     Cut::Hold
                 } else if room == 0 {
                     Cut::Full
@@ -289,7 +311,10 @@ impl Connection<Stream> {
                 }
             })
         };
-        burst.into_iter().for_each(|burst| self.state.loading.push(burst));
+        match burst {
+            Some(burst) => self.state.loading.push(burst),
+            None => _ = chunk.take_slot(),
+        }
         self.send_loaded(now, flow)
     }
 
@@ -330,8 +355,9 @@ impl Connection<Stream> {
             &mut self.channel.heads[start..],
             self.state.deferrals.age_of(job, self.state.requests),
         );
-        let bytes = burst.bytes();
-        self.state.awaited.push_back(Awaited::Burst(burst, Sent { at: now, stamp }));
+        let (bytes, slot) = (burst.bytes(), self.channel.outgoing.take_slot());
+        slot.iter().for_each(|slot| wire::set_slot(&mut self.channel.heads[start..], slot.number));
+        self.state.awaited.push_back(Awaited::Burst(burst, Sent { at: now, stamp, slot }));
         if flow.has_turns() {
             self.channel.make_way();
         } else if kind == Kind::Write && self.state.awaited.len() == 1 {

@@ -1,13 +1,15 @@
 //! What a GPU's trials have chosen, for the log and for `weir doctor`.
 
 use std::fmt;
+use std::sync::Arc;
 
 use super::Gpu;
 use super::driver::DRIVER;
 use crate::base::counters::Counters;
-use crate::base::error::{Result, error};
-use crate::base::settings::Settings;
+use crate::base::error::{ErrorKind, Result, error};
+use crate::base::settings::{KernelUse, Settings};
 use crate::base::sync::lock;
+use crate::memory::device::ring_trial::{RingTrial, Times};
 
 #[derive(Clone)]
 pub struct Choice {
@@ -41,15 +43,35 @@ impl Gpu {
         lock(&self.choices).insert(choice.subject, choice);
     }
 
-    fn run_trials(&self, settings: &Settings) {
+    fn run_trials(self: &Arc<Self>, settings: &Settings) {
         self.try_kernel(settings.gpu_kernel, &Counters::default());
+        self.try_ring(settings.gpu_ring);
+    }
+
+    /// An engine tries each ring with its peer. This has none, so it plays both sides.
+    fn try_ring(self: &Arc<Self>, wish: KernelUse) {
+        let tried = match wish {
+            KernelUse::Off => Err(error!(Unsupported, "WEIR_GPU_RING is off")),
+            _ => RingTrial::run_alone(&(self.clone() as _))
+                .and_then(|rounds| Times::judge(&rounds, wish == KernelUse::On)),
+        };
+        let outcome = match &tried {
+            Ok(_) => Outcome::Used,
+            Err(why) if why.kind() == ErrorKind::Mismatch => Outcome::Faulty,
+            Err(_) => Outcome::Unused,
+        };
+        self.report(Choice {
+            subject: "GPU ring",
+            outcome,
+            why: tried.unwrap_or_else(|why| why.to_string()),
+        });
     }
 }
 
 /// Runs every trial on a GPU, as an engine with these settings would. The caller has started CUDA.
 pub fn try_gpu(ordinal: u16, settings: &Settings) -> Result<Vec<Choice>> {
     let driver = DRIVER.get().ok_or_else(|| error!(Device, "this process has no CUDA driver loaded"))?;
-    let gpu = Gpu::open(driver, ordinal.into())?;
+    let gpu = Arc::new(Gpu::open(driver, ordinal.into())?);
     gpu.run_trials(settings);
     Ok(lock(&gpu.choices).values().cloned().collect())
 }

@@ -33,6 +33,15 @@ impl CopyStream {
         driver.check("cuStreamCreate", code).map(|()| Self { driver, stream, list: None })
     }
 
+    pub fn handle(&self) -> Handle {
+        self.stream
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        self.driver.check("cuStreamSynchronize", unsafe { (self.driver.cuStreamSynchronize)(self.stream) })
+    }
+
     pub fn pin_list(&mut self) -> Result<&mut List> {
         let list = self.list.take().map_or_else(|| List::new(self.driver), Ok)?;
         Ok(self.list.insert(list))
@@ -50,12 +59,8 @@ impl CopyStream {
     /// # Safety
     /// They have passed `ranges::check`, and are lent to Weir.
     pub unsafe fn run_copies(&mut self, moves: &[Move], are_independent: bool) -> Result<()> {
-        // SAFETY: the caller's contract, and the stream is ours.
-        unsafe {
-            let enqueued = self.enqueue(moves, are_independent);
-            enqueued
-                .and(self.driver.check("cuStreamSynchronize", (self.driver.cuStreamSynchronize)(self.stream)))
-        }
+        // SAFETY: the caller's contract.
+        unsafe { self.enqueue(moves, are_independent) }.and(self.wait())
     }
 
     /// # Safety

@@ -125,7 +125,7 @@ impl Gpu {
         })
     }
 
-    fn on_stream<T>(&self, work: impl FnOnce(&mut CopyStream) -> Result<T>) -> Result<T> {
+    pub(super) fn on_stream<T>(&self, work: impl FnOnce(&mut CopyStream) -> Result<T>) -> Result<T> {
         self.in_context(|_| {
             let idle = lock(&self.copying.streams).pop();
             let mut stream = idle.map_or_else(|| CopyStream::new(self.driver), Ok)?;

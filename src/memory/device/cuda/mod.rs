@@ -9,12 +9,14 @@ mod exposing;
 mod kernel;
 mod pinned;
 mod ranges;
+mod sharing;
 mod trial;
 mod waiting;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
 pub use choices::{Choice, Outcome, try_gpu};
@@ -24,7 +26,7 @@ use driver::{CAPTURE_MODE_RELAXED, Driver, Handle};
 pub use ranges::is_pinned;
 pub use waiting::{Event, Stream, wait_for_stream};
 
-use super::{Device, DeviceCopy, Direction, Exposure, Move, PinnedMemory};
+use super::{Device, DeviceCopy, Direction, Exposure, Move, PinnedMemory, SharedMemory};
 use crate::base::counters::Counters;
 use crate::base::error::Result;
 use crate::base::settings::Settings;
@@ -127,6 +129,18 @@ unsafe impl Device for Gpu {
 
     fn has_kernel(&self) -> bool {
         self.kernel_crosses_bus()
+    }
+
+    fn can_share(&self) -> bool {
+        true
+    }
+
+    fn map_shared(
+        self: Arc<Self>,
+        bytes: usize,
+        exported: Option<BorrowedFd<'_>>,
+    ) -> Result<Box<dyn SharedMemory>> {
+        sharing::map(self, bytes, exported)
     }
 
     fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {

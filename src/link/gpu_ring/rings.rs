@@ -1,0 +1,57 @@
+//! What all the GPU rings of an engine share.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::budget::Budget;
+use crate::base::counters::Counters;
+use crate::base::error::{Result, error};
+use crate::base::runtime::Runtime;
+use crate::base::settings::KernelUse;
+use crate::base::sync::lock;
+use crate::memory::ring_trial::RingTrial;
+use crate::memory::{Device, RegionTable};
+
+/// It holds no memory and no thread until a ring is first asked for.
+pub struct GpuRings {
+    /// A ring is used however its trial was timed, and work waits while it is set up.
+    pub(super) is_forced: bool,
+    pub(super) regions: Arc<RegionTable>,
+    pub(super) counters: Counters,
+    pub(super) budget: Mutex<Budget>,
+    /// By GPU, while a conversation uses one.
+    trials: Mutex<BTreeMap<String, Weak<Mutex<RingTrial>>>>,
+    /// The conversations wait for the driver, so they have a thread of their own.
+    runtime: Mutex<Option<Runtime>>,
+}
+
+impl GpuRings {
+    /// `None` if they are turned off.
+    pub fn new(wish: KernelUse, regions: Arc<RegionTable>, counters: Counters) -> Option<Arc<Self>> {
+        let (budget, trials, runtime) = Default::default();
+        let is_forced = wish == KernelUse::On;
+        (wish != KernelUse::Off)
+            .then(|| Arc::new(Self { is_forced, regions, counters, budget, trials, runtime }))
+    }
+
+    pub(super) fn runtime(&self) -> Result<Runtime> {
+        let mut runtime = lock(&self.runtime);
+        let start = || {
+            Runtime::start_as("weir-gpu-ring").map_err(|why| error!(Internal, "cannot start a thread: {why}"))
+        };
+        runtime.clone().map_or_else(start, Ok).inspect(|started| *runtime = Some(started.clone()))
+    }
+
+    pub(super) fn trial(&self, device: &Arc<dyn Device>) -> Result<Arc<Mutex<RingTrial>>> {
+        let mut trials = lock(&self.trials);
+        let known = trials.entry(device.name().into()).or_default();
+        let make = || RingTrial::new(device).map(|trial| Arc::new(Mutex::new(trial)));
+        known.upgrade().map_or_else(make, Ok).inspect(|trial| *known = Arc::downgrade(trial))
+    }
+
+    /// Ends the conversations and unmaps the rings. The links have stopped, so no new one begins.
+    pub fn stop(&self) {
+        let runtime = lock(&self.runtime).clone();
+        runtime.inspect(Runtime::stop);
+    }
+}
