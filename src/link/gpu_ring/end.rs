@@ -36,9 +36,12 @@ impl RingEnd {
     }
 
     pub fn ring(&self) -> Option<Arc<GpuRing>> {
-        let mut state = lock(&self.holder.0);
-        state.was_used = true;
-        state.ring.clone()
+        lock(&self.holder.0).ring.clone()
+    }
+
+    /// Keeps the ring from being given back as idle.
+    pub fn note_use(&self) {
+        lock(&self.holder.0).was_used = true;
     }
 
     /// Whether the last `ask` has brought a ring, once that is known.

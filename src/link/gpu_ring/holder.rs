@@ -17,7 +17,7 @@ pub struct State {
     pub ring: Option<Arc<GpuRing>>,
     /// It lives until this side has unmapped the ring, and the other has let go.
     pub socket: Weak<Socket>,
-    /// The ring has been asked for since this was last cleared.
+    /// A slot has been taken since this was last cleared.
     pub was_used: bool,
     /// The connection has ended.
     pub is_closed: bool,

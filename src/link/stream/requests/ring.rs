@@ -51,6 +51,7 @@ impl RingUse {
                 .is_reached_by(gpu)
                 .then(|| ring.take_slot())
                 .flatten()
+                .inspect(|_| end.note_use())
                 .map_or(Route::Stream, Route::Slot);
         }
         let (address, has_asked) = (job.descriptor(0).remote, &job.routing.has_asked_for_ring);
