@@ -1,9 +1,6 @@
 // Staged copies wait for the default stream of their GPU, at both ends.
 #include "streams.h"
 
-// Long enough for a transfer that did not wait to have ended, as a rule.
-#define WHILE_MS 20
-
 static uint64_t waits(node_t *node) { return counter(node, "device.stream_waits"); }
 
 // Has moved once, so that nothing is set up while a stream is held.

@@ -1,5 +1,5 @@
 // What is special about the GPU ring. `run` also takes the other programs' cases through it.
-#include "harness.h"
+#include "streams.h"
 
 #define PAGE (16 * KIB)
 
@@ -31,29 +31,6 @@ TEST_BOTH_WAYS(one_copy_moves_512_pages) {
   CHECK_WITHIN(counter(self, "device.copy_batches"), 1, 4);
   CHECK_WITHIN(counter(peer, "device.copy_batches"), 1, 4);
   check_through_ring(new_move(self, peer, op, 3000, 577));
-}
-
-// As PyTorch's expandable segments: one range, several allocations.
-static void map_segments_here(void *argument) {
-  buffer_t *buffer = argument;
-  int properties[8] = {/*pinned*/ 1, 0, /*on a device*/ 1, 0}, access[] = {1, 0, /*read and write*/ 3};
-  DEVICE_CALL(cuMemAddressReserve, &buffer->start, buffer->size, 0L, 0L, 0L);
-  for (size_t at = 0; at < buffer->size; at += 2 * MIB) {
-    uint64_t handle;
-    DEVICE_CALL(cuMemCreate, &handle, 2 * MIB, properties, 0L);
-    DEVICE_CALL(cuMemMap, buffer->start + at, 2 * MIB, 0L, handle, 0L);
-    DEVICE_CALL(cuMemRelease, handle);
-  }
-  DEVICE_CALL(cuMemSetAccess, buffer->start, buffer->size, access, 1L);
-  own_reserved_bytes += buffer->size;
-}
-
-static buffer_t new_segments(node_t *owner) {
-  buffer_t buffer = {.owner = owner, .size = 6 * MIB, .is_on_device = true};
-  RUN_IN(owner, map_segments_here, &buffer);
-  repaint(&buffer);
-  register_buffer(buffer, true);
-  return buffer;
 }
 
 TEST_BOTH_WAYS(expandable_segments) {

@@ -609,6 +609,39 @@ int weir_warmup_efa_segment(transfer_engine_t engine, const char *segment_name);
 int weir_fence(transfer_engine_t engine,
                const char *peer);
 
+// As weir_transfer_async, but no byte moves until `stream` has finished the work that it has now. The stream goes
+// on meanwhile. `notice` follows the bytes unless it is NULL. The transfer is cancelled `timeout_ms` after this call;
+// with a negative timeout, the stream has MC_TRANSFER_TIMEOUT to reach it. It does not wait for the target's GPU.
+//
+// `stream` is a live cudaStream_t or CUstream of a primary context. NULL is the legacy default stream of the calling
+// thread's GPU. A stream that is capturing a graph gives WEIR_ERR_UNSUPPORTED.
+int weir_transfer_on_stream(transfer_engine_t engine,
+                            const char *remote_engine,
+                            weir_op_t op,
+                            const weir_op_desc_t *descs,
+                            size_t count,
+                            const weir_notice_t *notice,
+                            void *stream,
+                            int32_t timeout_ms,
+                            batch_id_t *batch_id);
+
+// As weir_transfer_pages_async, with `stream` and `timeout_ms` as in weir_transfer_on_stream.
+int weir_transfer_pages_on_stream(transfer_engine_t engine,
+                                  weir_layout_t layout,
+                                  weir_op_t op,
+                                  const weir_pages_t *pages,
+                                  const weir_notice_t *notice,
+                                  void *stream,
+                                  int32_t timeout_ms,
+                                  batch_id_t *batch_id);
+
+// Has `stream` wait for a batch that was started on any stream, and returns at once. The stream goes on when the batch
+// has ended, even by a failure, a cancel or the engine's end. So ask weir_wait for the result before you trust what
+// the stream computes from the bytes.
+int weir_stream_wait(transfer_engine_t engine,
+                     batch_id_t batch_id,
+                     void *stream);
+
 // Gives each NUMA node with the NICs that can be opened, for weir_free. `nic_names` is "" for all that
 // MC_TE_FILTERS allows, or some of them with commas between. Finding none is no failure.
 int weir_find_nics(const char *nic_names, weir_topology_t **topology);

@@ -13,7 +13,7 @@ pub mod base {
     pub mod promise { pub use crate::base::promise::Promise; }
     pub mod settings { pub use crate::base::settings::Settings; }
     pub mod sync { pub use crate::base::sync::lock; }
-    pub mod sys { pub use crate::base::sys::{EventFd, Socket, check, reset_on_close, spawn_thread, vector}; }
+    pub mod sys { pub use crate::base::sys::{EventFd, Socket, check, reset_on_close, spawn_thread, vector, write_to_standard_error}; }
 }
 
 pub mod directory {
@@ -72,7 +72,7 @@ pub mod link {
 pub mod memory {
     pub use crate::memory::{
         Bindings, Device, DeviceCopy, Direction, DmaBuf, Exposure, Lent, PinnedMemory, RegionSpec,
-        RegionTable, Staging, check_region_count, wait_for_cuda_stream,
+        RegionTable, Staging, check_region_count, StreamName,
     };
 }
 

@@ -32,3 +32,4 @@
 #include "cuda/sharing.h"
 #include "cuda/program.h"
 #include "cuda/streams.h"
+#include "cuda/nics.h"

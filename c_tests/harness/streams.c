@@ -98,3 +98,25 @@ bool is_idle(node_t *owner, void *stream) {
   CHECK(order.number == 0 || order.number == NOT_READY);
   return order.number == 0;
 }
+
+static void map_segments_here(void *argument) {
+  buffer_t *buffer = argument;
+  int properties[8] = {/*pinned*/ 1, 0, /*on a device*/ 1, 0}, access[] = {1, 0, /*read and write*/ 3};
+  DEVICE_CALL(cuMemAddressReserve, &buffer->start, buffer->size, 0L, 0L, 0L);
+  for (size_t at = 0; at < buffer->size; at += 2 * MIB) {
+    uint64_t handle;
+    DEVICE_CALL(cuMemCreate, &handle, 2 * MIB, properties, 0L);
+    DEVICE_CALL(cuMemMap, buffer->start + at, 2 * MIB, 0L, handle, 0L);
+    DEVICE_CALL(cuMemRelease, handle);
+  }
+  DEVICE_CALL(cuMemSetAccess, buffer->start, buffer->size, access, 1L);
+  own_reserved_bytes += buffer->size;
+}
+
+buffer_t new_segments(node_t *owner) {
+  buffer_t buffer = {.owner = owner, .size = 6 * MIB, .is_on_device = true};
+  RUN_IN(owner, map_segments_here, &buffer);
+  repaint(&buffer);
+  register_buffer(buffer, true);
+  return buffer;
+}

@@ -5,9 +5,11 @@ use std::time::Instant;
 
 use pyo3::prelude::*;
 use weir::internal::base::error::{Error, ErrorKind, Result};
+use weir::internal::base::sys::write_to_standard_error;
 use weir::internal::engine;
+use weir::internal::memory::StreamName;
 
-use crate::arguments::limit;
+use crate::arguments::{Unsigned, limit};
 use crate::calls::{released, released_in_drop};
 use crate::doorbell::Doorbell;
 use crate::engine::Engine;
@@ -19,6 +21,31 @@ pub struct Batch {
     pub batch: Arc<engine::Batch>,
     pub peer: String,
     pub began: Instant,
+}
+
+/// A handle, and the GPU whose default stream it means if the caller knows that.
+pub struct Stream(pub StreamName);
+
+impl<'py> FromPyObject<'_, 'py> for Stream {
+    type Error = PyErr;
+
+    fn extract(parts: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let (handle, gpu): (Unsigned, _) = parts.extract()?;
+        Ok(Self(StreamName { handle: handle.0 as usize, gpu }))
+    }
+}
+
+/// Mooncake's `*_on_cuda` methods have no way to report a failure, and the stream must not go on with wrong bytes.
+fn end_process(why: &Error) {
+    // Only the engine's end cancels such a transfer.
+    if why.kind() != ErrorKind::Cancelled {
+        let line = format!(
+            "weir: a transfer on a CUDA stream failed, so the process ends, as with Mooncake: {why}\n"
+        );
+        let _ = write_to_standard_error(line.as_bytes());
+        // SAFETY: it runs none of the process's code.
+        unsafe { libc::_exit(1) }
+    }
 }
 
 impl Batch {
@@ -82,6 +109,25 @@ impl Batch {
 
     pub fn cancel(&self, py: Python<'_>) {
         py.detach(|| self.stop());
+    }
+
+    unsafe fn stream_wait(&self, py: Python<'_>, stream: Stream) -> PyResult<()> {
+        // SAFETY: the crate's contract.
+        self.engine
+            .get()
+            .handle
+            .call(py, |engine| unsafe { engine.ordering.make_wait(&self.batch, stream.0, |_| ()) })
+    }
+
+    /// As `stream_wait`, but a failure ends the process, and the transfer goes on when this object is dropped.
+    unsafe fn leave_to_stream(&self, py: Python<'_>, stream: Stream) -> PyResult<()> {
+        self.engine.get().handle.call(py, |engine| {
+            // SAFETY: the crate's contract.
+            unsafe { engine.ordering.make_wait(&self.batch, stream.0, end_process) }?;
+            // With no id, nothing can cancel it.
+            engine.batches.forget_batch(self.batch.id);
+            Ok(())
+        })
     }
 
     /// Only after a `wait`, which refuses a forked child.

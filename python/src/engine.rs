@@ -45,7 +45,7 @@ pub fn op_of(is_write: bool) -> Op {
 }
 
 impl Engine {
-    fn call<'a>(&self, peer: &'a Text, is_write: bool, notice: Option<NoticeParts>) -> Call<'a> {
+    pub fn call<'a>(&self, peer: &'a Text, is_write: bool, notice: Option<NoticeParts>) -> Call<'a> {
         Call {
             peer: &peer.0,
             op: op_of(is_write),

@@ -7,7 +7,7 @@ use weir::internal::base::error::Result;
 use weir::internal::engine::{self, Call, Layer, Pieces, Pool};
 
 use crate::arguments::{Text, Unsigned, limit, sequence};
-use crate::batch::Batch;
+use crate::batch::{Batch, Stream};
 use crate::calls::invalid;
 use crate::engine::{Engine, NoticeParts, notice_of, op_of};
 
@@ -109,17 +109,26 @@ impl Layout {
         })
     }
 
-    fn begin(
+    unsafe fn begin(
         &self,
         py: Python<'_>,
         is_write: bool,
         pages: Pages,
         notice: Option<NoticeParts>,
+        stream: Option<Stream>,
+        timeout: Option<f64>,
     ) -> PyResult<Batch> {
-        let began = Instant::now();
+        let (began, timeout) = (Instant::now(), limit(timeout)?);
         let (peer, batch) = self.run(py, (is_write, pages, notice), |engine, call, pieces| {
-            // SAFETY: as in `transfer`.
-            Ok((call.peer.to_owned(), unsafe { engine.batches.begin(call, pieces.spans()) }?))
+            let peer = call.peer.to_owned();
+            // SAFETY: as in `transfer`, and the crate's contract for the stream.
+            let batch = unsafe {
+                match stream {
+                    Some(stream) => engine.ordering.begin(call, pieces.spans(), stream.0, timeout),
+                    None => engine.batches.begin(call, pieces.spans()),
+                }
+            };
+            Ok((peer, batch?))
         })?;
         Batch { engine: self.engine.clone_ref(py), batch, peer, began }.unless_interrupted(py)
     }

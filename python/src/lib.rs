@@ -15,6 +15,7 @@ mod handle;
 mod layout;
 mod loan;
 mod spans;
+mod streams;
 
 use pyo3::prelude::*;
 
@@ -45,6 +46,8 @@ mod _native {
     use crate::loan::Loan;
     #[pymodule_export]
     use crate::spans::Spans;
+    #[pymodule_export]
+    use crate::streams::begin_on_stream;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -88,12 +91,6 @@ mod _native {
     fn find_nics(py: Python<'_>, nics: Text) -> PyResult<String> {
         let topology = released(py, || weir::internal::engine::find_nics(&names(&nics.0)))?;
         Ok(String::from_utf8_lossy(&encode_json(&topology)).into_owned())
-    }
-
-    #[pyfunction]
-    unsafe fn wait_for_cuda_stream(py: Python<'_>, stream: Unsigned) -> PyResult<()> {
-        // SAFETY: the contract at the top.
-        released(py, || unsafe { weir::internal::memory::wait_for_cuda_stream(stream.0 as usize) })
     }
 
     /// Runs the `weir` command. Only `weir.__main__` calls it, as the first thing that its process does.

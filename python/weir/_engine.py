@@ -1,7 +1,7 @@
 """The engine, for new programs."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from . import _native
@@ -10,6 +10,7 @@ from ._layouts import Layer, Layout, Numbers
 from ._lending import locate
 from ._native import Spans
 from ._regions import Region, RemoteRegion, keeper_of
+from ._streams import Stream, start_on
 from ._transfers import Transfer
 
 #: Byte offsets into the local region, byte offsets into the remote one, and lengths or one length for all.
@@ -74,16 +75,34 @@ class Engine:
         self._move(self._native.transfer, True, local, remote, ranges, notice, timeout)
 
     def start_read(
-        self, local: Region, remote: RemoteRegion, ranges: Ranges | None = None, *, notice: bytes | None = None
+        self,
+        local: Region,
+        remote: RemoteRegion,
+        ranges: Ranges | None = None,
+        *,
+        notice: bytes | None = None,
+        stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Transfer:
-        """As `read`, but returns at once."""
-        return Transfer(self._move(self._native.begin, False, local, remote, ranges, notice))
+        """As `read`, but returns at once.
+
+        With a CUDA `stream`, no byte moves until that has finished the work that it has now, and there can be a
+        `timeout`, which counts from this call.
+        """
+        return Transfer(self._move(self._starter(stream, timeout), False, local, remote, ranges, notice))
 
     def start_write(
-        self, local: Region, remote: RemoteRegion, ranges: Ranges | None = None, *, notice: bytes | None = None
+        self,
+        local: Region,
+        remote: RemoteRegion,
+        ranges: Ranges | None = None,
+        *,
+        notice: bytes | None = None,
+        stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Transfer:
-        """As `write`, but returns at once."""
-        return Transfer(self._move(self._native.begin, True, local, remote, ranges, notice))
+        """As `start_read`, but from `local` to `remote`."""
+        return Transfer(self._move(self._starter(stream, timeout), True, local, remote, ranges, notice))
 
     def layout(self, layers: Iterable[Layer]) -> Layout:
         """Checks the layers of a paged cache, here and at one peer. Its transfers then take only page numbers."""
@@ -121,6 +140,14 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"<weir.Engine {self.name}{', closed' if self._native.is_closed else ''}>"
+
+    def _starter(self, stream: Stream | None, timeout: float | None) -> Callable[..., _native.Batch]:
+        name = start_on(stream, timeout)
+        if name is None:
+            return self._native.begin
+        return lambda peer, is_write, spans, notice: _native.begin_on_stream(
+            self._native, peer, is_write, spans, notice, name, timeout
+        )
 
     def _move(
         self,

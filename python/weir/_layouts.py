@@ -7,6 +7,7 @@ from . import _native
 from ._errors import InvalidArgument
 from ._native import unsigned
 from ._regions import Region, RemoteRegion, keeper_of
+from ._streams import Stream, start_on
 from ._transfers import Transfer
 
 #: A list, a numpy array or any other sequence of whole numbers.
@@ -90,16 +91,32 @@ class Layout:
         self._native.transfer(True, *self._request(local_pages, remote_pages, layers, notice), timeout)
 
     def start_read(
-        self, local_pages: Numbers, remote_pages: Numbers, *, layers: Layers = None, notice: bytes | None = None
+        self,
+        local_pages: Numbers,
+        remote_pages: Numbers,
+        *,
+        layers: Layers = None,
+        notice: bytes | None = None,
+        stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Transfer:
-        """As `read`, but returns at once."""
-        return Transfer(self._native.begin(False, *self._request(local_pages, remote_pages, layers, notice)))
+        """As `read`, but returns at once. `stream` and `timeout` are as in `Engine.start_read`."""
+        request = self._request(local_pages, remote_pages, layers, notice)
+        return Transfer(self._native.begin(False, *request, start_on(stream, timeout), timeout))
 
     def start_write(
-        self, local_pages: Numbers, remote_pages: Numbers, *, layers: Layers = None, notice: bytes | None = None
+        self,
+        local_pages: Numbers,
+        remote_pages: Numbers,
+        *,
+        layers: Layers = None,
+        notice: bytes | None = None,
+        stream: Stream | None = None,
+        timeout: float | None = None,
     ) -> Transfer:
-        """As `write`, but returns at once."""
-        return Transfer(self._native.begin(True, *self._request(local_pages, remote_pages, layers, notice)))
+        """As `write`, but returns at once. `stream` and `timeout` are as in `Engine.start_read`."""
+        request = self._request(local_pages, remote_pages, layers, notice)
+        return Transfer(self._native.begin(True, *request, start_on(stream, timeout), timeout))
 
     def close(self) -> None:
         """Dropping it does the same. Transfers that have started go on."""

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from . import _native
 from ._errors import Error
+from ._streams import Stream, name_of
 
 
 class Transfer(Coroutine[Any, Any, None]):
@@ -26,6 +27,13 @@ class Transfer(Coroutine[Any, Any, None]):
             return self._batch.wait(0)
         except Error:
             return True
+
+    def stream_wait(self, stream: Stream) -> None:
+        """Has a CUDA stream wait for a transfer that was started on one, and returns at once.
+
+        The stream goes on even if the transfer fails, so call `wait` before you trust what it computes.
+        """
+        self._batch.stream_wait(name_of(stream))
 
     def cancel(self) -> None:
         """On return it has ended, and the local memory is free to be used again."""

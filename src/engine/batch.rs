@@ -74,6 +74,7 @@ pub struct Batch {
     logged: AtomicBool,
     has_notice: AtomicBool,
     freed: AtomicBool,
+    is_stream_ordered: AtomicBool,
 }
 
 #[derive(Default)]
@@ -94,8 +95,13 @@ struct Tasks {
     next_link: usize,
     sleepers: usize,
     /// Each with the links whose threads it relies on.
-    wakers: Vec<(Waker, Links)>,
+    followers: Vec<(Follower, Links)>,
+    /// Why no further task completes.
+    doom: Option<Error>,
 }
+
+/// Takes the first failure, if there was one.
+type Follower = Box<dyn FnOnce(Option<&Error>) + Send>;
 
 type Links = SmallVec<[Arc<dyn Link>; 1]>;
 
@@ -181,6 +187,7 @@ impl Batch {
             logged,
             has_notice,
             freed,
+            is_stream_ordered: false.into(),
         })
     }
 
@@ -192,6 +199,22 @@ impl Batch {
 
     pub fn is_freed(&self) -> bool {
         self.freed.load(Relaxed)
+    }
+
+    pub fn mark_stream_ordered(&self) {
+        self.is_stream_ordered.store(true, Relaxed);
+    }
+
+    pub fn is_stream_ordered(&self) -> bool {
+        self.is_stream_ordered.load(Relaxed)
+    }
+
+    /// Has the unfinished tasks fail, however they end. Gives whether there are any.
+    pub fn doom(&self, why: &Error) -> bool {
+        let mut tasks = lock(&self.tasks);
+        tasks.doom = Some(why.clone());
+        tasks.notices.clear();
+        tasks.waiting > 0
     }
 
     /// Adds all the tasks or none, and gives the number of the first. Each must then be ended once.
@@ -378,18 +401,24 @@ impl Batch {
 
     /// Wakes `waker` once every task has ended, perhaps at once. It must not call the batch from there.
     pub fn wake_when_finished(&self, waker: Waker) {
+        self.when_finished(move |_| waker.wake());
+    }
+
+    /// As `wake_when_finished`, for a function that takes the first failure.
+    pub fn when_finished(&self, follower: impl FnOnce(Option<&Error>) + Send + 'static) {
         let mut tasks = lock(&self.tasks);
         if tasks.waiting == 0 {
-            return waker.wake();
+            return follower(tasks.causes.first());
         }
         let links = tasks.links.clone();
         links.iter().for_each(|link| link.rely_on_thread(true));
-        tasks.wakers.push((waker, links));
+        tasks.followers.push((Box::new(follower), links));
     }
 
     fn settle(&self, tasks: &mut Tasks, ended: impl Iterator<Item = u32>, failure: Option<Error>) {
         let mut ended = ended.peekable();
         let Some(&first) = ended.peek() else { return };
+        let failure = tasks.doom.clone().or(failure);
         let counter =
             if failure.is_some() { Counter::DescriptorsFailed } else { Counter::DescriptorsCompleted };
         let state = tasks.state_for(failure, first as usize);
@@ -402,9 +431,9 @@ impl Batch {
             if tasks.sleepers > 0 {
                 self.finished.notify_all();
             }
-            for (waker, links) in tasks.wakers.drain(..) {
+            for (follower, links) in tasks.followers.drain(..) {
                 links.iter().for_each(|link| link.rely_on_thread(false));
-                waker.wake();
+                follower(tasks.causes.first());
             }
         }
     }

@@ -13,6 +13,7 @@ use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::interrupt;
 use crate::flow;
 use crate::link::job::{SPARE_DESCRIPTORS, Selection};
+use crate::memory::Mark;
 use crate::wire::{Notice, Op};
 
 pub struct Batches {
@@ -83,11 +84,12 @@ impl Batches {
         batch: &Arc<Batch>,
         call: Call<'_>,
         spans: impl Spans,
+        after: Option<Mark>,
         timeout: Option<Timeout>,
     ) -> Result<()> {
         let count = spans.len();
         batch.check_room(0, count)?;
-        let mut plan = Plan::new(call.is_registered_only, timeout);
+        let mut plan = Plan::new(call.is_registered_only, after, timeout);
         let job = plan.add_job(batch, self.peers.named(call.peer)?, call.op, count)?;
         // SAFETY: the same contract.
         let bound = unsafe { plan.bind(&self.context, spans.map(|span| Ok(((), span))), |_, ()| Ok(job)) };
@@ -100,10 +102,27 @@ impl Batches {
     /// # Safety
     /// As for `submit`.
     pub unsafe fn begin(&self, call: Call<'_>, spans: impl Spans) -> Result<Arc<Batch>> {
+        // SAFETY: the same contract.
+        unsafe { self.begin_after(call, spans, None, None) }
+    }
+
+    /// As `begin`. With `after`, the transfer is ordered on a stream. The caller stops it at `timeout`.
+    ///
+    /// # Safety
+    /// As for `submit`.
+    pub(super) unsafe fn begin_after(
+        &self,
+        call: Call<'_>,
+        spans: impl Spans,
+        after: Option<Mark>,
+        timeout: Option<Timeout>,
+    ) -> Result<Arc<Batch>> {
         let batch = Batch::new(&self.context.batches, spans.len());
+        after.iter().for_each(|_| batch.mark_stream_ordered());
         self.table.insert(&batch)?;
         // SAFETY: the same contract.
-        unsafe { self.start(&batch, call, spans, None) }.inspect_err(|_| self.forget_batch(batch.id))?;
+        unsafe { self.start(&batch, call, spans, after, timeout) }
+            .inspect_err(|_| self.forget_batch(batch.id))?;
         Ok(batch)
     }
 
@@ -124,7 +143,9 @@ impl Batches {
         let count = spans.len().min(BATCH_TASKS_MAX) as u32;
         let began = began.checked_sub(STOP_PER_SPAN * count).unwrap_or(began);
         // SAFETY: the caller's contract, and `finish` ends every task.
-        unsafe { self.start(&batch, call, spans, timeout.map(|length| Timeout { began, length, count })) }?;
+        unsafe {
+            self.start(&batch, call, spans, None, timeout.map(|length| Timeout { began, length, count }))
+        }?;
         self.finish(&batch, peer, began, timeout)
     }
 

@@ -15,6 +15,7 @@ mod description;
 mod dial;
 mod driver;
 mod fence;
+mod flushing;
 mod held;
 mod inbox;
 mod layout;
@@ -26,6 +27,7 @@ mod metrics_port;
 mod models;
 mod nic_watch;
 mod notices;
+mod ordering;
 mod peers;
 mod pieces;
 mod plan;
@@ -71,6 +73,7 @@ use layout::Layouts;
 use links::Links;
 use metrics::NicLoad;
 use metrics_port::MetricsPort;
+use ordering::Ordering;
 use peers::{Peers, trimmed};
 use ports::Ports;
 use presence::Presences;
@@ -83,7 +86,8 @@ pub struct Engine {
     pub registrar: Arc<Registrar>,
     pub transports: Transports,
     pub peers: Arc<Peers>,
-    pub batches: Batches,
+    pub batches: Arc<Batches>,
+    pub ordering: Arc<Ordering>,
     pub layouts: Layouts,
     pub publication: Arc<Publication>,
     context: Arc<Context>,
@@ -180,6 +184,7 @@ impl Engine {
     fn around(context: Arc<Context>) -> Arc<Self> {
         let (publication, peers) = (Arc::<Publication>::default(), Arc::new(Peers::new(context.clone())));
         let registrar = Arc::new(Registrar::new(context.clone(), publication.clone()));
+        let batches = Arc::new(Batches::new(context.clone(), peers.clone()));
         Arc::new(Self {
             transports: Transports {
                 context: context.clone(),
@@ -187,7 +192,8 @@ impl Engine {
                 peers: peers.clone(),
                 publication: publication.clone(),
             },
-            batches: Batches::new(context.clone(), peers.clone()),
+            ordering: Ordering::new(context.clone(), batches.clone()),
+            batches,
             layouts: Layouts::new(context.clone()),
             registrar,
             peers,
@@ -241,7 +247,12 @@ impl Engine {
     }
 
     pub fn take_notices(&self) -> Vec<Notice> {
-        self.context.inbox.take_all()
+        let (context, notices) = (&self.context, self.context.inbox.take_all());
+        // A notice is how this engine hears that a NIC has written to it.
+        if !notices.is_empty() && context.locator.has_met_gpu() && context.rdma().is_some() {
+            context.locator.flush_nic_writes().unwrap_or_else(|why| logging::warn_once(&why.to_string()));
+        }
+        notices
     }
 
     pub fn fence(&self, name: &str) -> Result<()> {

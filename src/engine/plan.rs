@@ -10,6 +10,7 @@ use super::batch::{Announcement, Batch};
 use super::context::Context;
 use super::default_stream;
 use super::driver::Peer;
+use super::flushing;
 use super::lengths::Lengths;
 use super::notices::{self, check_notice_size};
 use crate::base::allocation::{self, out_of_memory};
@@ -18,7 +19,7 @@ use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::flow::Tracked;
 use crate::link::failures::{locally_protected, refusal};
 use crate::link::job::{Descriptor, Job, Outcomes, Routing, SPARE_DESCRIPTORS};
-use crate::memory::{Binding, Bindings, Lent, Miss, Protection, RUN_REGIONS_MAX, RegionSpec};
+use crate::memory::{Binding, Bindings, Lent, Mark, Miss, Protection, RUN_REGIONS_MAX, RegionSpec};
 use crate::wire::stream::{NO_HORIZON, Verdict};
 use crate::wire::{Notice, Op};
 
@@ -77,6 +78,8 @@ pub struct Plan {
     impossible: Vec<u32>,
     protected: Vec<u32>,
     is_registered_only: bool,
+    /// Where its one job starts, if that is ordered on a stream.
+    after: Option<Mark>,
     timeout: Option<Timeout>,
 }
 
@@ -85,7 +88,7 @@ pub struct Plan {
 const LAUNCH_PER_SPAN: Duration = Duration::from_nanos(20);
 pub const STOP_PER_SPAN: Duration = Duration::from_nanos(20);
 
-/// A blocking call's.
+/// Of a call that has one.
 #[derive(Clone, Copy)]
 pub struct Timeout {
     pub began: Instant,
@@ -109,8 +112,8 @@ impl Timeout {
 }
 
 impl Plan {
-    pub fn new(is_registered_only: bool, timeout: Option<Timeout>) -> Self {
-        Self { is_registered_only, timeout, ..Self::default() }
+    pub fn new(is_registered_only: bool, after: Option<Mark>, timeout: Option<Timeout>) -> Self {
+        Self { is_registered_only, after, timeout, ..Self::default() }
     }
 
     pub fn add_job(&mut self, batch: &Arc<Batch>, peer: Arc<Peer>, op: Op, room: usize) -> Result<usize> {
@@ -126,7 +129,7 @@ impl Plan {
             bindings: Bindings::default(),
             horizon: NO_HORIZON,
             outcomes: batch.clone(),
-            routing: Routing::default(),
+            routing: Routing { is_stream_ordered: self.after.is_some(), ..Routing::default() },
         };
         self.jobs.push((peer, Box::new(job)));
         Ok(self.jobs.len() - 1)
@@ -245,10 +248,14 @@ impl Plan {
                 job.descriptors.iter_mut().for_each(|descriptor| descriptor.task += first);
             }
             job.descriptors.shrink_to(2 * job.descriptors.len());
-            let marks = if peer.context.locator.has_met_gpu() {
-                default_stream::marks_for(&peer, &job)
-            } else {
-                Ok(Vec::new())
+            let has_met_gpu = peer.context.locator.has_met_gpu();
+            if has_met_gpu {
+                flushing::add_to(&mut job.outcomes, job.op, job.bindings.regions());
+            }
+            let marks = match self.after.take() {
+                Some(mark) => Ok(vec![mark]),
+                None if has_met_gpu => default_stream::marks_for(&peer, &job),
+                None => Ok(Vec::new()),
             };
             match marks {
                 Err(why) => Tracked::from(job).fail(&why, |_, _| true),

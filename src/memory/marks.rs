@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::device::{Device, Event, Stream};
+use super::device::{Device, Event, Stream, capturing};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Result, error};
 use crate::base::promise::Promise;
@@ -30,8 +30,9 @@ pub type Mark = Promise<Result<()>>;
 pub struct Marks {
     heeds_default_streams: AtomicBool,
     counters: Counters,
-    /// By GPU, so that one that hangs holds up no other.
-    watchers: Mutex<BTreeMap<i32, Running>>,
+    /// By GPU, so that one that hangs holds up no other, and by whether the thread records events. That can block
+    /// behind a gate, which must not keep the gate's transfer from starting.
+    watchers: Mutex<BTreeMap<(i32, bool), Running>>,
 }
 
 type Running = (Arc<Watcher>, JoinHandle<()>);
@@ -59,15 +60,19 @@ struct Watched {
     marks: Vec<Mark>,
 }
 
-/// The default streams of these devices, each once.
-pub fn default_streams<'a>(devices: impl Iterator<Item = &'a Arc<dyn Device>>) -> Vec<Stream> {
+/// Each once.
+pub fn distinct<'a>(devices: impl Iterator<Item = &'a Arc<dyn Device>>) -> Vec<&'a Arc<dyn Device>> {
     let mut distinct: Vec<&Arc<dyn Device>> = Vec::new();
     for device in devices {
         if !distinct.iter().any(|known| Arc::ptr_eq(known, device)) {
             distinct.push(device);
         }
     }
-    distinct.into_iter().filter_map(|device| device.clone().default_stream()).collect()
+    distinct
+}
+
+pub fn default_streams<'a>(devices: impl Iterator<Item = &'a Arc<dyn Device>>) -> Vec<Stream> {
+    distinct(devices).into_iter().filter_map(|device| device.clone().default_stream()).collect()
 }
 
 impl Marks {
@@ -77,6 +82,18 @@ impl Marks {
 
     pub fn heed_default_streams(&self, heeds: bool) {
         self.heeds_default_streams.store(heeds, Relaxed);
+    }
+
+    /// Marks a stream that a caller has named.
+    pub fn of(&self, stream: &Stream) -> Result<Mark> {
+        let watcher = self.watcher(stream, false)?;
+        if !watcher.has_room() {
+            return Err(error!(
+                Limit,
+                "a GPU's streams already have {EVENTS_MAX} transfers and waits ahead of them; let them catch up"
+            ));
+        }
+        Ok(watcher.watch(stream, Some(stream.record()?.ok_or_else(capturing)?)))
     }
 
     /// Marks a default stream before it returns, unless a capture is under way. `None` if there is nothing to wait for.
@@ -100,22 +117,22 @@ impl Marks {
         if !self.heeds_default_streams.load(Relaxed) || stream.is_idle()? {
             return Ok(None);
         }
-        let mark = mark(&*self.watcher(stream)?)?;
+        let mark = mark(&*self.watcher(stream, true)?)?;
         self.counters.add(Counter::DeviceStreamWaits, 1);
         Ok(Some(mark))
     }
 
-    fn watcher(&self, stream: &Stream) -> Result<Arc<Watcher>> {
+    fn watcher(&self, stream: &Stream, records: bool) -> Result<Arc<Watcher>> {
         let mut watchers = lock(&self.watchers);
-        if let Some((watcher, _)) = watchers.get(&stream.gpu()) {
+        if let Some((watcher, _)) = watchers.get(&(stream.gpu(), records)) {
             return Ok(watcher.clone());
         }
         let (state, changed) = Default::default();
-        let watcher = Arc::new(Watcher { default_stream: stream.clone(), state, changed });
+        let watcher = Arc::new(Watcher { default_stream: stream.default_stream(), state, changed });
         let own = watcher.clone();
         let thread = sys::spawn_thread("weir-events", move || own.run())
             .map_err(|why| error!(Internal, "cannot start a thread: {why}; check `ulimit -u`"))?;
-        watchers.insert(stream.gpu(), (watcher.clone(), thread));
+        watchers.insert((stream.gpu(), records), (watcher.clone(), thread));
         Ok(watcher)
     }
 

@@ -11,6 +11,7 @@
 mod bindings;
 mod chunk;
 mod device;
+mod gates;
 mod keys;
 mod leases;
 mod marks;
@@ -26,12 +27,13 @@ pub use bindings::{Binding, Bindings};
 pub use chunk::Chunk;
 pub use device::{
     ACL, AscendContext, CUDA, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory, Stream,
-    wait_for_cuda_stream,
+    StreamName,
 };
 pub use device::{Choice, Move, Outcome, SharedMemory, ring_trial, try_gpu};
+pub use gates::Gate;
 pub use keys::{KeyTable, Keys, NicSet, only_nic};
 pub use leases::Leases;
-pub use marks::{Mark, Marks, default_streams};
+pub use marks::{Mark, Marks, default_streams, distinct};
 pub use protection::Protection;
 use protection::Restrictions;
 pub use region::{Lease, Lent, Region, RegionSpec};

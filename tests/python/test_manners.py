@@ -237,26 +237,3 @@ def test_dropping_an_engine_frees_its_port():
     del engine
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
-
-
-def test_a_transfer_on_a_stream_waits_for_it_and_raises_on_failure(pytestconfig, weir_peer):
-    code = """
-        import ctypes
-        cuda = ctypes.CDLL(sys.argv[3])
-        assert cuda.cuInit(0) == 0
-        def kernel():
-            time.sleep(0.1)
-            memory[:8] = 42
-            cuda.cudaDoubleSetBusy(0)
-        cuda.cudaDoubleSetBusy(1)
-        threading.Thread(target=kernel).start()
-        assert engine.transfer_write_on_cuda(sys.argv[1], here, int(sys.argv[2]), 8) is None
-        for there, stream in (4096, 0), (int(sys.argv[2]), 12345):
-            try:
-                engine.batch_transfer_read_on_cuda(sys.argv[1], [here], [there], [8], stream_ptr=stream)
-            except RuntimeError as why:
-                print(why)
-    """
-    log = python(START + code, weir_peer.name, weir_peer.address, pytestconfig.getoption("--cuda-double"))
-    assert list(weir_peer.memory[:8]) == [42] * 8
-    assert "peer has registered" in log and "cuStreamQuery failed" in log

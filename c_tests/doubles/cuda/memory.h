@@ -38,7 +38,7 @@ int cuMemHostUnregister(uint64_t address) {
 int cuPointerSetAttribute(const void *, int name, uint64_t address) {
   IN_CONTEXT;
   NEED(name == 6 && resolve(address, 1, false).allocation, "bad attribute or address", kInvalidValue);
-  return kOk;
+  return resolve(address, 1, false).allocation->is_mapping ? /*not supported*/ 801 : kOk;
 }
 // The descriptor is no real dmabuf, so every NIC refuses it.
 int cuMemGetHandleForAddressRange(int *fd, uint64_t address, size_t size, int type, uint64_t flags) {

@@ -127,8 +127,22 @@ int cuStreamQuery(uintptr_t handle) {
   run_queues();
   return after_work_of(handle)() ? kOk : kNotReady;
 }
+int cuStreamGetCtx(uintptr_t handle, int **context) {
+  STARTED;
+  if (is_legacy(handle) ? contexts.empty() : !driver.streams.count(handle))
+    return is_legacy(handle) ? kInvalidContext : kInvalidHandle;
+  *context = &driver.retained[queue_of(handle)->device];
+  return kOk;
+}
+int cuCtxGetDevice(int *device) {
+  IN_CONTEXT;
+  *device = contexts.back();
+  return kOk;
+}
 int cuStreamIsCapturing(uintptr_t handle, int *status) {
-  ANY_STREAM(handle);
+  STARTED;
+  if (contexts.empty()) return kInvalidContext;
+  if (!queue_of(handle)) return kInvalidHandle;
   if (is_legacy(handle) && capture_over(handle)) return kCaptureImplicit;
   *status = queue_of(handle)->capture;
   return kOk;
@@ -180,6 +194,12 @@ int cuMemHostAlloc(void **address, size_t size, unsigned) {
   IN_CONTEXT;
   *address = calloc(1, size);
   driver.pinned[reinterpret_cast<uint64_t>(*address)] = size;
+  return kOk;
+}
+int cuMemHostGetDevicePointer_v2(uint64_t *on_device, uint64_t address, unsigned flags) {
+  IN_CONTEXT;
+  if (flags || !driver.mapped.count(address)) return kInvalidValue;
+  *on_device = address;
   return kOk;
 }
 int cuStreamWaitValue32_v2(uintptr_t handle, uint64_t address, uint32_t value, unsigned flags) {

@@ -102,6 +102,8 @@ extern "C" {
 
 int cuDeviceGetAttribute(int *value, int name, int device) {
   STARTED;
+  // A NIC's writes can be flushed from the host, and are not ordered otherwise.
+  if (name == 117 || name == 118) return *value = name == 117, kOk;
   NEED(name == 103 && is_visible({kOnDevice, device}), "the double lacks this attribute or device", kInvalidValue);
   *value = !sharing_is(__func__);
   return kOk;

@@ -67,9 +67,8 @@ def _async(session: Session, call: str, peer: str, is_write: bool, read: _Reader
 
 def _on_cuda(session: Session, call: str, peer: str, is_write: bool, stream: int, read: _Reader, *columns: Any) -> None:
     try:
-        spans = read(*columns)
-        _native.wait_for_cuda_stream(stream)
-        session.engine.transfer(peer, is_write, spans, None, session.limit(spans))
+        name = stream, None
+        _native.begin_on_stream(session.engine, peer, is_write, read(*columns), None, name, None).leave_to_stream(name)
     except Error as why:
         raise RuntimeError(f"{call}: {why}") from why
 

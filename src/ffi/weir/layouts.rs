@@ -61,7 +61,7 @@ unsafe fn pieces_of<N: Copy + Into<i128>>(layout: &Layout, pages: weir_pages_t) 
     )
 }
 
-unsafe fn paged_pieces(layout: &Layout, pages: *const weir_pages_t) -> Result<Pieces<'_>> {
+pub(super) unsafe fn paged_pieces(layout: &Layout, pages: *const weir_pages_t) -> Result<Pieces<'_>> {
     // SAFETY: the contract in `ffi`.
     unsafe {
         let pages = array(pages, 1, "pages")?[0];
@@ -78,12 +78,12 @@ unsafe fn strided_pieces(descs: *const weir_strided_t, count: usize) -> Result<P
     Pieces::strided(unsafe { array(descs, count, "descs") }?.iter().map(strided))
 }
 
-unsafe fn optional(notice: *const weir_notice_t) -> Result<Option<Notice>> {
+pub(super) unsafe fn optional(notice: *const weir_notice_t) -> Result<Option<Notice>> {
     // SAFETY: the contract in `ffi`.
     (!notice.is_null()).then(|| unsafe { counted_notice(array(notice, 1, "notice")?[0]) }).transpose()
 }
 
-unsafe fn call_to<'a>(
+pub(super) unsafe fn call_to<'a>(
     peer: &FfiStr<'a>,
     op: MaybeUninit<weir_op_t>,
     notice: *const weir_notice_t,
@@ -92,13 +92,16 @@ unsafe fn call_to<'a>(
     unsafe { Ok(Call { notice: optional(notice)?, ..Call::plain(text(peer, PEER)?, arguments::op(op)?) }) }
 }
 
-unsafe fn transfer(engine: &Engine, call: Call<'_>, pieces: &Pieces<'_>, timeout_ms: i32) -> Result<()> {
+pub(super) fn limit(timeout_ms: i32) -> Result<Option<Duration>> {
     if timeout_ms == 0 {
         return Err(error!(Invalid, "timeout_ms is 0; pass at least 1, or -1 for no limit"));
     }
-    let timeout = u64::try_from(timeout_ms).ok().map(Duration::from_millis);
+    Ok(u64::try_from(timeout_ms).ok().map(Duration::from_millis))
+}
+
+unsafe fn transfer(engine: &Engine, call: Call<'_>, pieces: &Pieces<'_>, timeout_ms: i32) -> Result<()> {
     // SAFETY: the contract in `ffi`.
-    unsafe { engine.batches.transfer(call, pieces.spans(), timeout) }
+    unsafe { engine.batches.transfer(call, pieces.spans(), limit(timeout_ms)?) }
 }
 
 /// Checks the layers of a paged cache, here and at the engine named `remote_engine`, and sets `*layout`; to 0

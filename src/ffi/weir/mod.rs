@@ -13,6 +13,7 @@ mod metrics;
 mod notices;
 mod regions;
 mod segments;
+mod streams;
 mod topology;
 mod transfers;
 

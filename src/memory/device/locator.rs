@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::Device;
 use super::ascend::{ACL, Npus};
-use super::cuda::{DRIVER, Gpus, is_pinned};
+use super::cuda::{DRIVER, Gpus, Stream, StreamName, is_pinned};
 use crate::base::error::Result;
 use crate::base::sys;
 
@@ -55,6 +55,18 @@ impl Locator {
     pub fn pins(&self) -> impl Fn(u64, u64) -> bool {
         let driver = DRIVER.get();
         move |start, length| driver.is_some_and(|driver| is_pinned(driver, start, length))
+    }
+
+    /// # Safety
+    /// The stream is live for as long as the result is used, which is on this thread alone.
+    pub unsafe fn stream(&self, name: StreamName) -> Result<Stream> {
+        // SAFETY: the same contract.
+        unsafe { self.gpus.stream(name) }
+    }
+
+    /// On every GPU that it has met.
+    pub fn flush_nic_writes(&self) -> Result<()> {
+        self.gpus.flush_nic_writes()
     }
 
     /// Lets go of the devices.

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use ascend::{ACL, AscendContext};
 pub use cuda::{
-    Choice, DRIVER as CUDA, Event, Outcome, Stream, try_gpu, wait_for_stream as wait_for_cuda_stream,
+    Choice, DRIVER as CUDA, Event, Outcome, Stream, StreamName, capturing, longest_call, try_gpu,
 };
 pub use locator::Locator;
 pub use moves::Move;
@@ -77,6 +77,15 @@ pub unsafe trait Device: Send + Sync {
     /// The stream whose work staged copies wait for, if the runtime has one.
     fn default_stream(self: Arc<Self>) -> Option<Stream> {
         None
+    }
+
+    /// Whether kernels that are already queued may miss what a NIC has written, until `flush_nic_writes`.
+    fn needs_flush(&self) -> bool {
+        false
+    }
+
+    fn flush_nic_writes(&self) -> Result<()> {
+        Ok(())
     }
 
     /// Readies a range for a NIC. `None` if the runtime has no way to let one in.

@@ -10,6 +10,7 @@ mod kernel;
 mod pinned;
 mod ranges;
 mod sharing;
+mod stalls;
 mod trial;
 mod waiting;
 
@@ -24,7 +25,8 @@ use copying::Copying;
 pub use driver::DRIVER;
 use driver::{CAPTURE_MODE_RELAXED, Driver, Handle};
 pub use ranges::is_pinned;
-pub use waiting::{Event, Stream, wait_for_stream};
+pub use stalls::longest_call;
+pub use waiting::{Event, Stream, StreamName, capturing};
 
 use super::{Device, DeviceCopy, Direction, Exposure, Move, PinnedMemory, SharedMemory};
 use crate::base::counters::Counters;
@@ -39,11 +41,20 @@ pub struct Gpus(Mutex<BTreeMap<c_int, Arc<Gpu>>>);
 impl Gpus {
     pub fn locate(&self, driver: &'static Driver, address: u64) -> Result<Option<Arc<dyn Device>>> {
         let Some(ordinal) = driver.ordinal_of(address)? else { return Ok(None) };
+        Ok(Some(self.of_ordinal(driver, ordinal)?))
+    }
+
+    fn of_ordinal(&self, driver: &'static Driver, ordinal: c_int) -> Result<Arc<Gpu>> {
         let mut gpus = lock(&self.0);
         if let std::collections::btree_map::Entry::Vacant(place) = gpus.entry(ordinal) {
             place.insert(Arc::new(Gpu::open(driver, ordinal)?));
         }
-        Ok(Some(gpus[&ordinal].clone()))
+        Ok(gpus[&ordinal].clone())
+    }
+
+    pub fn flush_nic_writes(&self) -> Result<()> {
+        let gpus = Vec::from_iter(lock(&self.0).values().cloned());
+        gpus.iter().try_for_each(|gpu| gpu.flush_writes())
     }
 
     pub fn clear(&self) {
@@ -114,11 +125,13 @@ unsafe impl Device for Gpu {
     }
 
     unsafe fn copy(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()> {
+        let _call = stalls::Call::begin();
         // SAFETY: the caller's contract.
         unsafe { self.copy_and_wait(direction, copies) }
     }
 
     unsafe fn copy_within(&self, moves: &[Move], mapped: Range<u64>) -> Result<()> {
+        let _call = stalls::Call::begin();
         // SAFETY: the caller's contract.
         unsafe { self.move_and_wait(moves, mapped) }
     }
@@ -144,11 +157,20 @@ unsafe impl Device for Gpu {
     }
 
     fn allocate_pinned(self: Arc<Self>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {
+        let _call = stalls::Call::begin();
         pinned::allocate(self, bytes)
     }
 
     fn default_stream(self: Arc<Self>) -> Option<Stream> {
         Some(Stream::default_of(self))
+    }
+
+    fn needs_flush(&self) -> bool {
+        self.flush_call().is_some()
+    }
+
+    fn flush_nic_writes(&self) -> Result<()> {
+        self.flush_writes()
     }
 
     fn expose(&self, start: u64, length: u64) -> Option<Exposure> {

@@ -1,29 +1,40 @@
 //! The host program's streams, and the events that tell how far they have come.
 
-use std::ffi::{c_int, c_uint};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex};
 
-use super::Gpu;
-use super::driver::{DRIVER, Driver, ERROR_INVALID_CONTEXT, ERROR_NOT_READY, Handle};
-use crate::base::error::{Result, error};
-use crate::base::interrupt;
+use super::driver::{DRIVER, Driver, ERROR_INVALID_CONTEXT, ERROR_NOT_READY, HOST_REGISTER_PORTABLE, Handle};
+use super::{Gpu, Gpus};
+use crate::base::error::{Error, Result, error};
 use crate::base::library::{HostLibrary, functions};
+use crate::base::sync::lock;
+use crate::base::sys::PerProcess;
+use crate::memory::device::Device;
 
 const STREAM_LEGACY: Handle = 1;
+const STREAM_PER_THREAD: Handle = 2;
+const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
+/// Until the word has reached the value, counting cyclically.
+const WAIT_VALUE_GEQ: c_uint = 0;
 const EVENT_DISABLE_TIMING: c_uint = 2;
 const ERROR_CAPTURE_IMPLICIT: c_int = 906;
 
 functions! {
     Calls
     required {
+        fn cuCtxGetDevice(*mut c_int) -> c_int;
+        fn cuStreamGetCtx(Handle, *mut Handle) -> c_int;
+        fn cuStreamIsCapturing(Handle, *mut c_int) -> c_int;
+        fn cuMemHostGetDevicePointer_v2(*mut u64, *mut c_void, c_uint) -> c_int;
         fn cuEventCreate(*mut Handle, c_uint) -> c_int;
         fn cuEventRecord(Handle, Handle) -> c_int;
         fn cuEventQuery(Handle) -> c_int;
         fn cuEventDestroy_v2(Handle) -> c_int;
     }
     optional {
-        fn cuStreamIsCapturing(Handle, *mut c_int) -> c_int;
+        // From CUDA 11.7.
+        fn cuStreamWaitValue32_v2(Handle, u64, u32, c_uint) -> c_int;
     }
 }
 
@@ -32,6 +43,14 @@ static CALLS: HostLibrary<Calls> = unsafe { HostLibrary::new("libcuda.so.1", Cal
 
 fn calls() -> Result<&'static Calls> {
     CALLS.get().ok_or_else(|| error!(Unsupported, "the CUDA driver lacks the calls for events; update it"))
+}
+
+/// As a caller gives it.
+#[derive(Clone, Copy)]
+pub struct StreamName {
+    pub handle: usize,
+    /// For a handle that stands for a default stream. Without it, that is the one of the calling thread's GPU.
+    pub gpu: Option<i32>,
 }
 
 /// A stream of the host program, in its GPU's primary context.
@@ -52,6 +71,52 @@ fn has_ended(driver: &Driver, call: &str, code: c_int) -> Result<bool> {
     if code == ERROR_NOT_READY { Ok(false) } else { driver.check(call, code).map(|()| true) }
 }
 
+pub fn capturing() -> Error {
+    error!(
+        Unsupported,
+        "the stream is part of a CUDA graph capture, and a transfer cannot be captured; make it outside the graph"
+    )
+}
+
+impl Gpus {
+    /// # Safety
+    /// The stream is live for as long as the result is used, which is on this thread alone.
+    pub unsafe fn stream(&self, StreamName { handle, gpu }: StreamName) -> Result<Stream> {
+        let absent = || error!(Device, "this process has no CUDA driver loaded, so it has no stream");
+        let (driver, calls) = (DRIVER.get().ok_or_else(absent)?, calls()?);
+        let (is_default, handle) = (handle <= STREAM_PER_THREAD, handle.max(STREAM_LEGACY));
+        let (mut context, mut ordinal, mut status) = (0, gpu.unwrap_or(0), 0);
+        // SAFETY: the caller's contract, and the results outlive the calls.
+        unsafe {
+            // First, because few questions are allowed during a capture.
+            if !is_default && (calls.cuStreamIsCapturing)(handle, &mut status) == 0 && status != 0 {
+                return Err(capturing());
+            }
+            if !is_default || gpu.is_none() {
+                match (calls.cuStreamGetCtx)(handle, &mut context) {
+                    // To CUDA's runtime, a thread that has chosen no GPU means the first.
+                    ERROR_INVALID_CONTEXT if is_default => context = 0,
+                    code => driver.check("cuStreamGetCtx", code)?,
+                }
+            }
+            if context != 0 {
+                driver.check("cuCtxPushCurrent", (driver.cuCtxPushCurrent_v2)(context))?;
+                let code = (calls.cuCtxGetDevice)(&mut ordinal);
+                (driver.cuCtxPopCurrent_v2)(&mut 0);
+                driver.check("cuCtxGetDevice", code)?;
+            }
+        }
+        let gpu = self.of_ordinal(driver, ordinal)?;
+        if context != 0 && context != gpu.context {
+            return Err(error!(
+                Unsupported,
+                "the stream is not of its GPU's primary context; use one that is, or synchronise it yourself"
+            ));
+        }
+        Ok(Stream { gpu, handle })
+    }
+}
+
 impl Stream {
     /// The legacy default stream, which `cudaMemcpy` waits for.
     pub(super) fn default_of(gpu: Arc<Gpu>) -> Self {
@@ -65,7 +130,16 @@ impl Stream {
 
     /// Streams with the same number finish their work in the order in which it was queued.
     pub fn queue(&self) -> Option<usize> {
-        Some(self.handle)
+        (self.handle != STREAM_PER_THREAD).then_some(self.handle)
+    }
+
+    /// That of its GPU. It stays valid whatever becomes of this one.
+    pub fn default_stream(&self) -> Self {
+        Self::default_of(self.gpu.clone())
+    }
+
+    pub fn device(&self) -> Arc<dyn Device> {
+        self.gpu.clone()
     }
 
     /// Runs `work` unless the stream is part of a capture, which any use of it would join or spoil. The legacy
@@ -74,7 +148,7 @@ impl Stream {
         let (calls, mut status) = (calls()?, 0);
         self.gpu.in_context(|driver| {
             // SAFETY: the stream is live, and `status` outlives the call.
-            match calls.cuStreamIsCapturing.map_or(0, |ask| unsafe { ask(self.handle, &mut status) }) {
+            match unsafe { (calls.cuStreamIsCapturing)(self.handle, &mut status) } {
                 ERROR_CAPTURE_IMPLICIT => return Ok(None),
                 code => driver.check("cuStreamIsCapturing", code)?,
             }
@@ -101,6 +175,37 @@ impl Stream {
             driver.check("cuEventRecord", (calls.cuEventRecord)(handle, self.handle)).map(|()| event)
         })
     }
+
+    /// Holds up the stream's later work until `words[index]` has reached `value`.
+    pub fn wait_for_word(&self, words: &'static [AtomicU32], index: usize, value: u32) -> Result<()> {
+        static REGISTERING: PerProcess<Mutex<()>> = PerProcess::new(Mutex::default);
+        assert!(index < words.len(), "a gate has one of the words");
+        let too_old = || {
+            error!(Unsupported, "a stream can wait for a transfer only from CUDA 11.7 on; update the driver")
+        };
+        let wait = calls()?.cuStreamWaitValue32_v2.ok_or_else(too_old)?;
+        // SAFETY: the stream is live, and the words are never freed.
+        let queued = self.outside_capture(|driver, calls| unsafe {
+            let (start, mut address) = (words.as_ptr().cast_mut().cast(), 0);
+            let only_thread = lock(&REGISTERING);
+            // They stay registered, unless their context has been reset.
+            if (calls.cuMemHostGetDevicePointer_v2)(&mut address, start, 0) != 0 {
+                let flags = HOST_REGISTER_PORTABLE | HOST_REGISTER_DEVICE_MAP;
+                driver.check(
+                    "cuMemHostRegister",
+                    (driver.cuMemHostRegister_v2)(start, size_of_val(words), flags),
+                )?;
+                driver.check(
+                    "cuMemHostGetDevicePointer",
+                    (calls.cuMemHostGetDevicePointer_v2)(&mut address, start, 0),
+                )?;
+            }
+            drop(only_thread);
+            let word = address + (index * size_of::<AtomicU32>()) as u64;
+            driver.check("cuStreamWaitValue32", wait(self.handle, word, value, WAIT_VALUE_GEQ))
+        });
+        queued?.ok_or_else(capturing)
+    }
 }
 
 impl Event {
@@ -118,33 +223,4 @@ impl Drop for Event {
         // SAFETY: the event is ours. The driver does not wait for one that has yet to pass.
         let _ = self.gpu.in_context(|_| Ok(unsafe { (calls()?.cuEventDestroy_v2)(self.handle) }));
     }
-}
-
-/// Waits for the work that the host program has put on a stream. It polls, so that the host can interrupt it.
-///
-/// # Safety
-/// `stream` is a live stream, or a number that stands for a default one.
-pub unsafe fn wait_for_stream(stream: usize) -> Result<()> {
-    /// Short beside a kernel's launch and a transfer's round trip together.
-    const PAUSE: Duration = Duration::from_micros(20);
-    let absent = || error!(Device, "this process has no CUDA driver loaded, so it has no stream to wait for");
-    let driver = DRIVER.get().ok_or_else(absent)?;
-    let wait = |driver: &Driver| {
-        interrupt::wait(None, |until| {
-            loop {
-                // SAFETY: the caller vouches for the stream.
-                match unsafe { (driver.cuStreamQuery)(stream) } {
-                    ERROR_NOT_READY if until.is_some_and(|until| Instant::now() >= until) => return None,
-                    ERROR_NOT_READY => std::thread::sleep(PAUSE),
-                    code => return Some(code),
-                }
-            }
-        })
-    };
-    let code = match wait(driver)? {
-        // To CUDA's runtime, a thread that has chosen no GPU means the first.
-        Some(ERROR_INVALID_CONTEXT) => Gpu::open(driver, 0)?.in_context(wait)?,
-        code => code,
-    };
-    driver.check("cuStreamQuery", code.expect("the wait has no deadline"))
 }
