@@ -129,6 +129,7 @@ fn the_promises_hold_under_every_fault() {
         "a close is announced",
         "a key is given out again",
         "a read pushes writes into memory",
+        "a withdrawal waits for a move",
     ];
     let faults = faults::FAULTS.map(|fault| fault.0).into_iter().chain(failover::LOSSES.map(|loss| loss.0));
     for what in faults.chain(consequences) {

@@ -121,10 +121,10 @@ fn a_server_outlives_an_interrupted_selftest_and_a_dead_server_gives_5() {
     let mut server = Server::weir(&[("CUDA_VISIBLE_DEVICES", "")]);
     let mut caller = under_way(&mut server);
     assert!(run(3, &mut selftest(server.name())).1.contains("busy"));
-    signal(caller.id() as i32, libc::SIGINT);
+    signal(caller.id() as i32, libc::SIGTERM);
     // Its ends share the pipe, so this returns only once they have gone.
     caller.stderr.take().unwrap().read_to_end(&mut Vec::new()).unwrap();
-    assert_eq!(caller.wait().unwrap().signal(), Some(libc::SIGINT));
+    assert_eq!(caller.wait().unwrap().signal(), Some(libc::SIGTERM));
     assert!(server.next()["failure"].is_string());
     eventually("the server's ends to go", || children(&server.process).is_empty().then_some(()));
 
