@@ -35,6 +35,12 @@ void cudaDoubleDisown(uint64_t address) {
   disowned.insert(resolve(address, 1, false).allocation);
 }
 
+// How many of the pinned ranges this process has. It takes no lock, so that a forked child can ask.
+long cudaDoublePinsAtHand() {
+  return std::count_if(driver.pinned.begin(), driver.pinned.end(),
+                       [](auto &pin) { return !msync(reinterpret_cast<void *>(pin.first), 1, MS_ASYNC); });
+}
+
 int cuPointerGetAttributes(unsigned count, int *names, void **places, uint64_t address) {
   STARTED;
   driver.counts["look_ups"]++;

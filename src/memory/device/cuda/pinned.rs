@@ -1,13 +1,12 @@
 //! Host memory that a GPU reaches directly.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ffi::c_uint;
+use std::ptr;
 use std::sync::Arc;
 
 use super::Gpu;
 use super::driver::{Driver, HOST_REGISTER_PORTABLE};
 use crate::base::error::{Result, error};
-use crate::base::sys;
 use crate::memory::device::PinnedMemory;
 
 /// Lets kernels reach it too. A GPU that cannot do so still pins it.
@@ -16,25 +15,25 @@ const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
 /// Our own pages, so that they stay mapped whatever becomes of the context. They are made and dropped in one.
 pub struct Pages {
     address: u64,
-    layout: Layout,
+    bytes: usize,
     pinned_by: Option<&'static Driver>,
 }
 
 impl Pages {
     pub fn pin(driver: &'static Driver, bytes: usize) -> Result<Self> {
-        assert!(bytes > 0, "pinned memory is never empty");
-        let layout = Layout::from_size_align(bytes, sys::page_bytes()).expect("a block is small");
-        // SAFETY: the layout is not empty.
-        let start = unsafe { alloc_zeroed(layout) };
-        if start.is_null() {
+        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: a new mapping at an address that the kernel picks.
+        let start = unsafe { libc::mmap(ptr::null_mut(), bytes, access, kind, -1, 0) };
+        if start == libc::MAP_FAILED {
             return Err(error!(Limit, "out of memory"));
         }
-        let mut pages = Self { address: start as u64, layout, pinned_by: None };
+        let mut pages = Self { address: start as u64, bytes, pinned_by: None };
+        // Where a fork shares pinned pages, as before Linux 5.9, our next write would leave the GPU with the old ones.
+        // SAFETY: the range was just mapped, and a forked child uses no engine of its parent.
+        unsafe { libc::madvise(start, bytes, libc::MADV_DONTFORK) };
         let flags = HOST_REGISTER_PORTABLE | HOST_REGISTER_DEVICE_MAP;
         // SAFETY: the range is ours, and `drop` unregisters it first.
-        driver.check("cuMemHostRegister", unsafe {
-            (driver.cuMemHostRegister_v2)(start.cast(), bytes, flags)
-        })?;
+        driver.check("cuMemHostRegister", unsafe { (driver.cuMemHostRegister_v2)(start, bytes, flags) })?;
         pages.pinned_by = Some(driver);
         Ok(pages)
     }
@@ -44,17 +43,17 @@ impl Pages {
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the allocation is ours and initialised, and no copy on it outlasts the call that makes it.
-        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.layout.size()) }
+        // SAFETY: the mapping is ours, and whoever gives the GPU its address waits before using this.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) }
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: the memory came from `alloc_zeroed` with this layout, and no copy uses it any more.
+        // SAFETY: `pin` made this mapping, and no copy uses it any more.
         unsafe {
             self.pinned_by.inspect(|driver| _ = (driver.cuMemHostUnregister)(self.address as _));
-            dealloc(self.address as *mut u8, self.layout);
+            libc::munmap(self.address as _, self.bytes);
         }
     }
 }
