@@ -1,4 +1,7 @@
 // The GPU's copy kernel: its bytes, its guards, and how it is chosen. On the double its source runs on the CPU.
+#include <pthread.h>
+#include <sys/wait.h>
+
 #include "harness.h"
 
 enum { PORTABLE = 1, DEVICE_MAP = 2 };
@@ -207,6 +210,7 @@ TEST_ON_DOUBLE(a_driver_with_no_compiler_copies) {
   check_falls_back("on", "no_compiler", WEIR_LOG_INFO, "is not used: cuda:0: cuModuleLoadData failed");
 }
 TEST_ON_DOUBLE(an_old_driver_copies) { check_falls_back("on", "old_driver", WEIR_LOG_INFO, "(222)"); }
+TEST_ON_DOUBLE(a_full_gpu_copies) { check_falls_back("on", "no_memory", WEIR_LOG_INFO, "cuMemAlloc failed"); }
 TEST_ON_DOUBLE(a_wrong_byte_turns_it_off) { check_falls_back("on", "wrong", WEIR_LOG_WARN, "wrong bytes"); }
 TEST_ON_DOUBLE(a_stray_byte_turns_it_off) { check_falls_back("auto", "stray", WEIR_LOG_WARN, "wrong bytes"); }
 TEST_ON_DOUBLE(a_slow_kernel_is_not_used) { check_falls_back("auto", "slow", WEIR_LOG_INFO, "copies are as fast"); }
@@ -248,4 +252,67 @@ TEST_ON_DOUBLE(each_allocation_is_looked_up_once_for_a_launch) {
   CHECK_MOVES(move);
   CHECK_WITHIN(launches(), 1, 32);
   CHECK_EQ(double_count("look_ups") - before, 2 * launches());
+}
+
+static void hold_gpu(int holds) { ((void (*)(int))device_function("cudaDoubleHoldGpu"))(holds); }
+
+TEST_ON_DOUBLE(a_launch_that_gets_no_multiprocessor_is_revoked) {
+  start_alone("on");
+  move_t move = new_move(self, self, WEIR_WRITE, 64, 576), next = new_move(self, self, WEIR_WRITE, 64, 576);
+  hold_gpu(1);
+  batch_id_t batch = move_async(move);
+  EVENTUALLY(double_count("held_launches") == 1);
+  CHECK_TAKES(0, 999, unregister_buffer(move.remote));
+  finish_move(move, batch);
+  // The driver copies, and no other launch is tried meanwhile.
+  CHECK_MOVES(next);
+  CHECK(launches() == 0 && double_count("held_launches") == 1);
+  repaint(&move.remote);
+  hold_gpu(0);
+  CHECK_EQ(move_pieces(64, 576), 1);
+  CHECK_EQ(double_count("held_launches"), 0);
+  CHECK_UNTOUCHED(move.remote);
+}
+
+static void *let_go_of_gpu(void *unused) {
+  sleep_ms(30);
+  hold_gpu(0);
+  return unused;
+}
+
+TEST_ON_DOUBLE(a_revoked_launch_keeps_its_list_until_it_has_run) {
+  start_alone("on");
+  move_t move = new_move(self, self, WEIR_WRITE, 64, 576);
+  hold_gpu(1);
+  CHECK_MOVES(move);
+  pthread_t thread;
+  CHECK_EQ(pthread_create(&thread, NULL, let_go_of_gpu, NULL), 0);
+  destroy_engine(self);
+  CHECK_EQ(double_count("held_launches"), 0);
+  CHECK_EQ(pthread_join(thread, NULL), 0);
+}
+
+TEST_ON_DOUBLE(only_a_copy_within_the_gpu_takes_many_multiprocessors) {
+  start_alone("on");
+  buffer_t gpu = new_region(self, MIB), pinned = new_pinned_region(MIB, PORTABLE | DEVICE_MAP);
+  CHECK_MOVES(move_between(WEIR_WRITE, gpu, pinned));
+  CHECK_EQ(double_count("last_blocks"), 4);
+  CHECK_EQ(move_pieces(128, 8 * KIB), 1);
+  CHECK_EQ(double_count("last_blocks"), 16);
+  unpin(pinned);
+}
+
+// Pages that a child shared would be copied at the parent's next write, and the GPU would keep the old list.
+TEST_ON_DOUBLE(a_forked_child_shares_no_pinned_page) {
+  // QEMU passes over MADV_DONTFORK.
+  if (getenv("EMULATOR")) return;
+  start_alone("on");
+  CHECK_MOVES(move_between(WEIR_WRITE, new_region(self, 64 * KIB), new_pinned_region(64 * KIB, 0)));
+  long (*pins_at_hand)(void) = (long (*)(void))device_function("cudaDoublePinsAtHand");
+  CHECK_EQ(pins_at_hand(), 4);
+  pid_t child = fork();
+  if (!child) _exit(pins_at_hand());
+  int status;
+  CHECK_EQ(waitpid(child, &status, 0), child);
+  CHECK_EQ(status, 0);
 }

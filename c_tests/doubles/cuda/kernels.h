@@ -9,7 +9,9 @@
 //   stray        it writes one byte too many there
 //   slow         each launch of 1,024 moves or more takes 50 ms, which is how the trial's timing begins
 //   small_wins   so does the driver's batch of 1 KiB pieces, and the launch of 4 KiB pieces
-// After cudaDoubleTire() every launch fails.
+//   no_memory    the trial's 8 MiB cannot be allocated
+// After cudaDoubleTire() every launch fails. Between cudaDoubleHoldGpu(1) and cudaDoubleHoldGpu(0) none begins, as if
+// the program's kernels had every multiprocessor.
 
 namespace {
 
@@ -22,7 +24,9 @@ bool kernel_is(const char *behaviour) {
 
 // Each module's device, by its handle, which is also its function's.
 std::map<uintptr_t, int> &modules = *new std::map<uintptr_t, int>;
-bool is_tired = false;
+bool is_tired = false, is_held = false;
+
+void add_step(uintptr_t handle, std::function<bool()> step);
 
 namespace gpu {
 
@@ -57,6 +61,7 @@ __attribute__((noinline)) void open_window(Window &window, uint64_t address, siz
   bool is_reached = end.allocation ? !shift && reaches(*end.allocation, device) && !disowned.count(end.allocation)
                                    : shift && driver.mapped.count(start);
   if (!is_reached) throw Fault{"an access is to memory that is not mapped for this context"};
+  if (end.allocation && end.allocation->device != device && gridDim.x > 8) throw Fault{"many blocks wait for a link"};
   window = {start + shift, bytes, resolve(start, bytes, false)};
 }
 
@@ -84,6 +89,10 @@ template <class Word>
 __attribute__((always_inline)) inline void store(uint64_t address, Word word) {
   memcpy(place_of<Word>(windows[1], address), &word, sizeof word);
 }
+bool is_too_late(uint64_t words) {
+  __atomic_store_n(reinterpret_cast<unsigned *>(place_of<unsigned>(windows[1], words)), 1, __ATOMIC_SEQ_CST);
+  return __atomic_load_n(reinterpret_cast<unsigned *>(place_of<unsigned>(windows[0], words + 4)), __ATOMIC_SEQ_CST);
+}
 // Backwards, so that nothing can rely on their order.
 template <class Step>
 void in_each_thread(Step step) {
@@ -92,14 +101,14 @@ void in_each_thread(Step step) {
 
 #include "../../../src/memory/device/cuda/kernel/moves.cu"
 
-void run(unsigned blocks, uint64_t list, unsigned count, unsigned lanes_log2) {
+void run(unsigned blocks, uint64_t list, unsigned count, unsigned lanes_log2, uint64_t words) {
   std::vector<Copy> moves;
   for (uint64_t at = list; moves.size() < count; at += 24)
     moves.push_back({load<u64>(at), load<u64>(at + 8), load<u64>(at + 16)});
   std::sort(moves.begin(), moves.end(), [](const Copy &a, const Copy &b) { return a.to < b.to; });
   for (size_t i = 1; i < count; i++)
     if (moves[i].to < moves[i - 1].to + moves[i - 1].size) throw Fault{"two moves write one byte"};
-  for (gridDim.x = blockIdx.x = blocks; blockIdx.x--;) weir_moves(list, count, lanes_log2);
+  for (gridDim.x = blockIdx.x = blocks; blockIdx.x--;) weir_moves(list, count, lanes_log2, words);
   for (const Copy &move : moves) {
     if (move.size == 9000 && kernel_is("wrong")) store<u8>(move.to + move.size - 1, 0xFE);
     if (move.size == 9000 && kernel_is("stray")) store<u8>(move.to + move.size, 0);
@@ -115,6 +124,11 @@ extern "C" {
 void cudaDoubleTire() {
   std::lock_guard hold(driver.lock);
   is_tired = true;
+}
+
+void cudaDoubleHoldGpu(int holds) {
+  std::lock_guard hold(driver.lock);
+  is_held = holds;
 }
 
 int cuStreamCreate(uintptr_t *stream, unsigned flags);
@@ -143,6 +157,7 @@ int cuModuleUnload(uintptr_t module) {
   IN_CONTEXT;
   OUTSIDE_CAPTURE;
   OWN_MODULE(module);
+  NEED(!driver.counts["held_launches"], "a launch has yet to run", kInvalidValue);
   driver.counts["modules"] -= modules.erase(module);
   return kOk;
 }
@@ -156,20 +171,41 @@ int cuLaunchKernel(uintptr_t function, unsigned blocks, unsigned grid_y, unsigne
        "bad dimensions", kInvalidValue);
   if (is_tired) return kOutOfResources;
   driver.counts["copy_calls"]++;
+  driver.counts["last_blocks"] = blocks;
   // The arguments are read now, and the list when its turn comes.
-  auto run = [=, device = contexts.back(), list = *static_cast<uint64_t *>(arguments[0]),
-              count = *static_cast<unsigned *>(arguments[1]), lanes = *static_cast<unsigned *>(arguments[2])]() -> int {
-    std::lock_guard hold(gpu::launch_lock);
+  uint64_t list = *static_cast<uint64_t *>(arguments[0]), words = *static_cast<uint64_t *>(arguments[3]);
+  unsigned count = *static_cast<unsigned *>(arguments[1]), lanes = *static_cast<unsigned *>(arguments[2]);
+  auto run = [=, device = contexts.back()]() -> int {
     gpu::Window windows[2];
     gpu::windows = windows, gpu::device = device, gpu::blockDim.x = threads;
     try {
-      gpu::run(blocks, list, count, lanes);
+      gpu::run(blocks, list, count, lanes, words);
       return kOk;
     } catch (gpu::Fault fault) {
       return refuse("a kernel", fault.why, kIllegalAddress);
     }
   };
-  stream->second.queued.push_back({0, 0, 0, run});
+  if (is_held) {
+    driver.counts["held_launches"]++;
+    // A step has the driver's lock, which a running launch may be waiting for.
+    add_step(handle, [=] {
+      std::unique_lock only(gpu::launch_lock, std::try_to_lock);
+      if (!only || is_held) return false;
+      driver.counts["held_launches"]--;
+      run();
+      return true;
+    });
+    return kOk;
+  }
+  // It shows as begun at once, though it copies nothing until it is waited for.
+  char *begun = resolve(words - kMappedShift, 8, false).at;
+  NEED(begun, "its words are not pinned", kIllegalAddress);
+  __atomic_store_n(reinterpret_cast<unsigned *>(begun), 1, __ATOMIC_SEQ_CST);
+  auto alone = [=] {
+    std::lock_guard only(gpu::launch_lock);
+    return run();
+  };
+  stream->second.queued.push_back({0, 0, 0, alone});
   return kOk;
 }
 

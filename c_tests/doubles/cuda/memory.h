@@ -1,9 +1,14 @@
 // Device memory, and page-locked host memory.
 
+namespace {
+bool kernel_is(const char *behaviour);
+}
+
 extern "C" {
 
 int cuMemAlloc_v2(uint64_t *address, size_t size) {
   IN_CONTEXT;
+  if (size == 8 << 20 && kernel_is("no_memory")) return /*out of memory*/ 2;
   void *hole = mmap(nullptr, size + 2 * kMargin, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   NEED(size && hole != MAP_FAILED, "cannot allocate", kInvalidValue);
   // Small allocations are not on a page boundary.

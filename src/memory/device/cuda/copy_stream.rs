@@ -1,22 +1,21 @@
-//! One of Weir's own streams, and the two ways to make a list of moves on it.
+//! One of Weir's own streams, and the driver's way to make a list of moves on it.
 
 use std::ffi::c_int;
 
 use super::calls::CALLS;
-use super::driver::{COPY_ATTRIBUTES, Driver, ERROR_NOT_SUPPORTED, Handle, STREAM_NON_BLOCKING};
-use super::kernel::{Kernel, List, Route};
+use super::driver::{
+    COPY_ATTRIBUTES, Driver, ERROR_NOT_READY, ERROR_NOT_SUPPORTED, Handle, STREAM_NON_BLOCKING,
+};
 use crate::base::error::Result;
 use crate::memory::device::{Move, columns};
 
 /// The driver takes this as its highest. The kernel then gets the next multiprocessors that fall free.
 const PRIORITY: c_int = -100;
 
-/// It is made, used and dropped in one context, and is idle between calls.
+/// It is made, used and dropped in one context.
 pub struct CopyStream {
     driver: &'static Driver,
     stream: Handle,
-    /// Pinned at the first launch.
-    list: Option<List>,
 }
 
 impl CopyStream {
@@ -30,7 +29,7 @@ impl CopyStream {
                 None => (driver.cuStreamCreate)(&mut stream, STREAM_NON_BLOCKING),
             }
         };
-        driver.check("cuStreamCreate", code).map(|()| Self { driver, stream, list: None })
+        driver.check("cuStreamCreate", code).map(|()| Self { driver, stream })
     }
 
     pub fn handle(&self) -> Handle {
@@ -42,16 +41,13 @@ impl CopyStream {
         self.driver.check("cuStreamSynchronize", unsafe { (self.driver.cuStreamSynchronize)(self.stream) })
     }
 
-    pub fn pin_list(&mut self) -> Result<&mut List> {
-        let list = self.list.take().map_or_else(|| List::new(self.driver), Ok)?;
-        Ok(self.list.insert(list))
-    }
-
-    /// # Safety
-    /// As for `Kernel::run`.
-    pub unsafe fn run_kernel(&mut self, kernel: &Kernel, moves: &[Move], route: Route) -> Result<u64> {
-        // SAFETY: the caller's contract.
-        unsafe { kernel.run(self.stream, self.pin_list()?, moves, route) }
+    /// Fails if its work has.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is ours.
+        match unsafe { (self.driver.cuStreamQuery)(self.stream) } {
+            ERROR_NOT_READY => Ok(false),
+            code => self.driver.check("cuStreamQuery", code).map(|()| true),
+        }
     }
 
     /// Has the driver make the moves, and waits even if it took only some.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
 
 use super::Gpu;
 use super::choices::{Choice, Outcome};
@@ -20,6 +21,10 @@ const SUBJECT: &str = "copy kernel";
 
 /// A shorter list whose moves depend on each other is left to the driver, which makes them one by one.
 const HALVED_MIN: usize = 32;
+
+/// For a multiprocessor. The program's kernels may hold them all for longer than a fence can wait, or until a transfer
+/// has ended, so the driver's copy engines then take over.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 /// A GPU's means to copy. They are dropped in its context.
 #[derive(Default)]
@@ -43,14 +48,7 @@ impl Gpu {
         self.copying.proven.get_or_init(|| {
             let tried = match wish {
                 KernelUse::Off => Ok(trial::Verdict::Unused("WEIR_GPU_KERNEL is off".into())),
-                _ => self.on_stream(|stream| {
-                    let verdict = trial::run(self.driver, self.context, stream, wish)?;
-                    // One for the other direction too, because pinning in mid-transfer can wait for the program.
-                    if matches!(verdict, trial::Verdict::Used(..)) {
-                        let _ = self.on_stream(|other| other.pin_list().map(drop));
-                    }
-                    Ok(verdict)
-                }),
+                _ => self.on_stream(|stream| trial::run(self.driver, self.context, stream, wish)),
             };
             let (outcome, why, proven) = match tried {
                 Ok(trial::Verdict::Used(kernel, limits, why)) => {
@@ -91,7 +89,9 @@ impl Gpu {
     /// # Safety
     /// The ends are lent to Weir, and what `ends` says of them is true.
     unsafe fn make(&self, moves: &[Move], ends: &Ends) -> Result<()> {
-        let (route, are_independent) = (Route::of(ends), are_independent(moves));
+        let route =
+            Route::of(ends, |ring| self.driver.ordinal_of(ring).is_ok_and(|at| at == Some(self.device)));
+        let are_independent = are_independent(moves);
         let proven = self.proven().filter(|proven| proven.limits.take(route, moves));
         if proven.is_some() && !are_independent && moves.len() >= HALVED_MIN {
             // Transfers that share a launch may write the same pages.
@@ -104,8 +104,8 @@ impl Gpu {
             let mapped = ranges::check(self.driver, self.context, moves, ends, proven.is_some())?;
             if let Some((proven, mapped)) = proven.zip(mapped) {
                 // SAFETY: the moves are checked, lent and independent.
-                match unsafe { stream.run_kernel(&proven.kernel, &mapped, route) } {
-                    Ok(launches) => {
+                match unsafe { proven.kernel.run(&mapped, route, PATIENCE) } {
+                    Ok(Some(launches)) => {
                         proven.counters.add(Counter::DeviceKernelLaunches, launches);
                         return Ok(());
                     }
@@ -117,7 +117,7 @@ impl Gpu {
                             why: why.to_string(),
                         });
                     }
-                    Err(_) => {}
+                    Ok(None) | Err(_) => {}
                 }
             }
             // SAFETY: the moves are checked and lent.

@@ -44,8 +44,9 @@ pub struct Limits {
 
 impl Limits {
     pub fn take(&self, route: Route, moves: &[Move]) -> bool {
+        let tried = if route == Route::Peer { Route::Within } else { route };
         moves.len() >= self.pieces_min
-            && (1..=self.mean_bytes_max[route as usize]).contains(&mean_cost(moves))
+            && (1..=self.mean_bytes_max[tried as usize]).contains(&mean_cost(moves))
     }
 
     pub fn crosses_bus(&self) -> bool {
@@ -63,7 +64,7 @@ pub fn run(
     let kernel = Kernel::load(driver)?;
     let (host, gpu) = (Pages::pin(driver, AREA_BYTES)?, Scratch::new(driver)?);
     let mut trial = Trial { driver, context, stream, kernel: &kernel, host, gpu };
-    for route in Route::ALL {
+    for route in Route::TRIED {
         if !trial.is_right(route)? {
             return Ok(Verdict::Wrong(format!("it copied wrong bytes {}", words(route))));
         }
@@ -73,7 +74,7 @@ pub fn run(
         return Ok(Verdict::Used(kernel, limits, "its bytes are right, and WEIR_GPU_KERNEL is on".into()));
     }
     let (mut limits, mut wins) = (Limits { mean_bytes_max: [0; 3], pieces_min: PIECES_MIN }, Vec::new());
-    for route in Route::ALL {
+    for route in Route::TRIED {
         if let Some((kib, gain)) = trial.largest_win(route)? {
             limits.mean_bytes_max[route as usize] = kib << 10;
             wins.push(format!("up to {kib} KiB {} ({gain:.1} times)", words(route)));
@@ -146,13 +147,13 @@ impl Trial<'_> {
         let ends = match route {
             Route::ToHost => Ends::AcrossBus(Direction::FromDevice),
             Route::ToGpu => Ends::AcrossBus(Direction::ToDevice),
-            Route::Within => Ends::OnGpus(0..0),
+            Route::Within | Route::Peer => Ends::OnGpus(0..0),
         };
         let moves = Vec::from_iter(pieces.iter().map(place));
         // SAFETY: the moves are checked and independent, and lie in two different areas of ours.
         unsafe {
             match ranges::check(self.driver, self.context, &moves, &ends, way == Way::Kernel)? {
-                Some(mapped) => self.stream.run_kernel(self.kernel, &mapped, route).map(drop),
+                Some(mapped) => self.kernel.run(&mapped, route, Duration::MAX).map(drop),
                 None if way == Way::Driver => self.stream.run_copies(&moves, true),
                 None => Err(error!(Unsupported, "the driver does not let it copy {}", words(route))),
             }

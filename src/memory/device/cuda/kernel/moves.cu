@@ -32,6 +32,13 @@ template <class Word>
 DEVICE void store(u64 address, Word word) {
   __stcs(reinterpret_cast<Word *>(address), word);
 }
+// Tells the host that the launch has begun, and gives whether the host has revoked it. launcher.rs is the other half.
+DEVICE bool is_too_late(u64 words) {
+  volatile u32 *word = reinterpret_cast<volatile u32 *>(words);
+  word[0] = 1;
+  __threadfence_system();
+  return word[1];
+}
 // Ends when every thread of the block has done the step.
 template <class Step>
 DEVICE void in_each_thread(Step step) {
@@ -75,8 +82,9 @@ DEVICE void copy(u64 to, u64 from, u32 bytes, u32 lane, u32 lanes) {
 }
 
 // `list` has `count` moves, of which none depends on another. 2^`lanes_log2` threads share each one.
-KERNEL void weir_moves(u64 list, u32 count, u32 lanes_log2) {
+KERNEL void weir_moves(u64 list, u32 count, u32 lanes_log2, u64 words) {
   SHARED u64 fields[kThreads * kFields];
+  SHARED bool is_revoked;
   const u32 share = (count + gridDim.x - 1) / gridDim.x, start = blockIdx.x * share;
   const u32 end = start + share < count ? start + share : count, lanes = 1u << lanes_log2;
   ROLLED for (u32 first = start; first < end; first += kThreads) {
@@ -88,8 +96,10 @@ KERNEL void weir_moves(u64 list, u32 count, u32 lanes_log2) {
         const u32 field = thread + i * kThreads;
         if (field < moves * kFields) fetched[i] = load<u64>(list + (first * kFields + field) * sizeof(u64));
       }
+      if (thread == kThreads - 1 && first == start) is_revoked = is_too_late(words);
       UNROLLED for (u32 i = 0; i < kFields; i++) fields[thread + i * kThreads] = fetched[i];
     });
+    if (is_revoked) return;
     in_each_thread([&](u32 thread) {
       ROLLED for (u32 at = thread >> lanes_log2; at < moves; at += kThreads >> lanes_log2) {
         const u64 *move = &fields[at * kFields];
