@@ -163,27 +163,51 @@ TEST(a_refusal_and_a_destroy_release_the_stream) {
   thaw(peer);
 }
 
-TEST(a_stream_that_never_comes_fails_its_transfer) {
+TEST(a_stream_that_stops_fails_only_the_transfers_that_it_does_not_reach) {
   setenv("MC_TRANSFER_TIMEOUT", "1", 1);
-  move_t move = warmed(new_move(self, start_pair(), WEIR_WRITE, 1, KIB));
-  kernel_t kernel = start_kernel(self, NULL);
-  CHECK_FAILS(finish_move(move, move_on(move, NULL, -1)), WEIR_ERR_TIMEOUT, "CUDA stream");
-  end_kernel(kernel);
-  CHECK_UNTOUCHED(move.remote);
+  node_t *peer = start_pair();
+  move_t move = warmed(new_move(self, peer, WEIR_READ, 1, KIB));
+  // Another engine's, for which this one's transfers are no progress.
+  move_t back = warmed(new_move(peer, self, WEIR_READ, 1, KIB));
+  void *stream = new_stream(self, false);
+  kernel_t kernels[3];
+  batch_id_t batches[3];
+  for (size_t i = 0; i < 2; i++) kernels[i] = start_kernel(self, stream), batches[i] = move_on(move, stream, -1);
+  kernels[2] = start_kernel(peer, NULL), batches[2] = move_on(back, NULL, -1);
+  sleep_ms(550);
+  // The first has waited for longer than the timeout when its peer answers, and the second when it starts.
+  freeze(peer);
+  end_kernel(kernels[0]);
+  sleep_ms(500);
+  thaw(peer);
+  end_kernel(kernels[1]);
+  for (size_t i = 0; i < 2; i++) CHECK_EQ(finish_move(move, batches[i]), 0);
+  CHECK_EQ(finish_move(back, batches[2]), WEIR_ERR_TIMEOUT);
+  end_kernel(kernels[2]);
+  CHECK_UNTOUCHED(back.local);
+  destroy_stream(self, stream);
 }
 
-TEST(a_copy_that_is_stuck_behind_the_wait_ends_it) {
-  if (!on_double()) return (void)fputs("NOTE: left out, as only the double shares a queue on demand\n", stderr);
+// The default stream reaches two transfers and their waits only while the driver is locked.
+static void load_kernel_behind(move_t move, batch_id_t batches[2]) {
+  ((void (*)(int))device_function("cudaDoubleSetBusy"))(1);
+  for (size_t i = 0; i < 2; i++) batches[i] = move_on(move, NULL, -1);
+  CHECK_PROMPT(((void (*)(void))device_function("cudaDoubleLoadKernel"))());
+}
+
+TEST(a_kernel_that_loads_holds_up_only_a_copy_and_that_ends_the_wait) {
+  if (!on_double()) return (void)fputs("NOTE: left out, as only the double locks its driver on demand\n", stderr);
   node_t *peer = start_pair();
-  move_t move = warmed(new_move(self, peer, WEIR_WRITE, 1, KIB));
+  move_t host = move_between(WEIR_WRITE, new_host_buffer(self, KIB), new_region(peer, KIB));
+  move_t staged = warmed(new_move(self, peer, WEIR_WRITE, 1, KIB));
   CHECK_EQ(counter(self, "staging.bytes"), 64 * MIB);
-  ((void (*)(int))device_function("cudaDoubleShareQueues"))(1);
-  kernel_t kernel = start_kernel(self, NULL);
-  batch_id_t batches[] = {move_on(move, NULL, -1), move_on(move, NULL, -1)};
-  end_kernel(kernel);
+  batch_id_t batches[2];
+  load_kernel_behind(host, batches);
+  for (size_t i = 0; i < COUNT(batches); i++) CHECK_EQ(finish_move(host, batches[i]), 0);
+  CHECK_ARRIVED(host);
+  load_kernel_behind(staged, batches);
   for (size_t i = 0; i < COUNT(batches); i++)
-    CHECK_FAILS(finish_move(move, batches[i]), WEIR_ERR_DEVICE, "CUDA_DEVICE_MAX_CONNECTIONS");
-  EVENTUALLY(is_idle(self, NULL));
+    CHECK_FAILS(finish_move(staged, batches[i]), WEIR_ERR_DEVICE, "CUDA_MODULE_LOADING");
   CHECK_WORKS(self, peer);
 }
 

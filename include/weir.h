@@ -611,7 +611,8 @@ int weir_fence(transfer_engine_t engine,
 
 // As weir_transfer_async, but no byte moves until `stream` has finished the work that it has now. The stream goes
 // on meanwhile. `notice` follows the bytes unless it is NULL. The transfer is cancelled `timeout_ms` after this call;
-// with a negative timeout, the stream has MC_TRANSFER_TIMEOUT to reach it. It does not wait for the target's GPU.
+// with a negative timeout, it fails once MC_TRANSFER_TIMEOUT passes in which neither it nor an earlier one starts.
+// It does not wait for the target's GPU.
 //
 // `stream` is a live cudaStream_t or CUstream of a primary context. NULL is the legacy default stream of the calling
 // thread's GPU. A stream that is capturing a graph gives WEIR_ERR_UNSUPPORTED.

@@ -121,6 +121,10 @@ impl Batch {
 
     /// As `stream_wait`, but a failure ends the process, and the transfer goes on when this object is dropped.
     unsafe fn leave_to_stream(&self, py: Python<'_>, stream: Stream) -> PyResult<()> {
+        // The caller's next launch may load a kernel, which would hold such a transfer up and so end the process.
+        if self.batch.needs_cuda() {
+            return self.wait(py, None).map(drop);
+        }
         self.engine.get().handle.call(py, |engine| {
             // SAFETY: the crate's contract.
             unsafe { engine.ordering.make_wait(&self.batch, stream.0, end_process) }?;

@@ -196,6 +196,11 @@ impl Engine {
         Ok(notices.into_iter().map(|notice| (notice.name, notice.text)).collect())
     }
 
+    /// Only a new name waits for the peer.
+    fn open(&self, py: Python<'_>, peer: Text) -> PyResult<()> {
+        self.handle.call(py, |engine| engine.peers.open_segment(&peer.0).map(drop))
+    }
+
     fn probe(&self, py: Python<'_>, peer: Text) -> PyResult<()> {
         self.handle.call(py, |engine| engine.peers.probe(&peer.0))
     }

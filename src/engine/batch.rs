@@ -75,6 +75,7 @@ pub struct Batch {
     has_notice: AtomicBool,
     freed: AtomicBool,
     is_stream_ordered: AtomicBool,
+    needs_cuda: AtomicBool,
 }
 
 #[derive(Default)]
@@ -188,6 +189,7 @@ impl Batch {
             has_notice,
             freed,
             is_stream_ordered: false.into(),
+            needs_cuda: false.into(),
         })
     }
 
@@ -207,6 +209,16 @@ impl Batch {
 
     pub fn is_stream_ordered(&self) -> bool {
         self.is_stream_ordered.load(Relaxed)
+    }
+
+    pub fn mark_as_needing_cuda(&self) {
+        self.needs_cuda.store(true, Relaxed);
+    }
+
+    /// For one that is ordered on a stream: whether it is likely to need driver calls before it ends. CUDA may put
+    /// those behind a stream that waits for it.
+    pub fn needs_cuda(&self) -> bool {
+        self.needs_cuda.load(Relaxed)
     }
 
     /// Has the unfinished tasks fail, however they end. Gives whether there are any.

@@ -13,19 +13,23 @@ struct Flushing {
 }
 
 /// Changes only a read into memory that a NIC reaches, on a GPU that does not order such writes by itself.
-pub fn add_to(outcomes: &mut Arc<dyn Outcomes>, op: Op, regions: &[Arc<Region>]) {
+/// Gives whether it has.
+pub fn add_to(outcomes: &mut Arc<dyn Outcomes>, op: Op, regions: &[Arc<Region>]) -> bool {
     let direct = regions.iter().filter(|region| op == Op::Read && !region.is_staged());
     let devices = distinct(direct.filter_map(|region| region.spec.device.as_ref()));
     let devices = Vec::from_iter(devices.into_iter().filter(|device| device.needs_flush()).cloned());
-    if !devices.is_empty() {
+    let is_needed = !devices.is_empty();
+    if is_needed {
         *outcomes = Arc::new(Flushing { devices, outcomes: outcomes.clone() });
     }
+    is_needed
 }
 
 impl Outcomes for Flushing {
     fn end(&self, tasks: &mut dyn ExactSizeIterator<Item = u32>, failure: Option<Error>) {
-        let flushed = self.devices.iter().try_for_each(|device| device.flush_nic_writes());
-        self.outcomes.end(tasks, failure.or(flushed.err()));
+        // Not after a failure, so that a cancel does not wait for the driver.
+        let flush = || self.devices.iter().try_for_each(|device| device.flush_nic_writes()).err();
+        self.outcomes.end(tasks, failure.or_else(flush));
     }
 
     fn hold(&self) -> HoldId {
@@ -46,7 +50,7 @@ mod tests {
     use std::sync::Mutex;
 
     use super::*;
-    use crate::base::error::Result;
+    use crate::base::error::{Result, error};
     use crate::base::sync::lock;
     use crate::memory::{DeviceCopy, Direction, KeyTable, Keys, Lent, PinnedMemory, RegionSpec, RegionTable};
 
@@ -106,11 +110,12 @@ mod tests {
             let mut outcomes: Arc<dyn Outcomes> = diary.clone();
             add_to(&mut outcomes, op, &regions);
             outcomes.count_and_complete(0..1, &|_, _| ());
+            outcomes.end(&mut (1..2), Some(error!(Cancelled, "it was cancelled")));
             lock(&diary.0).join(" ")
         };
         assert_eq!(
             [calls(Op::Read, true), calls(Op::Read, false), calls(Op::Write, true)],
-            ["flush end", "end", "end"]
+            ["flush end end", "end end", "end end"]
         );
     }
 }

@@ -1,8 +1,9 @@
 //! Jobs that wait for a CUDA stream before their router sees them. They hold no credit, block or lease meanwhile.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::base::error::{Error, Result, error};
 use crate::base::promise::Promise;
@@ -24,12 +25,14 @@ struct State {
     last_number: u64,
     /// Each with what ends its wait.
     jobs: BTreeMap<u64, (Tracked<Job>, Promise<()>)>,
+    /// When the oldest job last started. The later ones may be queued behind it, so that is progress for them.
+    moved_at: Option<Instant>,
     closed: Option<Error>,
 }
 
 impl Held {
     /// Gives a task for the control thread. It hands the job to `launch` once the marks have passed, or fails it if
-    /// that takes longer than `limit`.
+    /// for `limit` neither it nor the oldest job starts.
     pub fn hold<F: FnOnce(Tracked<Job>)>(
         self: &Arc<Self>,
         mut job: Tracked<Job>,
@@ -52,12 +55,27 @@ impl Held {
             state.jobs.insert(number, (job, ended.clone()));
         }
         unless(ended, async move {
-            let late = || Err(error!(Timeout, "it could not start within {limit:?}; is the GPU stuck?"));
-            let result = within(limit, all_of(marks)).await.unwrap_or_else(late);
+            let (mut passed, mut left) = (pin!(all_of(marks)), limit);
+            let result = loop {
+                if let Some(result) = within(left, &mut passed).await {
+                    break result;
+                }
+                left = lock(&held.0).moved_at.map_or(Duration::ZERO, |at| limit.saturating_sub(at.elapsed()));
+                if left.is_zero() {
+                    break Err(error!(Timeout, "it could not start within {limit:?}; is the GPU stuck?"));
+                }
+            };
             let state = &mut *lock(&held.0);
             let Some((mut job, _)) = state.jobs.remove(&number) else { return };
             match result {
-                Ok(()) => launch(job),
+                Ok(()) => {
+                    let now = Instant::now();
+                    if state.jobs.keys().next().is_none_or(|&oldest| oldest > number) {
+                        state.moved_at = Some(now);
+                    }
+                    job.pass_stream(now);
+                    launch(job);
+                }
                 Err(why) => job.fail(&why, |_, _| true),
             }
         })

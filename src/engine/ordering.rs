@@ -99,7 +99,7 @@ impl Ordering {
                 });
             }
         };
-        let gate = Gate::close(&stream, self.context.staging.marks.of(&stream)?, alarm)?;
+        let gate = Gate::close(&stream, alarm)?;
         batch.when_finished(move |failure| {
             failure.into_iter().for_each(on_failure);
             drop(gate);

@@ -249,8 +249,9 @@ impl Plan {
             }
             job.descriptors.shrink_to(2 * job.descriptors.len());
             let has_met_gpu = peer.context.locator.has_met_gpu();
-            if has_met_gpu {
-                flushing::add_to(&mut job.outcomes, job.op, job.bindings.regions());
+            let flushes = has_met_gpu && flushing::add_to(&mut job.outcomes, job.op, job.bindings.regions());
+            if self.after.is_some() && (flushes || has_met_gpu && default_stream::may_copy(&peer, &job)) {
+                batch.mark_as_needing_cuda();
             }
             let marks = match self.after.take() {
                 Some(mark) => Ok(vec![mark]),

@@ -1,37 +1,32 @@
 //! Gates: waits in the host program's CUDA streams, which Weir ends.
 //!
-//! The stream waits for a word of host memory, so opening a gate is one store. That needs no driver call and no
-//! particular thread, whereas host functions all share one thread of the driver.
+//! The stream waits for a signal, so opening a gate is one store. That needs no driver call and no particular thread,
+//! whereas host functions all share one thread of the driver.
 //!
 //! CUDA does not know that a gate waits for Weir's copies, and may put those behind it: in a hardware queue that two
 //! streams share, or through a call that synchronises. A thread that makes no driver call watches for that deadlock.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::Mark;
-use super::device::{Stream, longest_call};
+use super::device::{Stream, oldest_call};
+use super::signals::Signal;
 use crate::base::error::{Error, Result, error};
 use crate::base::sync::lock;
 use crate::base::sys::{self, PerProcess};
 
-/// Closed at once in a process. Their words fill the largest page that there is.
-const GATES_MAX: usize = 16_384;
-/// For a stream at a gate and one of Weir's copies, side by side. With two ticks, it keeps a cancel under 1 s.
-const STALL_MAX: Duration = Duration::from_millis(600);
 const TICK: Duration = Duration::from_millis(50);
+/// For a stream at a gate and one of Weir's driver calls, side by side. It keeps a cancel under 1 s. Counting ticks
+/// leaves out the time for which the whole process was frozen.
+const STALLED_TICKS_MAX: u32 = 12;
 
 static GATES: PerProcess<Mutex<Gates>> = PerProcess::new(Mutex::default);
 
 #[derive(Default)]
 struct Gates {
-    /// Never freed, because a stream may come to a gate long after its engine has gone.
-    words: &'static [AtomicU32],
-    /// A word only counts up, so it is free as soon as its gate is open.
-    free: VecDeque<usize>,
+    /// Each has a signal, which bounds them.
     closed: BTreeMap<u64, Closed>,
     last_number: u64,
     is_watched: bool,
@@ -40,9 +35,9 @@ struct Gates {
 type Alarm = Box<dyn FnOnce(&Error) + Send>;
 
 struct Closed {
-    word: usize,
-    reached: Mark,
-    reached_at: Option<Instant>,
+    reached: Signal,
+    opened: Signal,
+    stalled_ticks: u32,
     /// `None` once it has been taken.
     alarm: Option<Alarm>,
 }
@@ -50,97 +45,62 @@ struct Closed {
 /// Dropping it lets the stream go on.
 pub struct Gate(u64);
 
-/// Shared, so that the GPU and this process still have the same page after a fork.
-fn map_words() -> Result<&'static [AtomicU32]> {
-    let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
-    // SAFETY: a new mapping, which is zeroed and never unmapped.
-    unsafe {
-        match libc::mmap(std::ptr::null_mut(), GATES_MAX * size_of::<AtomicU32>(), access, kind, -1, 0) {
-            libc::MAP_FAILED => Err(error!(Limit, "out of memory")),
-            start => Ok(std::slice::from_raw_parts(start.cast(), GATES_MAX)),
-        }
-    }
-}
-
 impl Gate {
-    /// Holds up the work that `stream` gets from now on. `reached` marks this point in it. If the gate has to be opened
-    /// by force, `alarm` is called first.
-    pub fn close(
-        stream: &Stream,
-        reached: Mark,
-        alarm: impl FnOnce(&Error) + Send + 'static,
-    ) -> Result<Self> {
+    /// Holds up the work that `stream` gets from now on. If the gate has to be opened by force, `alarm` is called first.
+    pub fn close(stream: &Stream, alarm: impl FnOnce(&Error) + Send + 'static) -> Result<Self> {
+        let (reached, opened) = (Signal::after(stream)?, Signal::before(stream)?);
         let mut gates = lock(&GATES);
-        if gates.words.is_empty() {
-            (gates.words, gates.free) = (map_words()?, (0..GATES_MAX).collect());
+        if !gates.is_watched
+            && let Err(why) = sys::spawn_thread("weir-gates", watch)
+        {
+            opened.raise();
+            return Err(error!(Internal, "cannot start a thread: {why}; check `ulimit -u`"));
         }
-        if !gates.is_watched {
-            sys::spawn_thread("weir-gates", watch)
-                .map_err(|why| error!(Internal, "cannot start a thread: {why}; check `ulimit -u`"))?;
-            gates.is_watched = true;
-        }
-        let word = gates.free.pop_front().ok_or_else(|| {
-            error!(Limit, "streams already wait for {GATES_MAX} transfers; let some of those end")
-        })?;
-        gates.last_number += 1;
-        let (number, words) = (gates.last_number, gates.words);
-        let value = words[word].load(SeqCst).wrapping_add(1);
-        gates.closed.insert(number, Closed { word, reached, reached_at: None, alarm: Some(Box::new(alarm)) });
-        drop(gates);
-        let gate = Self(number);
-        stream.wait_for_word(words, word, value).map(|()| gate)
+        let number = gates.last_number + 1;
+        (gates.is_watched, gates.last_number) = (true, number);
+        gates
+            .closed
+            .insert(number, Closed { reached, opened, stalled_ticks: 0, alarm: Some(Box::new(alarm)) });
+        Ok(Self(number))
     }
 }
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        let mut gates = lock(&GATES);
-        let Some(closed) = gates.closed.remove(&self.0) else { return };
-        let word = &gates.words[closed.word];
-        // A plain store, as memory that a device reads need not support more.
-        word.store(word.load(SeqCst).wrapping_add(1), SeqCst);
-        gates.free.push_back(closed.word);
-        drop(gates);
-    }
-}
-
-impl Closed {
-    fn has_stalled(&mut self, now: Instant) -> bool {
-        self.reached.is_set() && now >= *self.reached_at.get_or_insert(now) + STALL_MAX
+        let closed = lock(&GATES).closed.remove(&self.0);
+        closed.into_iter().for_each(|closed| closed.opened.raise());
     }
 }
 
 /// Ends when no gate is closed.
 fn watch() {
+    let mut call = None;
     loop {
         sleep(TICK);
-        let (mut gates, now) = (lock(&GATES), Instant::now());
+        let mut gates = lock(&GATES);
         gates.is_watched = !gates.closed.is_empty();
         if !gates.is_watched {
             return;
         }
-        let stalled =
-            gates.closed.values_mut().map(|closed| closed.has_stalled(now)).filter(|&has| has).count();
-        if stalled == 0 || longest_call() < STALL_MAX {
+        let is_stuck = std::mem::replace(&mut call, oldest_call()) == call && call.is_some();
+        for Closed { reached, stalled_ticks, .. } in gates.closed.values_mut() {
+            *stalled_ticks = if is_stuck && reached.is_raised() { *stalled_ticks + 1 } else { 0 };
+        }
+        if gates.closed.values().all(|closed| closed.stalled_ticks < STALLED_TICKS_MAX) {
             continue;
         }
         // All, because the copy may be behind any of them.
-        let alarms: Vec<_> =
-            gates.closed.iter_mut().map(|(&number, closed)| (Gate(number), closed.alarm.take())).collect();
+        let (forced, alarms): (Vec<_>, Vec<_>) =
+            gates.closed.iter_mut().map(|(&number, closed)| (Gate(number), closed.alarm.take())).unzip();
         drop(gates);
         let why = error!(
             Device,
-            "a device copy was stuck for {STALL_MAX:?} while a CUDA stream waited for a transfer, so the stream was let \
-             go; set CUDA_DEVICE_MAX_CONNECTIONS=32 and CUDA_MODULE_LOADING=EAGER, or wait on the host instead"
+            "a device copy was stuck for {:?} while a CUDA stream waited for a transfer, so the stream was let go; set \
+             CUDA_DEVICE_MAX_CONNECTIONS=32 and CUDA_MODULE_LOADING=EAGER, or wait on the host instead",
+            TICK * STALLED_TICKS_MAX
         );
         log::error!("{why}");
-        let gates: Vec<Gate> = alarms
-            .into_iter()
-            .map(|(gate, alarm)| {
-                alarm.into_iter().for_each(|alarm| alarm(&why));
-                gate
-            })
-            .collect();
-        drop(gates);
+        alarms.into_iter().flatten().for_each(|alarm| alarm(&why));
+        drop(forced);
     }
 }

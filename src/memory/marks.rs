@@ -1,15 +1,17 @@
 //! Marks: points in the host program's CUDA streams, which work waits for on the host.
 //!
-//! A wait in one of Weir's own streams could not be cancelled, and a NIC cannot wait at all. So a thread polls
-//! events, and sleeps while there is none.
+//! A wait in one of Weir's own streams could not be cancelled, and a NIC cannot wait at all. So a thread polls,
+//! and sleeps while there is no mark. A stream that a caller names raises a signal, because a gate may wait for that
+//! mark. A default stream gets an event, which any driver has.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::device::{Device, Event, Stream, capturing};
+use super::device::{Device, Event, Stream};
+use super::signals::Signal;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Result, error};
 use crate::base::promise::Promise;
@@ -18,7 +20,7 @@ use crate::base::sync::{lock, wait_while};
 use crate::base::sys;
 
 /// For one thread to poll.
-const EVENTS_MAX: usize = 16_384;
+const POINTS_MAX: usize = 16_384;
 /// Between two polls. In that range it is a small part of the time since the last change.
 const PAUSE_MIN: Duration = Duration::from_micros(20);
 const PAUSE_MAX: Duration = Duration::from_millis(1);
@@ -30,8 +32,8 @@ pub type Mark = Promise<Result<()>>;
 pub struct Marks {
     heeds_default_streams: AtomicBool,
     counters: Counters,
-    /// By GPU, so that one that hangs holds up no other, and by whether the thread records events. That can block
-    /// behind a gate, which must not keep the gate's transfer from starting.
+    /// By GPU, so that one that hangs holds up no other, and by whether the thread has events. Their calls can
+    /// block behind a gate, which must not keep the gate's transfer from starting.
     watchers: Mutex<BTreeMap<(i32, bool), Running>>,
 }
 
@@ -50,13 +52,18 @@ struct State {
     /// Until the thread takes them.
     recorded: Vec<Watched>,
     /// With those that the thread has.
-    events: usize,
+    points: usize,
     is_stopped: bool,
 }
 
+enum Point {
+    Signal(Signal),
+    /// On the default stream.
+    Event(Event),
+}
+
 struct Watched {
-    event: Event,
-    queue: Option<usize>,
+    point: Point,
     marks: Vec<Mark>,
 }
 
@@ -90,23 +97,23 @@ impl Marks {
         if !watcher.has_room() {
             return Err(error!(
                 Limit,
-                "a GPU's streams already have {EVENTS_MAX} transfers and waits ahead of them; let them catch up"
+                "a GPU's streams already have {POINTS_MAX} transfers ahead of them; let them catch up"
             ));
         }
-        Ok(watcher.watch(stream, Some(stream.record()?.ok_or_else(capturing)?)))
+        Ok(watcher.watch(Some(Point::Signal(Signal::after(stream)?))))
     }
 
     /// Marks a default stream before it returns, unless a capture is under way. `None` if there is nothing to wait for.
     pub fn of_default(&self, stream: &Stream) -> Result<Option<Mark>> {
         self.unless_idle(stream, |watcher| {
             let event = if watcher.has_room() { stream.record()? } else { None };
-            Ok(watcher.watch(stream, event))
+            Ok(watcher.watch(event.map(Point::Event)))
         })
     }
 
     /// As `of_default`, for a link, which must not block. The mark may stand for a little more work.
     pub fn of_default_soon(&self, stream: &Stream) -> Result<Option<Mark>> {
-        self.unless_idle(stream, |watcher| Ok(watcher.watch(stream, None)))
+        self.unless_idle(stream, |watcher| Ok(watcher.watch(None)))
     }
 
     fn unless_idle(
@@ -155,14 +162,14 @@ impl Drop for Marks {
 
 impl Watcher {
     fn has_room(&self) -> bool {
-        lock(&self.state).events < EVENTS_MAX
+        lock(&self.state).points < POINTS_MAX
     }
 
-    /// With no event, the thread records one on the default stream as soon as it can.
-    fn watch(&self, stream: &Stream, event: Option<Event>) -> Mark {
+    /// With no point, the thread records an event on the default stream as soon as it can.
+    fn watch(&self, point: Option<Point>) -> Mark {
         let (state, mark) = (&mut *lock(&self.state), Mark::default());
-        match event {
-            Some(event) => state.add(event, stream, vec![mark.clone()]),
+        match point {
+            Some(point) => state.add(point, vec![mark.clone()]),
             None => state.unrecorded.push(mark.clone()),
         }
         self.changed.notify_one();
@@ -189,7 +196,7 @@ impl Watcher {
             }
             drop(state);
             if let count @ 1.. = poll(&mut watched) {
-                lock(&self.state).events -= count;
+                lock(&self.state).points -= count;
                 changed_at = Instant::now();
             }
             self.record(&mut unrecorded);
@@ -202,7 +209,7 @@ impl Watcher {
             return;
         }
         match self.default_stream.record() {
-            Ok(Some(event)) => lock(&self.state).add(event, &self.default_stream, std::mem::take(marks)),
+            Ok(Some(event)) => lock(&self.state).add(Point::Event(event), std::mem::take(marks)),
             Ok(None) => {}
             Err(why) => marks.drain(..).for_each(|mark| mark.set(Err(why.clone()))),
         }
@@ -214,25 +221,25 @@ impl State {
         !self.recorded.is_empty() || !self.unrecorded.is_empty()
     }
 
-    fn add(&mut self, event: Event, stream: &Stream, marks: Vec<Mark>) {
-        self.recorded.push(Watched { event, queue: stream.queue(), marks });
-        self.events += 1;
+    fn add(&mut self, point: Point, marks: Vec<Mark>) {
+        self.recorded.push(Watched { point, marks });
+        self.points += 1;
     }
 }
 
-/// Sets the marks that have passed. Gives how many events it has let go of.
+/// Sets the marks that have passed. Gives how many points it has let go of.
 fn poll(watched: &mut Vec<Watched>) -> usize {
-    // The later events of these cannot have passed either.
-    let (mut busy, before) = (BTreeSet::new(), watched.len());
-    watched.retain(|Watched { event, queue, marks }| {
-        if marks.iter().all(Mark::is_abandoned) {
-            return false;
-        } else if queue.is_some_and(|queue| busy.contains(&queue)) {
-            return true;
-        }
-        let result = event.has_passed();
+    let (mut is_busy, before) = (false, watched.len());
+    watched.retain(|Watched { point, marks }| {
+        let result = match point {
+            _ if marks.iter().all(Mark::is_abandoned) => return false,
+            Point::Signal(signal) => Ok(signal.is_raised()),
+            // An earlier event of the same stream has yet to pass.
+            Point::Event(_) if is_busy => return true,
+            Point::Event(event) => event.has_passed(),
+        };
         if result == Ok(false) {
-            busy.extend(*queue);
+            is_busy = true;
             return true;
         }
         marks.iter().for_each(|mark| mark.set(result.clone().map(drop)));

@@ -20,6 +20,7 @@ mod models;
 mod protection;
 mod region;
 mod ring;
+mod signals;
 mod staging;
 mod table;
 

@@ -126,6 +126,10 @@ impl Router {
         matches!(&self.other, Some(Other::Nics(nics)) if !nics.staged.is_touched_by(job))
     }
 
+    pub fn may_pack(&self, job: &Job) -> bool {
+        self.out.config.packing.nics_beaten(job.op, &job.descriptors) > 0
+    }
+
     fn start(&mut self, now: Instant, job: Tracked<Job>) {
         self.route(now, job);
         self.ensure_dialled();

@@ -44,6 +44,7 @@ def test_mooncakes_calls_return_at_once_and_the_stream_waits(double, weir_peer):
         assert engine.transfer_write_on_cuda(peer, here, there, 8) is None
         assert engine.batch_transfer_read_on_cuda(peer, [here + 8], [there], [8], stream_ptr=0) is None
         raises(RuntimeError, "cuStreamGetCtx", lambda: engine.transfer_read_on_cuda(peer, here, there, 8, 12345))
+        raises(RuntimeError, "cannot open", lambda: engine.transfer_read_on_cuda("127.0.0.1:1", here, there, 8))
         time.sleep(0.02)
         memory[:8] = 42
         cuda.cudaDoubleSetBusy(0)
@@ -54,6 +55,21 @@ def test_mooncakes_calls_return_at_once_and_the_stream_waits(double, weir_peer):
         engine.transfer_write_on_cuda(peer, here, there, 8)
     """
     python(START + MOONCAKE + code, double, weir_peer.name, weir_peer.address)
+
+
+def test_mooncakes_calls_survive_a_kernel_that_loads_after_a_staged_transfer(double, weir_peer):
+    code = """
+        import threading
+        gpu, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+        assert cuda.cuMemAlloc_v2(ctypes.byref(gpu), size) == cuda.cuMemcpy(gpu, b"computed", size) == 0
+        cuda.cudaDoubleSetBusy(1)
+        threading.Timer(0.03, cuda.cudaDoubleSetBusy, [0]).start()
+        engine.transfer_write_on_cuda(peer, gpu.value, there, 8)
+        cuda.cudaDoubleLoadKernel()
+        raises(RuntimeError, "peer has registered", lambda: engine.transfer_read_on_cuda(peer, gpu.value, 4096, 8))
+    """
+    python(START + MOONCAKE + code, double, weir_peer.name, weir_peer.address)
+    assert bytes(weir_peer.memory[:8]) == b"computed"
 
 
 def test_a_failure_of_mooncakes_calls_ends_the_process_before_the_stream_goes_on(double, weir_peer):

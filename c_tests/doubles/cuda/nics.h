@@ -4,13 +4,13 @@ extern "C" {
 
 int cuCtxGetFlags(unsigned *flags) {
   IN_CONTEXT;
-  *flags = driver.counts["context_flags"];
+  *flags = driver.counts["context_flags"] | /*map host*/ 8;
   return kOk;
 }
 #if CUDA_VERSION >= 12010
 int cuCtxSetFlags(unsigned flags) {
   IN_CONTEXT;
-  NEED(flags <= 0xff, "bad flags", kInvalidValue);
+  NEED(flags <= 0xff && !(flags & 8), "bad flags", kInvalidValue);
   driver.counts["context_flags"] = flags;
   return kOk;
 }

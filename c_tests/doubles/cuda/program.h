@@ -1,8 +1,10 @@
 // The work that a program puts on its streams: waits, copies within a GPU, events and captures.
 //
 // It runs only when someone asks about a stream or an event, so whoever does not wait for it sees stale bytes.
+// A write to a word is the exception: a thread runs the work until that has been made.
 
 #include <deque>
+#include <thread>
 
 namespace {
 
@@ -28,7 +30,7 @@ struct Program {
   // By handle. The legacy stream of GPU n has n.
   std::map<uintptr_t, std::shared_ptr<Queue>> queues;
   std::map<uintptr_t, Event> events;
-  bool shares_queues = false;
+  long queued_writes = 0;
 };
 Program &program = *new Program;
 
@@ -91,6 +93,13 @@ void await_step(std::unique_lock<std::recursive_mutex> &hold, Step step) {
   }
 }
 
+uint32_t *word_at(uint64_t address) {
+  auto *word = reinterpret_cast<uint32_t *>(resolve(address, 4, false).at);
+  // A GPU would fault.
+  if (!word) abort();
+  return word;
+}
+
 #define ANY_STREAM(handle) \
   IN_CONTEXT;              \
   NEED(queue_of(handle) && queue_of(handle)->device == contexts.back(), "bad stream", kInvalidHandle)
@@ -114,9 +123,11 @@ void cudaDoubleSetBusy(int is_busy) {
   if (is_busy) add_step(0, [] { return !driver.is_busy; });
   contexts.pop_back();
 }
-void cudaDoubleShareQueues(int shares) {
+void cudaDoubleLoadKernel() {
   std::lock_guard hold(driver.lock);
-  program.shares_queues = shares;
+  driver.is_busy = false;
+  Step drained = after([](uintptr_t, const Queue &) { return true; });
+  for (run_queues(); !drained(); run_queues()) usleep(100);
 }
 
 int cuStreamQuery(uintptr_t handle) {
@@ -206,12 +217,24 @@ int cuStreamWaitValue32_v2(uintptr_t handle, uint64_t address, uint32_t value, u
   ANY_STREAM(handle);
   NOT_CAPTURING(handle);
   NEED(flags == 0 && address % 4 == 0 && resolve(address, 4, false).at, "bad flags or address", kInvalidValue);
+  add_step(handle,
+           [=] { return static_cast<int32_t>(__atomic_load_n(word_at(address), __ATOMIC_ACQUIRE) - value) >= 0; });
+  return kOk;
+}
+int cuStreamWriteValue32_v2(uintptr_t handle, uint64_t address, uint32_t value, unsigned flags) {
+  ANY_STREAM(handle);
+  NOT_CAPTURING(handle);
+  NEED(flags == 0 && address % 4 == 0 && resolve(address, 4, false).at, "bad flags or address", kInvalidValue);
   add_step(handle, [=] {
-    auto *word = reinterpret_cast<uint32_t *>(resolve(address, 4, false).at);
-    // A GPU would fault.
-    if (!word) abort();
-    return static_cast<int32_t>(__atomic_load_n(word, __ATOMIC_ACQUIRE) - value) >= 0;
+    __atomic_store_n(word_at(address), value, __ATOMIC_RELEASE);
+    program.queued_writes--;
+    return true;
   });
+  if (program.queued_writes++ == 0)
+    std::thread([] {
+      std::unique_lock own_hold(driver.lock);
+      await_step(own_hold, [] { return program.queued_writes == 0; });
+    }).detach();
   return kOk;
 }
 int cuMemcpyDtoDAsync_v2(uint64_t to, uint64_t from, size_t size, uintptr_t handle) {

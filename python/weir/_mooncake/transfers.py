@@ -67,8 +67,10 @@ def _async(session: Session, call: str, peer: str, is_write: bool, read: _Reader
 
 def _on_cuda(session: Session, call: str, peer: str, is_write: bool, stream: int, read: _Reader, *columns: Any) -> None:
     try:
-        name = stream, None
-        _native.begin_on_stream(session.engine, peer, is_write, read(*columns), None, name, None).leave_to_stream(name)
+        name, spans = (stream, None), read(*columns)
+        # So that a wrong name raises, as with stock, and does not end the process.
+        session.engine.open(peer)
+        _native.begin_on_stream(session.engine, peer, is_write, spans, None, name, None).leave_to_stream(name)
     except Error as why:
         raise RuntimeError(f"{call}: {why}") from why
 

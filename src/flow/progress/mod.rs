@@ -40,7 +40,7 @@ pub struct Tracked<J: Job> {
     unended: usize,
     bursts: usize,
     pub(super) standing: Standing,
-    /// The last progress on a path that it has left.
+    /// The last progress on a path that it has left, or when its stream let it start.
     pub(super) progress_at: Option<Instant>,
     pub(super) link_metrics: Option<Arc<LinkMetrics>>,
     slices_out: u64,
@@ -257,6 +257,11 @@ impl<J: Job> Tracked<J> {
     /// For a timeout to say, until the job is on a path.
     pub fn await_stream(&mut self) {
         self.obstacle = Obstacle::Stream;
+    }
+
+    /// The wait for a stream does not count as its peer's silence.
+    pub fn pass_stream(&mut self, now: Instant) {
+        self.progress_at = Some(now);
     }
 
     fn bytes(&self) -> u128 {

@@ -4,13 +4,15 @@ use std::ffi::{c_int, c_uint};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
 
-use super::Gpu;
 use super::driver::{ERROR_NOT_SUPPORTED, HANDLE_DMA_BUF_FD, POINTER_SYNC_MEMOPS};
+use super::{Gpu, stalls};
 use crate::base::error::Result;
 use crate::base::library::{HostLibrary, functions};
 use crate::base::{logging, sys};
 use crate::memory::device::{DmaBuf, Exposure};
 
+/// Every primary context reports it, but it is not among the flags that can be set.
+const CONTEXT_MAP_HOST: c_uint = 0x08;
 const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
 const ATTRIBUTE_FLUSH_OPTIONS: c_int = 117;
 const ATTRIBUTE_WRITES_ORDERING: c_int = 118;
@@ -44,7 +46,8 @@ fn synchronise_all_copies() -> bool {
     let mut flags = 0;
     // SAFETY: `flags` outlives the call.
     unsafe {
-        get(&mut flags) == 0 && (flags & CONTEXT_SYNC_MEMOPS != 0 || set(flags | CONTEXT_SYNC_MEMOPS) == 0)
+        get(&mut flags) == 0
+            && (flags & CONTEXT_SYNC_MEMOPS != 0 || set(flags & !CONTEXT_MAP_HOST | CONTEXT_SYNC_MEMOPS) == 0)
     }
 }
 
@@ -65,6 +68,7 @@ impl Gpu {
 
     pub(super) fn flush_writes(&self) -> Result<()> {
         let Some(flush) = self.flush_call() else { return Ok(()) };
+        let _call = stalls::Call::begin();
         self.in_context(|driver| {
             // SAFETY: it takes only numbers.
             driver.check("cuFlushGPUDirectRDMAWrites", unsafe { flush(FLUSH_CURRENT_CONTEXT, OWNER) })

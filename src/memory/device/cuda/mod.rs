@@ -25,8 +25,8 @@ use copying::Copying;
 pub use driver::DRIVER;
 use driver::{CAPTURE_MODE_RELAXED, Driver, Handle};
 pub use ranges::is_pinned;
-pub use stalls::longest_call;
-pub use waiting::{Event, Stream, StreamName, capturing};
+pub use stalls::oldest_call;
+pub use waiting::{Event, Stream, StreamName};
 
 use super::{Device, DeviceCopy, Direction, Exposure, Move, PinnedMemory, SharedMemory};
 use crate::base::counters::Counters;

@@ -1,8 +1,8 @@
-//! The driver calls in this process that block until the GPU has done something for Weir.
+//! The driver calls in this process that a transfer needs, and that a waiting stream may hold up.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::base::sync::lock;
 use crate::base::sys::PerProcess;
@@ -10,7 +10,7 @@ use crate::base::sys::PerProcess;
 /// When each began, oldest first. There is at most one for each thread.
 static CALLS: PerProcess<Mutex<BTreeMap<u64, Instant>>> = PerProcess::new(Mutex::default);
 
-/// Stands for a call that a waiting stream may hold up.
+/// Stands for one of them.
 pub struct Call(u64);
 
 impl Call {
@@ -28,7 +28,7 @@ impl Drop for Call {
     }
 }
 
-/// How long the oldest has lasted.
-pub fn longest_call() -> Duration {
-    lock(&CALLS).first_key_value().map_or(Duration::ZERO, |(_, began)| began.elapsed())
+/// When the oldest began.
+pub fn oldest_call() -> Option<Instant> {
+    lock(&CALLS).values().next().copied()
 }

@@ -1,11 +1,14 @@
-//! The host program's streams, and the events that tell how far they have come.
+//! The host program's streams, and the events and words that tell how far they have come.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
-use super::driver::{DRIVER, Driver, ERROR_INVALID_CONTEXT, ERROR_NOT_READY, HOST_REGISTER_PORTABLE, Handle};
-use super::{Gpu, Gpus};
+use super::driver::{
+    DRIVER, Driver, ERROR_INVALID_CONTEXT, ERROR_NOT_READY, ERROR_NOT_SUPPORTED, HOST_REGISTER_PORTABLE,
+    Handle,
+};
+use super::{Gpu, Gpus, stalls};
 use crate::base::error::{Error, Result, error};
 use crate::base::library::{HostLibrary, functions};
 use crate::base::sync::lock;
@@ -17,6 +20,8 @@ const STREAM_PER_THREAD: Handle = 2;
 const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
 /// Until the word has reached the value, counting cyclically.
 const WAIT_VALUE_GEQ: c_uint = 0;
+/// After a fence, so that whoever sees the word sees what the stream's kernels have written.
+const WRITE_VALUE_FENCED: c_uint = 0;
 const EVENT_DISABLE_TIMING: c_uint = 2;
 const ERROR_CAPTURE_IMPLICIT: c_int = 906;
 
@@ -35,11 +40,14 @@ functions! {
     optional {
         // From CUDA 11.7.
         fn cuStreamWaitValue32_v2(Handle, u64, u32, c_uint) -> c_int;
+        fn cuStreamWriteValue32_v2(Handle, u64, u32, c_uint) -> c_int;
     }
 }
 
 // SAFETY: the table describes this library.
 static CALLS: HostLibrary<Calls> = unsafe { HostLibrary::new("libcuda.so.1", Calls::find) };
+
+type WordCall = unsafe extern "C" fn(Handle, u64, u32, c_uint) -> c_int;
 
 fn calls() -> Result<&'static Calls> {
     CALLS.get().ok_or_else(|| error!(Unsupported, "the CUDA driver lacks the calls for events; update it"))
@@ -71,10 +79,17 @@ fn has_ended(driver: &Driver, call: &str, code: c_int) -> Result<bool> {
     if code == ERROR_NOT_READY { Ok(false) } else { driver.check(call, code).map(|()| true) }
 }
 
-pub fn capturing() -> Error {
+fn capturing() -> Error {
     error!(
         Unsupported,
         "the stream is part of a CUDA graph capture, and a transfer cannot be captured; make it outside the graph"
+    )
+}
+
+fn foreign() -> Error {
+    error!(
+        Unsupported,
+        "the stream is not of its GPU's primary context; use one that is, or synchronise it yourself"
     )
 }
 
@@ -96,6 +111,8 @@ impl Gpus {
                 match (calls.cuStreamGetCtx)(handle, &mut context) {
                     // To CUDA's runtime, a thread that has chosen no GPU means the first.
                     ERROR_INVALID_CONTEXT if is_default => context = 0,
+                    // The answer for a green context's stream.
+                    ERROR_NOT_SUPPORTED => return Err(foreign()),
                     code => driver.check("cuStreamGetCtx", code)?,
                 }
             }
@@ -108,10 +125,7 @@ impl Gpus {
         }
         let gpu = self.of_ordinal(driver, ordinal)?;
         if context != 0 && context != gpu.context {
-            return Err(error!(
-                Unsupported,
-                "the stream is not of its GPU's primary context; use one that is, or synchronise it yourself"
-            ));
+            return Err(foreign());
         }
         Ok(Stream { gpu, handle })
     }
@@ -126,11 +140,6 @@ impl Stream {
     /// Tells the GPUs of a process apart.
     pub fn gpu(&self) -> i32 {
         self.gpu.device
-    }
-
-    /// Streams with the same number finish their work in the order in which it was queued.
-    pub fn queue(&self) -> Option<usize> {
-        (self.handle != STREAM_PER_THREAD).then_some(self.handle)
     }
 
     /// That of its GPU. It stays valid whatever becomes of this one.
@@ -158,6 +167,7 @@ impl Stream {
 
     /// Whether it is known to have no work.
     pub fn is_idle(&self) -> Result<bool> {
+        let _call = stalls::Call::begin();
         // SAFETY: the stream is live.
         let query = |driver: &Driver, _: &Calls| unsafe {
             has_ended(driver, "cuStreamQuery", (driver.cuStreamQuery)(self.handle))
@@ -178,12 +188,27 @@ impl Stream {
 
     /// Holds up the stream's later work until `words[index]` has reached `value`.
     pub fn wait_for_word(&self, words: &'static [AtomicU32], index: usize, value: u32) -> Result<()> {
+        let call = ("cuStreamWaitValue32", calls()?.cuStreamWaitValue32_v2, WAIT_VALUE_GEQ);
+        self.queue_on_word(call, words, index, value)
+    }
+
+    /// Has the stream set `words[index]` to `value`, once it has finished the work that it has now.
+    pub fn write_word(&self, words: &'static [AtomicU32], index: usize, value: u32) -> Result<()> {
+        let call = ("cuStreamWriteValue32", calls()?.cuStreamWriteValue32_v2, WRITE_VALUE_FENCED);
+        self.queue_on_word(call, words, index, value)
+    }
+
+    fn queue_on_word(
+        &self,
+        (name, call, flags): (&str, Option<WordCall>, c_uint),
+        words: &'static [AtomicU32],
+        index: usize,
+        value: u32,
+    ) -> Result<()> {
         static REGISTERING: PerProcess<Mutex<()>> = PerProcess::new(Mutex::default);
-        assert!(index < words.len(), "a gate has one of the words");
-        let too_old = || {
-            error!(Unsupported, "a stream can wait for a transfer only from CUDA 11.7 on; update the driver")
-        };
-        let wait = calls()?.cuStreamWaitValue32_v2.ok_or_else(too_old)?;
+        assert!(index < words.len(), "a signal has one of the words");
+        let too_old = || error!(Unsupported, "a transfer on a stream needs CUDA 11.7; update the driver");
+        let call = call.ok_or_else(too_old)?;
         // SAFETY: the stream is live, and the words are never freed.
         let queued = self.outside_capture(|driver, calls| unsafe {
             let (start, mut address) = (words.as_ptr().cast_mut().cast(), 0);
@@ -202,7 +227,7 @@ impl Stream {
             }
             drop(only_thread);
             let word = address + (index * size_of::<AtomicU32>()) as u64;
-            driver.check("cuStreamWaitValue32", wait(self.handle, word, value, WAIT_VALUE_GEQ))
+            driver.check(name, call(self.handle, word, value, flags))
         });
         queued?.ok_or_else(capturing)
     }
