@@ -1,4 +1,6 @@
 // What is special about the GPU ring. `run` also takes the other programs' cases through it.
+#include <pthread.h>
+
 #include "streams.h"
 
 #define PAGE (16 * KIB)
@@ -59,7 +61,8 @@ TEST_BOTH_WAYS(host_memory_at_either_end_is_staged) {
   node_t *peer = start_pair();
   buffer_t hosts[] = {new_host_buffer(self, 9 * MIB), new_host_buffer(peer, 9 * MIB)};
   for (int i = 0; i < 2; i++) register_buffer(hosts[i], true);
-  move_t on_gpus = new_move(self, peer, op, 9, MIB);
+  // Each block is cut again when it leaves its slot, because a staging block is smaller.
+  move_t on_gpus = new_move(self, peer, op, 3, 3 * MIB);
   check_ring_takes(move_between(op, on_gpus.local, hosts[1]), 0);
   check_ring_takes(move_between(op, hosts[0], on_gpus.remote), 0);
   CHECK_EQ(counter(self, "gpu_ring.bytes"), 0);
@@ -70,6 +73,60 @@ TEST_BOTH_WAYS(host_memory_at_either_end_is_staged) {
   for (int i = 0; i < 2; i++) repaint(i ? &on_gpus.local : &hosts[1]);
   CHECK_MOVES(move_between(op, on_gpus.local, hosts[1]));
   CHECK_EQ(ring_bytes(peer), on_gpus.local.size);
+}
+
+// The thawed target fills the read's slot after the write has been put into one.
+TEST(a_cancelled_read_keeps_its_slot) {
+  node_t *peer = start_pair();
+  move_t write = new_move(self, peer, WEIR_WRITE, 8, 64 * KIB), read = new_stuck_move(peer, WEIR_READ);
+  batch_id_t batch = move_async(read);
+  EVENTUALLY(counter(self, "stream.credits_in_use") > 0);
+  CHECK_EQ(weir_cancel(engine, batch), 0);
+  uint64_t before = ring_bytes(self);
+  batch = move_async(write);
+  EVENTUALLY(ring_bytes(self) > before);
+  thaw(peer);
+  CHECK_EQ(finish_move(write, batch), 0);
+  CHECK_ARRIVED(write);
+  CHECK_UNTOUCHED(read.local);
+}
+
+static void *end_kernel_soon(void *kernel) {
+  sleep_ms(WHILE_MS);
+  end_kernel(*(kernel_t *)kernel);
+  return NULL;
+}
+
+// As initiator and as target, into the ring and out of it. A kernel in a shared hardware queue holds each copy up.
+TEST_ON_DOUBLE(unregister_waits_for_a_copy_that_has_begun) {
+  node_t *peer = start_pair();
+  CHECK_WORKS(self, peer);
+  CHECK_WORKS(peer, self);
+  void *stream = new_stream(self, false);
+  ((void (*)(int))device_function("cudaDoubleShareQueues"))(1);
+  for (int way = 0; way < 4; way++) {
+    bool is_initiator = way < 2;
+    move_t move = new_move(is_initiator ? self : peer, is_initiator ? peer : self, way % 2, 8, PAGE);
+    uint64_t before = counter(self, "device.copy_batches");
+    kernel_t kernel = start_kernel(self, stream);
+    batch_id_t batch = move_async(move);
+    EVENTUALLY(counter(self, "device.copy_batches") > before);
+    pthread_t thread;
+    CHECK_EQ(pthread_create(&thread, NULL, end_kernel_soon, &kernel), 0);
+    unregister_buffer(is_initiator ? move.local : move.remote);
+    CHECK_EQ(__atomic_load_n(kernel.word, __ATOMIC_SEQ_CST), 1);
+    CHECK_EQ(pthread_join(thread, NULL), 0);
+    finish_move(move, batch);
+  }
+  destroy_stream(self, stream);
+}
+
+// Unpinning may wait for a stream that waits for the transfer.
+TEST_ON_DOUBLE(the_trial_keeps_its_pinned_memory) {
+  move_t move = new_move(self, start_pair(), WEIR_WRITE, 8, PAGE);
+  long before = double_count("pinned_bytes");
+  check_through_ring(move);
+  CHECK(double_count("pinned_bytes") - before >= (long)MIB);
 }
 
 // The slot still holds the first transfer's bytes, at the place of the refused descriptor too.
@@ -116,9 +173,9 @@ TEST_ON_DOUBLE(any_step_may_fail_on_either_side) {
   struct {
     const char *fault;
     bool stops_initiator, stops_target;
-  } steps[] = {{"cuDeviceGetAttribute", 1, 1}, {"cuMemCreate", 1, 1}, {"cuMemAddressReserve", 1, 1},          {"cuMemMap", 1, 1},
-               {"cuMemSetAccess", 1, 1}, {"cuMemExportToShareableHandle", 1, 0}, {"cuMemImportFromShareableHandle", 0, 1},
-               {"private", 0, 1}};
+  } steps[] = {{"cuDeviceGetAttribute", 1, 1}, {"cuMemCreate", 1, 1}, {"cuMemAddressReserve", 1, 1},
+               {"cuMemMap", 1, 1}, {"cuMemSetAccess", 1, 1}, {"cuMemExportToShareableHandle", 1, 0},
+               {"cuMemImportFromShareableHandle", 0, 1}, {"private", 0, 1}};
   for (size_t i = 0; i < COUNT(steps); i++) {
     node_t *peer = start_peer_with("CUDA_DOUBLE_SHARING", steps[i].fault);
     if (steps[i].stops_initiator) check_falls_back(peer, self);

@@ -33,6 +33,8 @@ pub struct Dial {
     pub only: Option<Identity>,
     pub is_spare: bool,
     pub is_for_packing: bool,
+    /// The peer is on RDMA and must stay there, because only a connection for RDMA renews its rails.
+    pub has_nics: bool,
 }
 
 pub async fn find(context: &Context, name: &str) -> Result<Found> {
@@ -44,7 +46,7 @@ pub async fn connect(
     context: &Context,
     peer: u64,
     name: &str,
-    Dial { lane, attempt, only, is_spare, is_for_packing }: Dial,
+    Dial { lane, attempt, only, is_spare, is_for_packing, has_nics }: Dial,
     ring_paths: impl FnOnce(&Rdma, &Found) -> Vec<(usize, String)>,
 ) -> Result<(Connected, Option<Choice>)> {
     if is_spare && !context.has_room_for_lanes() {
@@ -59,8 +61,7 @@ pub async fn connect(
     if lane > 0 && (only.is_none() || found.metadata.identity() != only) {
         return Err(restarted().with_kind(ErrorKind::Unreachable));
     }
-    let suits_rdma = found.metadata.offers_rdma() && !context.prefers_shm_to(&found.metadata);
-    let rdma = context.rdma().filter(|_| (lane == 0 || is_for_packing) && suits_rdma);
+    let rdma = context.rdma().filter(|_| (lane == 0 || is_for_packing) && found.metadata.offers_rdma());
     let way_over = |rdma: &Rdma| {
         // The topology first, so that it names no NIC that the list lacks.
         let topology = rdma.regions.topology();
@@ -83,6 +84,31 @@ pub async fn connect(
         let choice = link.map(|link| explain(context, &found, link, None));
         return Ok((Connected { found, stream: None, way }, choice));
     };
+    // By name, so that a peer that was forgotten and opened again still closes its old connection.
+    let mut channel = DefaultHasher::new();
+    name.hash(&mut channel);
+    let mut hello = Hello {
+        versions: vec![VERSION],
+        name: context.own.name.clone(),
+        identity: context.own.identity,
+        channel: channel.finish().wrapping_add(lane as u64),
+        attempt,
+        extra: is_spare,
+        ring: None,
+    };
+
+    let (mut stream, mut shm_failure) = (None, None);
+    let comes_before_rdma = lane == 0 && !has_nics && context.prefers_shm_to(&found.metadata);
+    if comes_before_rdma || rdma.is_none() && context.shares_host_with(&found.metadata) {
+        let is_asked_for = comes_before_rdma || context.settings.named_socket_directory.is_some();
+        let level = if is_asked_for { log::Level::Warn } else { log::Level::Info };
+        let unusable = |why: &Error| log::log!(level, "cannot share memory with {name}: {why}");
+        match share_memory(context, &found, weir.identity, &hello).await.inspect_err(unusable) {
+            Ok(shared) => stream = Some(shared),
+            Err(why) => shm_failure = Some(why),
+        }
+    }
+    let rdma = rdma.filter(|_| stream.is_none());
     let way = rdma.map_or(Ok(Way::Stream), way_over)?;
     let for_ring = rdma.filter(|_| is_for_packing || !Staged::of(&found.metadata).is_empty());
     // Without a ring, tiny pieces are still moved by RDMA.
@@ -96,30 +122,7 @@ pub async fn connect(
     if is_for_packing && ring.is_none() {
         return Err(error!(Unsupported, "this engine could not offer it a ring"));
     }
-    // By name, so that a peer that was forgotten and opened again still closes its old connection.
-    let mut channel = DefaultHasher::new();
-    name.hash(&mut channel);
-    let hello = Hello {
-        versions: vec![VERSION],
-        name: context.own.name.clone(),
-        identity: context.own.identity,
-        channel: channel.finish().wrapping_add(lane as u64),
-        attempt,
-        extra: is_spare,
-
-        ring,
-    };
-
-    let (mut stream, mut shm_failure) = (None, None);
-    if rdma.is_none() && context.shares_host_with(&found.metadata) {
-        let is_asked_for = context.settings.named_socket_directory.is_some();
-        let level = if is_asked_for { log::Level::Warn } else { log::Level::Info };
-        let unusable = |why: &Error| log::log!(level, "cannot share memory with {name}: {why}");
-        match share_memory(context, &found, weir.identity, &hello).await.inspect_err(unusable) {
-            Ok(shared) => stream = Some(shared),
-            Err(why) => shm_failure = Some(why),
-        }
-    }
+    hello.ring = ring;
     let mut stream = match stream {
         Some(stream) => stream,
         None => dial_tcp(&context.directory, found.address, &hello, rings).await?,

@@ -187,7 +187,8 @@ impl Peer {
                 Action::Dial { lane, dial, only, is_spare, ring } => {
                     // Here, so that a dial which has been replaced cannot close its successor's connection.
                     let attempt = self.context.notes.last_attempt.fetch_add(1, Relaxed) + 1;
-                    let request = Dial { lane, attempt, only, is_spare, is_for_packing: ring.is_some() };
+                    let (is_for_packing, has_nics) = (ring.is_some(), state.router.has_nics());
+                    let request = Dial { lane, attempt, only, is_spare, is_for_packing, has_nics };
                     self.spawn(self.clone().dial(dial, request, ring));
                 }
                 Action::Fetch { dial } => {

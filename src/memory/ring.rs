@@ -14,7 +14,6 @@ pub struct GpuRing {
     memory: Option<(Box<dyn SharedMemory>, Disposal)>,
     /// The GPU of this process that reaches it. The ring itself lies on the initiator's.
     device: Arc<dyn Device>,
-
     /// A bit for each slot.
     taken: AtomicU8,
 }
@@ -35,7 +34,6 @@ impl GpuRing {
         Arc::new(Self {
             memory: Some((memory, Box::new(release))),
             device: device.clone(),
-
             taken: AtomicU8::new(0),
         })
     }

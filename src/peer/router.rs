@@ -238,6 +238,10 @@ impl Router {
         }
     }
 
+    pub fn has_nics(&self) -> bool {
+        matches!(self.other, Some(Other::Nics(_)))
+    }
+
     pub fn turn(&self) -> usize {
         self.out.turn()
     }

@@ -32,6 +32,8 @@ pub enum Message {
         ring_ns: u64,
         staging_ns: u64,
     },
+    /// The target has found wrong bytes.
+    Mismatch,
     /// `passing` if another address may fare better.
     Refusal {
         reason: String,

@@ -1,5 +1,9 @@
 //! What a NIC is given, and what a NIC or a device that is slow or hung must not hold up. Soft-RoCE shows neither.
 
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,7 +19,7 @@ use weir::internal::wire::topology::Topology;
 
 use super::accelerator::{Accelerator, DEVICE_START};
 use super::instant_nic::InstantNic;
-use super::node::{Node, eventually};
+use super::node::{Node, TIMEOUT, eventually};
 use super::tcp;
 
 fn with_nics(count: usize, bytes: usize) -> (Node, Vec<Arc<InstantNic>>) {
@@ -30,22 +34,50 @@ fn add_nics(count: usize, node: Node) -> (Node, Vec<Arc<InstantNic>>) {
     (node, nics)
 }
 
+/// Makes it as unreachable for shared memory as a pod that shares no directory.
+fn shut_same_host_socket(node: &Node) {
+    let identity = node.engine.peers.describe_segment(0, false).unwrap().metadata.identity().unwrap();
+    let (name, fds) = (format!("weir-{identity}"), std::fs::read_dir("/proc/self/fd").unwrap());
+    let numbers = fds.filter_map(|fd| fd.ok()?.file_name().to_str()?.parse().ok());
+    // SAFETY: none is closed here, and only the node's own, which stays open, is changed.
+    let mut sockets = numbers.map(|fd| ManuallyDrop::new(unsafe { UnixStream::from_raw_fd(fd) }));
+    let own =
+        sockets.find(|it| it.local_addr().is_ok_and(|at| at.as_abstract_name() == Some(name.as_bytes())));
+    own.unwrap().shutdown(std::net::Shutdown::Read).unwrap();
+}
+
 #[test]
-fn asking_for_nvlink_keeps_a_peer_on_this_host_off_rdma() {
+fn asking_for_nvlink_takes_a_peer_off_rdma_only_for_shared_memory() {
     let start = |variables| add_nics(1, Node::new(variables, vec![0; 4096])).0;
     let (near, far, installed) = (start(&[]), start(&[("WEIR_SAME_HOST", "off")]), start(&[]));
+    let apart = start(&[]);
+    shut_same_host_socket(&apart);
     installed.engine.transports.install_nvlink();
     for (node, shm_bytes) in
         [(start(&[]), 0), (start(&[("MC_INTRANODE_NVLINK", "1")]), 4096), (installed, 4096)]
     {
-        for target in [&near, &far] {
+        for target in [&near, &far, &apart] {
             node.transfer(target.engine.name(), Op::Write, &node.blocks(target, 4096)).unwrap();
         }
         assert_eq!(
             ["shm.write_bytes", "rdma.write_bytes"].map(|name| node.counter(name)),
-            [shm_bytes, 8192 - shm_bytes]
+            [shm_bytes, 3 * 4096 - shm_bytes]
         );
     }
+}
+
+#[test]
+fn a_peer_that_is_on_rdma_keeps_working_rails_when_nvlink_is_asked_for() {
+    let [node, target] = [(); 2].map(|()| add_nics(1, Node::new(&[], vec![0; 4096])).0);
+    let write = || node.transfer(target.engine.name(), Op::Write, &node.blocks(&target, 4096));
+    write().unwrap();
+    node.engine.transports.install_nvlink();
+    target.engine.fence(node.engine.name()).unwrap();
+    node.engine.peers.reconnect(target.engine.name(), &Error::new(ErrorKind::PeerLost, "on purpose"));
+    node.engine.peers.connect(target.engine.name(), TIMEOUT).unwrap();
+    write().unwrap();
+    let chosen = node.engine.metrics().peers[target.engine.name()].chosen.clone().unwrap();
+    assert_eq!((chosen.link.name(), node.counter("rdma.write_bytes")), ("rdma", 8192));
 }
 
 #[test]

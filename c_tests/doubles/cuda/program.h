@@ -31,6 +31,7 @@ struct Program {
   std::map<uintptr_t, std::shared_ptr<Queue>> queues;
   std::map<uintptr_t, Event> events;
   long queued_writes = 0;
+  bool shares_queues = false;
 };
 Program &program = *new Program;
 
@@ -122,6 +123,10 @@ void cudaDoubleSetBusy(int is_busy) {
   contexts.push_back(0);
   if (is_busy) add_step(0, [] { return !driver.is_busy; });
   contexts.pop_back();
+}
+void cudaDoubleShareQueues(int shares) {
+  std::lock_guard hold(driver.lock);
+  program.shares_queues = shares;
 }
 void cudaDoubleLoadKernel() {
   std::lock_guard hold(driver.lock);
@@ -217,6 +222,7 @@ int cuStreamWaitValue32_v2(uintptr_t handle, uint64_t address, uint32_t value, u
   ANY_STREAM(handle);
   NOT_CAPTURING(handle);
   NEED(flags == 0 && address % 4 == 0 && resolve(address, 4, false).at, "bad flags or address", kInvalidValue);
+  driver.counts["word_operations"]++;
   add_step(handle,
            [=] { return static_cast<int32_t>(__atomic_load_n(word_at(address), __ATOMIC_ACQUIRE) - value) >= 0; });
   return kOk;
@@ -225,6 +231,7 @@ int cuStreamWriteValue32_v2(uintptr_t handle, uint64_t address, uint32_t value, 
   ANY_STREAM(handle);
   NOT_CAPTURING(handle);
   NEED(flags == 0 && address % 4 == 0 && resolve(address, 4, false).at, "bad flags or address", kInvalidValue);
+  driver.counts["word_operations"]++;
   add_step(handle, [=] {
     __atomic_store_n(word_at(address), value, __ATOMIC_RELEASE);
     program.queued_writes--;

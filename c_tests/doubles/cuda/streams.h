@@ -24,7 +24,7 @@ int cuStreamSynchronize(uintptr_t handle) {
   OUTSIDE_CAPTURE;
   OWN_STREAM(handle);
   NEED(!queue_of(handle)->is_blocking, "it would wait for the default stream's kernels", kInvalidValue);
-  await_step(hold, after([&](uintptr_t key, const Queue &) { return key == handle; }));
+  await_step(hold, after([&](uintptr_t key, const Queue &) { return key == handle || program.shares_queues; }));
   std::vector<Copy> work;
   work.swap(stream->second.queued);
   for (Copy &copy : work) {

@@ -13,7 +13,7 @@ use crate::memory::{Device, GpuRing, SharedMemory};
 use crate::wire::gpu_ring::{MESSAGE_MAX_BYTES, Message};
 
 /// For each message. The other side may have to wait for its GPU.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Conversation {
     pub rings: Arc<GpuRings>,

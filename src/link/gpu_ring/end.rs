@@ -78,8 +78,9 @@ impl RingEnd {
         let call = |(ours, theirs): (Socket, OwnedFd)| {
             sys::send(stream, &[0], Some(theirs.as_raw_fd())).map(|_| ours)
         };
-        let socket =
-            Socket::pair().and_then(call).map_err(|why| error!(Internal, "cannot pass a socket: {why}"));
+        // A child that kept the peer's end would hide that the peer has let go.
+        let socket = sys::between_forks(|| Socket::pair().and_then(call))
+            .map_err(|why| error!(Internal, "cannot pass a socket: {why}"));
         match socket.and_then(|socket| self.converse(socket)) {
             Ok(conversation) => {
                 conversation.runtime.clone().spawn(conversation.offer(device.clone(), address))

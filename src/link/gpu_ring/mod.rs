@@ -11,6 +11,8 @@ mod holder;
 mod offering;
 mod rings;
 mod taking_up;
+#[cfg(test)]
+mod tests;
 
 pub use end::RingEnd;
 pub use rings::GpuRings;

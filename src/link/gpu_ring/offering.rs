@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::budget::Grant;
-use super::conversation::{Conversation, out_of_turn};
+use super::conversation::{Conversation, PATIENCE, out_of_turn};
 use super::holder::Holder;
 use crate::base::error::{Error, ErrorKind, Result, error};
 use crate::base::runtime::within;
@@ -48,6 +48,11 @@ impl Conversation {
         let (Self { holder, rings, peer, .. }, has_failed) = (&self, failure.is_some());
         let (holder, is_forced, peer) = (holder.clone(), rings.is_forced, peer.clone());
         if grant.is_none() {
+            if failure.as_ref().is_some_and(|why| why.kind() == ErrorKind::Limit) {
+                // The next offer may follow at once, and a target drops one that comes before it has ended the last.
+                sys::finish_sending(self.socket.as_raw_fd());
+                within(PATIENCE, self.await_end()).await;
+            }
             // First, so that the next try finds this one over.
             drop(self);
             return conclude(&holder, is_forced, &peer, failure);
@@ -69,6 +74,7 @@ impl Conversation {
         match self.hear().await?.0 {
             Message::Refusal { reason, passing: true } => Err(error!(Limit, "the peer says: {reason}")),
             Message::Refusal { reason, .. } => Err(error!(Refused, "the peer says: {reason}")),
+            Message::Mismatch => Err(error!(Mismatch, "wrong bytes came out of it at the peer")),
             answer => Ok(answer),
         }
     }

@@ -1,6 +1,7 @@
 //! What all the GPU rings of an engine share.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::budget::Budget;
@@ -9,7 +10,7 @@ use crate::base::error::{Result, error};
 use crate::base::runtime::Runtime;
 use crate::base::settings::KernelUse;
 use crate::base::sync::lock;
-use crate::memory::ring_trial::RingTrial;
+use crate::memory::ring_trial::{RingTrial, TrialBlock};
 use crate::memory::{Device, RegionTable};
 
 /// It holds no memory and no thread until a ring is first asked for.
@@ -19,10 +20,16 @@ pub struct GpuRings {
     pub(super) regions: Arc<RegionTable>,
     pub(super) counters: Counters,
     pub(super) budget: Mutex<Budget>,
-    /// By GPU, while a conversation uses one.
-    trials: Mutex<BTreeMap<String, Weak<Mutex<RingTrial>>>>,
+    /// By GPU.
+    trials: Mutex<BTreeMap<String, Trials>>,
     /// The conversations wait for the driver, so they have a thread of their own.
     runtime: Mutex<Option<Runtime>>,
+}
+
+struct Trials {
+    block: TrialBlock,
+    /// While a conversation uses it.
+    current: Weak<Mutex<RingTrial>>,
 }
 
 impl GpuRings {
@@ -44,14 +51,20 @@ impl GpuRings {
 
     pub(super) fn trial(&self, device: &Arc<dyn Device>) -> Result<Arc<Mutex<RingTrial>>> {
         let mut trials = lock(&self.trials);
-        let known = trials.entry(device.name().into()).or_default();
-        let make = || RingTrial::new(device).map(|trial| Arc::new(Mutex::new(trial)));
-        known.upgrade().map_or_else(make, Ok).inspect(|trial| *known = Arc::downgrade(trial))
+        let Trials { block, current } = match trials.entry(device.name().into()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                place.insert(Trials { block: TrialBlock::pin(device)?, current: Weak::new() })
+            }
+        };
+        let make = || RingTrial::new(device, block.clone()).map(|trial| Arc::new(Mutex::new(trial)));
+        current.upgrade().map_or_else(make, Ok).inspect(|trial| *current = Arc::downgrade(trial))
     }
 
     /// Ends the conversations and unmaps the rings. The links have stopped, so no new one begins.
     pub fn stop(&self) {
         let runtime = lock(&self.runtime).clone();
         runtime.inspect(Runtime::stop);
+        lock(&self.trials).clear();
     }
 }

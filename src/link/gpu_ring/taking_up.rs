@@ -17,10 +17,12 @@ impl Conversation {
     pub async fn take_up(self) {
         match self.map_and_try().await {
             Ok(()) => self.await_end().await,
+            Err(why) if why.kind() == ErrorKind::Mismatch => {
+                log::warn!("taking no GPU ring from {}: {why}", self.peer);
+                let _ = self.say(&Message::Mismatch, None);
+            }
             Err(why) => {
-                let level =
-                    if why.kind() == ErrorKind::Mismatch { log::Level::Warn } else { log::Level::Debug };
-                log::log!(level, "taking no GPU ring from {}: {why}", self.peer);
+                log::debug!("taking no GPU ring from {}: {why}", self.peer);
                 let (reason, passing) = (format!("{:.512}", why.message()), why.kind() == ErrorKind::Limit);
                 let _ = self.say(&Message::Refusal { reason, passing }, None);
             }

@@ -1,11 +1,12 @@
-//! Safe calls that would reach memory which is not the chunk's, or not yet. Each must panic first.
+//! Safe calls that would reach memory which is not the chunk's, or not yet. Each must panic or fail first.
 
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Poll, Waker};
+use std::time::Instant;
 
 use super::Chunk;
 use crate::base::counters::Counters;
-use crate::base::error::Result;
+use crate::base::error::{ErrorKind, Result};
 use crate::memory::*;
 
 /// Its copies touch nothing.
@@ -137,6 +138,17 @@ fn filling_a_slot() -> (Chunk, Arc<dyn Device>) {
     add_memory_of(device.clone(), &mut chunk);
     assert!(chunk.suits_its_slot() && chunk.remaining() == 0);
     (chunk, device)
+}
+
+#[test]
+fn storing_from_a_slot_too_late() {
+    let (mut chunk, staging_handle) = (filling_a_slot().0, staging_handle());
+    assert!(chunk.make_room(&staging_handle));
+    chunk.store_only_before(Instant::now());
+    while chunk.store(&staging_handle).is_pending() {
+        std::thread::yield_now();
+    }
+    assert_eq!(chunk.store(&staging_handle).map_err(|why| why.kind()), Poll::Ready(Err(ErrorKind::Stale)));
 }
 
 #[test]

@@ -3,11 +3,12 @@
 //! The two sides take turns. One puts pages all over the ring, and the other takes them out and compares them.
 
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Device, DeviceCopy, Direction, Move, PinnedMemory, SharedMemory};
 use crate::base::error::{Result, error};
+use crate::base::sync::lock;
 use crate::wire::gpu_ring::{RING_MAX_BYTES, SLOTS};
 
 /// The first is slow, and any may be held up, so the best counts.
@@ -22,8 +23,19 @@ const PATTERN_PAGES: usize = PATTERN_BYTES / PAGE_BYTES;
 pub struct RingTrial {
     device: Arc<dyn Device>,
     scratch: Box<dyn SharedMemory>,
-    block: Box<dyn PinnedMemory>,
+    block: TrialBlock,
     pattern: Vec<u8>,
+}
+
+/// Stands for a staging block. It is to outlive the trials, because unpinning may wait for the program's streams,
+/// and one of those for the transfer that has asked for the ring.
+#[derive(Clone)]
+pub struct TrialBlock(Arc<Mutex<Box<dyn PinnedMemory>>>);
+
+impl TrialBlock {
+    pub fn pin(device: &Arc<dyn Device>) -> Result<Self> {
+        device.clone().allocate_pinned(PATTERN_BYTES).map(|block| Self(Arc::new(Mutex::new(block))))
+    }
 }
 
 /// For the same bytes. Those of staging are one copy by the GPU and one by the CPU.
@@ -65,19 +77,20 @@ fn places(ring: &dyn SharedMemory) -> impl ExactSizeIterator<Item = u64> {
 }
 
 impl RingTrial {
-    pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
+    pub fn new(device: &Arc<dyn Device>, block: TrialBlock) -> Result<Self> {
         let words = (1..=PATTERN_BYTES as u64 / 8).map(u64::to_le_bytes);
         Ok(Self {
             device: device.clone(),
             scratch: device.clone().map_shared(SCRATCH_BYTES, None)?,
-            block: device.clone().allocate_pinned(PATTERN_BYTES)?,
+            block,
             pattern: Vec::from_iter(words).into_flattened(),
         })
     }
 
     /// All rounds in one process, through a second mapping of a ring.
     pub fn run_alone(device: &Arc<dyn Device>) -> Result<Vec<Times>> {
-        let (mut trial, ring) = (Self::new(device)?, device.clone().map_shared(RING_MAX_BYTES, None)?);
+        let mut trial = Self::new(device, TrialBlock::pin(device)?)?;
+        let ring = device.clone().map_shared(RING_MAX_BYTES, None)?;
         let imported = device.clone().map_shared(RING_MAX_BYTES, Some(ring.export()?.as_fd()))?;
         let mut cross =
             |from, to, turn| -> Result<Times> { Ok(trial.put(from, turn)?.slower(trial.take(to, turn)?)) };
@@ -91,11 +104,11 @@ impl RingTrial {
         self.scratch.range().start + (page * PAGE_BYTES) as u64
     }
 
-    /// Between the block and as many pages of the scratch memory, from `first` on.
-    fn stage(&mut self, direction: Direction, first: usize) -> Result<()> {
+    /// Between this trial's block, which is locked, and as many pages of the scratch memory, from `first` on.
+    fn stage(&self, block: &dyn PinnedMemory, direction: Direction, first: usize) -> Result<()> {
         let copy = |page| DeviceCopy {
             device: self.scratch_page(first + page),
-            host: self.block.address() + (page * PAGE_BYTES) as u64,
+            host: block.address() + (page * PAGE_BYTES) as u64,
             bytes: PAGE_BYTES,
         };
         // SAFETY: both ends are this trial's own.
@@ -104,11 +117,11 @@ impl RingTrial {
 
     /// The ring's page N becomes the pattern's page N + `turn`, so that no turn can pass on the bytes of another.
     pub fn put(&mut self, ring: &dyn SharedMemory, turn: usize) -> Result<Times> {
-        let mut times = Times::default();
+        let (mut times, block) = (Times::default(), lock(&self.block.0));
         timed(&mut times.staging, || {
-            // SAFETY: the block is this trial's own, and is as long as the pattern.
-            unsafe { (self.block.address() as *mut u8).copy_from(self.pattern.as_ptr(), PATTERN_BYTES) };
-            self.stage(Direction::ToDevice, 0)
+            // SAFETY: the block is locked, and is as long as the pattern.
+            unsafe { (block.address() as *mut u8).copy_from(self.pattern.as_ptr(), PATTERN_BYTES) };
+            self.stage(&**block, Direction::ToDevice, 0)
         })?;
         let moves = Vec::from_iter(places(ring).zip(turn..).map(|(to, page)| Move {
             to,
@@ -122,7 +135,7 @@ impl RingTrial {
 
     /// Fails as `Mismatch` unless the ring holds what `put` leaves at this turn.
     pub fn take(&mut self, ring: &dyn SharedMemory, turn: usize) -> Result<Times> {
-        let (mut times, mut found) = (Times::default(), self.pattern.clone());
+        let (mut times, mut found, block) = (Times::default(), self.pattern.clone(), lock(&self.block.0));
         let moves = places(ring).enumerate();
         let moves = Vec::from_iter(moves.map(|(page, from)| Move {
             to: self.scratch_page(page),
@@ -133,9 +146,9 @@ impl RingTrial {
         timed(&mut times.ring, || unsafe { self.device.copy_within(&moves, ring.range()) })?;
         for first in (0..moves.len()).step_by(PATTERN_PAGES) {
             timed(&mut times.staging, || {
-                self.stage(Direction::FromDevice, first)?;
+                self.stage(&**block, Direction::FromDevice, first)?;
                 // SAFETY: as in `put`.
-                unsafe { found.as_mut_ptr().copy_from(self.block.address() as *const u8, PATTERN_BYTES) };
+                unsafe { found.as_mut_ptr().copy_from(block.address() as *const u8, PATTERN_BYTES) };
                 Ok(())
             })?;
             found.rotate_right(turn % PATTERN_PAGES * PAGE_BYTES);
