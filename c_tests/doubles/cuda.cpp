@@ -12,7 +12,7 @@
 //
 // -DCUDA_VERSION=12000, 12080 or 13000 chooses the form of the batch call: none, the first or the second.
 // long cudaDoubleCount(name) reads copy_calls, look_ups, refused, streams, events, modules, queries, pinned_bytes,
-// handles, reserved_bytes, retained or word_operations.
+// handles, reserved_bytes or retained.
 // cudaDoubleSetBusy(1) makes the default stream look busy until cudaDoubleSetBusy(0).
 // cudaDoubleLoadKernel() ends that too. Like a first launch, it then waits for every stream, and blocks other calls.
 // cudaDoubleShareQueues(1) makes copies wait for all earlier work of the program, as in a shared hardware queue.

@@ -77,7 +77,7 @@ fn a_peer_that_is_on_rdma_keeps_working_rails_when_nvlink_is_asked_for() {
     node.engine.peers.connect(target.engine.name(), TIMEOUT).unwrap();
     write().unwrap();
     let chosen = node.engine.metrics().peers[target.engine.name()].chosen.clone().unwrap();
-    assert_eq!((chosen.link.name(), node.counter("rdma.write_bytes")), ("rdma", 8192));
+    assert_eq!((chosen.link.as_str(), node.counter("rdma.write_bytes")), ("rdma", 8192));
 }
 
 #[test]

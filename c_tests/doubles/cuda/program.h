@@ -222,7 +222,6 @@ int cuStreamWaitValue32_v2(uintptr_t handle, uint64_t address, uint32_t value, u
   ANY_STREAM(handle);
   NOT_CAPTURING(handle);
   NEED(flags == 0 && address % 4 == 0 && resolve(address, 4, false).at, "bad flags or address", kInvalidValue);
-  driver.counts["word_operations"]++;
   add_step(handle,
            [=] { return static_cast<int32_t>(__atomic_load_n(word_at(address), __ATOMIC_ACQUIRE) - value) >= 0; });
   return kOk;
@@ -231,7 +230,6 @@ int cuStreamWriteValue32_v2(uintptr_t handle, uint64_t address, uint32_t value, 
   ANY_STREAM(handle);
   NOT_CAPTURING(handle);
   NEED(flags == 0 && address % 4 == 0 && resolve(address, 4, false).at, "bad flags or address", kInvalidValue);
-  driver.counts["word_operations"]++;
   add_step(handle, [=] {
     __atomic_store_n(word_at(address), value, __ATOMIC_RELEASE);
     program.queued_writes--;
