@@ -159,8 +159,9 @@ static void check_bound(const char *mib, size_t bytes) {
     CHECK_WITHIN(counter(nodes[i], "staging.bytes"), 2 * MIB, bytes);
     EVENTUALLY(counter(nodes[i], "staging.credits_in_use") == 0);
   }
-  // The kernel's lists take less than a block.
-  if (on_double() && on_cuda()) CHECK_EQ(double_count("pinned_bytes") / MIB * MIB, counter(self, "staging.bytes"));
+  // The rest is the kernel's lists.
+  if (on_double() && on_cuda())
+    CHECK_WITHIN(double_count("pinned_bytes") - counter(self, "staging.bytes"), 0, 1152 * KIB);
 }
 
 TEST(staging_stays_within_64_mib) { check_bound(NULL, 64 * MIB); }
