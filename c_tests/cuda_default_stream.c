@@ -47,6 +47,34 @@ TEST_BOTH_WAYS(a_kernel_reads_the_destination_first) {
   CHECK_UNTOUCHED(saved);
 }
 
+// With the kernel, they would be packed if a NIC reached the target's memory.
+TEST(tiny_pieces_wait_too) {
+  setenv("WEIR_GPU_KERNEL", "on", 1);
+  unsetenv("CUDA_DOUBLE_KERNEL");
+  node_t *peer = start_pair();
+  move_t move = new_warm_move(peer, WEIR_READ, 1024, 32);
+  for (int i = 0; i < 3; i++) {
+    sleep_ms(BY_LINK(0, 300));
+    uint64_t before = waits(peer);
+    kernel_t kernel = start_kernel(peer, NULL);
+    batch_id_t batch = move_async(move);
+    check_waits(batch, peer, before);
+    end_kernel(kernel);
+    CHECK_EQ(finish_move(move, batch), 0);
+  }
+}
+
+TEST(a_kernel_on_a_blocking_stream_counts) {
+  move_t move = new_warm_move(start_pair(), WEIR_WRITE, 1, KIB);
+  void *stream = new_stream(self, true);
+  kernel_t kernel = start_kernel(self, stream);
+  batch_id_t batch = move_async(move);
+  check_waits(batch, self, 0);
+  end_kernel(kernel);
+  CHECK_EQ(finish_move(move, batch), 0);
+  destroy_stream(self, stream);
+}
+
 TEST(a_local_copy_waits_for_its_remote_end) {
   start_pair();
   move_t move = move_between(WEIR_READ, new_host_buffer(self, KIB), new_region(self, KIB));

@@ -3,6 +3,9 @@
 
 #include "streams.h"
 
+// An engine pins its staging blocks at its first wait, even if it has a ring.
+__attribute__((constructor)) static void set_up(void) { allow_staging(); }
+
 struct call {
   move_t move;
   void *stream;
@@ -217,6 +220,57 @@ static void *start_with_no_context(void *argument) {
   DEVICE_CALL(cuCtxGetCurrent, &context);
   CHECK(context == NULL);
   return NULL;
+}
+
+static void *load_kernel(void *unused) {
+  ((void (*)(void))device_function("cudaDoubleLoadKernel"))();
+  return unused;
+}
+
+static void *move_aside(void *move) {
+  CHECK_EQ(finish_move(*(move_t *)move, move_async(*(move_t *)move)), 0);
+  return NULL;
+}
+
+// The driver is stuck behind the wait, and both a caller here and a peer ask for it.
+TEST(a_slow_transfer_that_needs_no_driver_outlasts_a_kernel_that_loads) {
+  if (!on_double()) return (void)fputs("NOTE: left out, as only the double locks its driver on demand\n", stderr);
+  node_t *slow = start_pair(), *other = start_peer();
+  move_t host = warmed(move_between(WEIR_WRITE, new_host_buffer(self, KIB), new_region(slow, KIB)));
+  move_t own = new_move(self, other, WEIR_WRITE, 1, KIB), served = new_move(other, self, WEIR_READ, 1, KIB);
+  CHECK_MOVES(own);
+  CHECK_MOVES(served);
+  freeze(slow);
+  batch_id_t batch = move_on(host, NULL, -1);
+  pthread_t threads[2];
+  CHECK_EQ(pthread_create(&threads[0], NULL, load_kernel, NULL), 0);
+  sleep_ms(WHILE_MS);
+  CHECK_EQ(pthread_create(&threads[1], NULL, move_aside, &own), 0);
+  batch_id_t theirs = move_async(served);
+  sleep_ms(900);
+  thaw(slow);
+  CHECK_PROMPT(CHECK_EQ(finish_move(host, batch), 0));
+  for (size_t i = 0; i < COUNT(threads); i++) CHECK_EQ(pthread_join(threads[i], NULL), 0);
+  CHECK_EQ(finish_move(served, theirs), 0);
+}
+
+// Mapping may wait for the stream. Only `ring` sets one up at all.
+TEST(no_ring_is_mapped_while_a_stream_waits) {
+  if (!on_double()) return (void)fputs("NOTE: left out, as only the double counts these calls\n", stderr);
+  node_t *slow = start_pair(), *other = start_peer();
+  move_t host = warmed(move_between(WEIR_WRITE, new_host_buffer(self, KIB), new_region(slow, KIB)));
+  move_t move = new_move(self, other, WEIR_WRITE, 8, 16 * KIB);
+  void *streams[] = {new_stream(self, false), new_stream(self, false)};
+  freeze(slow);
+  batch_id_t batch = move_on(host, streams[0], -1);
+  long pinned = double_count("pinned_bytes");
+  CHECK_EQ(finish_move(move, move_on(move, streams[1], -1)), 0);
+  sleep_ms(5 * WHILE_MS);
+  CHECK(double_count("handles") == 0 && double_count("pinned_bytes") == pinned);
+  thaw(slow);
+  CHECK_EQ(finish_move(host, batch), 0);
+  CHECK_MOVES(move);
+  for (size_t i = 0; i < COUNT(streams); i++) destroy_stream(self, streams[i]);
 }
 
 TEST(a_thread_needs_no_context) {

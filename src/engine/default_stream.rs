@@ -33,5 +33,6 @@ pub fn marks_for(peer: &Peer, job: &Job) -> Result<Vec<Mark>> {
 /// Whether CUDA is likely to copy the job's bytes here.
 pub fn may_copy(peer: &Peer, job: &Job) -> bool {
     let (streams, is_direct) = streams_of(peer, job);
-    !is_direct || !streams.is_empty() && peer.look(|router| router.may_pack(job))
+    let is_copied_anyway = || peer.context.settings.verify || peer.look(|router| router.may_pack(job));
+    !is_direct || !streams.is_empty() && is_copied_anyway()
 }

@@ -17,6 +17,9 @@ use crate::base::runtime::within;
 use crate::directory::blocking::Blocking;
 use crate::memory::{Gate, StreamName};
 
+/// For a wait whose transfer needs the driver, while that is stuck. It keeps a cancel under 1 s.
+const STALLED_MAX: Duration = Duration::from_millis(600);
+
 pub struct Ordering {
     context: Arc<Context>,
     batches: Arc<Batches>,
@@ -99,7 +102,9 @@ impl Ordering {
                 });
             }
         };
-        let gate = Gate::close(&stream, alarm)?;
+        let stalled_max =
+            if batch.needs_cuda() { STALLED_MAX } else { self.context.settings.timeout.max(STALLED_MAX) };
+        let gate = Gate::close(&stream, stalled_max, alarm)?;
         batch.when_finished(move |failure| {
             failure.into_iter().for_each(on_failure);
             drop(gate);

@@ -11,16 +11,13 @@ use std::sync::Mutex;
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::device::{Stream, oldest_call};
+use super::device::{Stream, Turn, oldest_call};
 use super::signals::Signal;
 use crate::base::error::{Error, Result, error};
 use crate::base::sync::lock;
 use crate::base::sys::{self, PerProcess};
 
 const TICK: Duration = Duration::from_millis(50);
-/// For a stream at a gate and one of Weir's driver calls, side by side. It keeps a cancel under 1 s. Counting ticks
-/// leaves out the time for which the whole process was frozen.
-const STALLED_TICKS_MAX: u32 = 12;
 
 static GATES: PerProcess<Mutex<Gates>> = PerProcess::new(Mutex::default);
 
@@ -37,7 +34,10 @@ type Alarm = Box<dyn FnOnce(&Error) + Send>;
 struct Closed {
     reached: Signal,
     opened: Signal,
-    stalled_ticks: u32,
+    /// With one of Weir's driver calls stuck beside it. Ticks leave out the time for which the process was frozen.
+    stalled: Duration,
+    stalled_max: Duration,
+    _turn: Turn,
     /// `None` once it has been taken.
     alarm: Option<Alarm>,
 }
@@ -46,8 +46,14 @@ struct Closed {
 pub struct Gate(u64);
 
 impl Gate {
-    /// Holds up the work that `stream` gets from now on. If the gate has to be opened by force, `alarm` is called first.
-    pub fn close(stream: &Stream, alarm: impl FnOnce(&Error) + Send + 'static) -> Result<Self> {
+    /// Holds up the work that `stream` gets from now on. It is opened by force, after a call to `alarm`, once the
+    /// stream has stood there for `stalled_max` beside a stuck driver call.
+    pub fn close(
+        stream: &Stream,
+        stalled_max: Duration,
+        alarm: impl FnOnce(&Error) + Send + 'static,
+    ) -> Result<Self> {
+        let _turn = Turn::to_wait();
         let (reached, opened) = (Signal::after(stream)?, Signal::before(stream)?);
         let mut gates = lock(&GATES);
         if !gates.is_watched
@@ -58,9 +64,8 @@ impl Gate {
         }
         let number = gates.last_number + 1;
         (gates.is_watched, gates.last_number) = (true, number);
-        gates
-            .closed
-            .insert(number, Closed { reached, opened, stalled_ticks: 0, alarm: Some(Box::new(alarm)) });
+        let (stalled, alarm) = (Duration::ZERO, Some(Box::new(alarm) as Alarm));
+        gates.closed.insert(number, Closed { reached, opened, stalled, stalled_max, _turn, alarm });
         Ok(Self(number))
     }
 }
@@ -83,21 +88,20 @@ fn watch() {
             return;
         }
         let is_stuck = std::mem::replace(&mut call, oldest_call()) == call && call.is_some();
-        for Closed { reached, stalled_ticks, .. } in gates.closed.values_mut() {
-            *stalled_ticks = if is_stuck && reached.is_raised() { *stalled_ticks + 1 } else { 0 };
+        for Closed { reached, stalled, .. } in gates.closed.values_mut() {
+            *stalled = if is_stuck && reached.is_raised() { *stalled + TICK } else { Duration::ZERO };
         }
-        if gates.closed.values().all(|closed| closed.stalled_ticks < STALLED_TICKS_MAX) {
-            continue;
-        }
-        // All, because the copy may be behind any of them.
+        let overdue = gates.closed.values().filter(|closed| closed.stalled >= closed.stalled_max);
+        let Some(stalled) = overdue.map(|closed| closed.stalled).max() else { continue };
+        // The call may be behind any gate, but those with more time are likely to open by themselves.
+        let due = gates.closed.iter_mut().filter(|(_, closed)| closed.stalled_max <= stalled);
         let (forced, alarms): (Vec<_>, Vec<_>) =
-            gates.closed.iter_mut().map(|(&number, closed)| (Gate(number), closed.alarm.take())).unzip();
+            due.map(|(&number, closed)| (Gate(number), closed.alarm.take())).unzip();
         drop(gates);
         let why = error!(
             Device,
-            "a device copy was stuck for {:?} while a CUDA stream waited for a transfer, so the stream was let go; set \
-             CUDA_DEVICE_MAX_CONNECTIONS=32 and CUDA_MODULE_LOADING=EAGER, or wait on the host instead",
-            TICK * STALLED_TICKS_MAX
+            "a device copy was stuck for {stalled:?} while a CUDA stream waited for a transfer, so the stream was let \
+             go; set CUDA_DEVICE_MAX_CONNECTIONS=32 and CUDA_MODULE_LOADING=EAGER, or wait on the host instead"
         );
         log::error!("{why}");
         alarms.into_iter().flatten().for_each(|alarm| alarm(&why));

@@ -10,7 +10,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::device::{Device, Event, Stream};
+use super::device::{Device, Event, Stream, does_a_stream_wait};
 use super::signals::Signal;
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::{Result, error};
@@ -105,7 +105,7 @@ impl Marks {
 
     /// Marks a default stream before it returns, unless a capture is under way. `None` if there is nothing to wait for.
     pub fn of_default(&self, stream: &Stream) -> Result<Option<Mark>> {
-        self.unless_idle(stream, |watcher| {
+        self.unless_idle(stream, true, |watcher| {
             let event = if watcher.has_room() { stream.record()? } else { None };
             Ok(watcher.watch(event.map(Point::Event)))
         })
@@ -113,15 +113,17 @@ impl Marks {
 
     /// As `of_default`, for a link, which must not block. The mark may stand for a little more work.
     pub fn of_default_soon(&self, stream: &Stream) -> Result<Option<Mark>> {
-        self.unless_idle(stream, |watcher| Ok(watcher.watch(None)))
+        // The link may carry the transfer behind which the driver is stuck.
+        self.unless_idle(stream, !does_a_stream_wait(), |watcher| Ok(watcher.watch(None)))
     }
 
     fn unless_idle(
         &self,
         stream: &Stream,
+        may_ask: bool,
         mark: impl FnOnce(&Watcher) -> Result<Mark>,
     ) -> Result<Option<Mark>> {
-        if !self.heeds_default_streams.load(Relaxed) || stream.is_idle()? {
+        if !self.heeds_default_streams.load(Relaxed) || may_ask && stream.is_idle()? {
             return Ok(None);
         }
         let mark = mark(&*self.watcher(stream, true)?)?;

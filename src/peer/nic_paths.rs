@@ -222,6 +222,10 @@ impl NicPaths {
         if beaten == 0 || !self.has_stream || job.routing.remote_binding.get().is_some() {
             return None;
         }
+        // Staged memory waits for the target's default stream, which packed work does not.
+        if self.staged.is_touched_by(job) {
+            return None;
+        }
         self.begin_sorting(now, out);
         let class = if self.is_single { 0 } else { self.classes.class_of(job, &job.descriptors[0], 0) };
         self.grow(now, out);

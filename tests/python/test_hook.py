@@ -94,7 +94,7 @@ def test_an_explicit_import_serves_where_python_reads_no_pth_file(pytestconfig):
     assert run(sys.executable, "-S", "-c", f"import weir_hook; {WHOSE}", PYTHONPATH=path) == "weir\n"
 
 
-@pytest.mark.parametrize(("protocol", "variables"), [("hip", {}), ("rdma", {"MC_USE_TEV1": "1"})])
+@pytest.mark.parametrize(("protocol", "variables"), [("cxl", {}), ("rdma", {"MC_USE_TEV1": "1"})])
 def test_stock_gets_the_engines_that_weir_has_no_link_for(stock_peer, protocol, variables):
     code = """
         import sys

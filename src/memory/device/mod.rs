@@ -11,7 +11,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 pub use ascend::{ACL, AscendContext};
-pub use cuda::{Choice, DRIVER as CUDA, Event, Outcome, Stream, StreamName, oldest_call, try_gpu};
+pub use cuda::{
+    Choice, DRIVER as CUDA, Event, Outcome, Stream, StreamName, Turn, does_a_stream_wait, oldest_call,
+    try_gpu,
+};
 pub use locator::Locator;
 pub use moves::Move;
 use moves::{are_independent, columns};

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::{Device, DeviceCopy, Direction, Move, PinnedMemory, SharedMemory};
+use super::{Device, DeviceCopy, Direction, Move, PinnedMemory, SharedMemory, Turn};
 use crate::base::error::{Result, error};
 use crate::base::sync::lock;
 use crate::wire::gpu_ring::{RING_MAX_BYTES, SLOTS};
@@ -34,6 +34,7 @@ pub struct TrialBlock(Arc<Mutex<Box<dyn PinnedMemory>>>);
 
 impl TrialBlock {
     pub fn pin(device: &Arc<dyn Device>) -> Result<Self> {
+        let _turn = Turn::to_synchronise();
         device.clone().allocate_pinned(PATTERN_BYTES).map(|block| Self(Arc::new(Mutex::new(block))))
     }
 }

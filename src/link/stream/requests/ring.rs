@@ -65,6 +65,8 @@ impl RingUse {
             has_asked.store(true, Relaxed);
         }
         let is_awaited = self.asked_for.is_some_and(|asked_for| may_ask || asked_for == address);
-        if end.is_forced() && is_awaited { Route::Wait } else { Route::Stream }
+        // Its stream may wait for it, which puts the ring off.
+        let may_wait = end.is_forced() && !job.routing.is_stream_ordered;
+        if may_wait && is_awaited { Route::Wait } else { Route::Stream }
     }
 }

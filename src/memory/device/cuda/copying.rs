@@ -10,6 +10,7 @@ use super::choices::{Choice, Outcome};
 use super::copy_stream::CopyStream;
 use super::kernel::{Kernel, Route};
 use super::ranges::{self, Ends};
+use super::stalls::Turn;
 use super::trial::{self, Limits};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::Result;
@@ -48,7 +49,10 @@ impl Gpu {
         self.copying.proven.get_or_init(|| {
             let tried = match wish {
                 KernelUse::Off => Ok(trial::Verdict::Unused("WEIR_GPU_KERNEL is off".into())),
-                _ => self.on_stream(|stream| trial::run(self.driver, self.context, stream, wish)),
+                _ => {
+                    let _turn = Turn::to_synchronise();
+                    self.on_stream(|stream| trial::run(self.driver, self.context, stream, wish))
+                }
             };
             let (outcome, why, proven) = match tried {
                 Ok(trial::Verdict::Used(kernel, limits, why)) => {

@@ -25,7 +25,7 @@ use copying::Copying;
 pub use driver::DRIVER;
 use driver::{CAPTURE_MODE_RELAXED, Driver, Handle};
 pub use ranges::is_pinned;
-pub use stalls::oldest_call;
+pub use stalls::{Turn, does_a_stream_wait, oldest_call};
 pub use waiting::{Event, Stream, StreamName};
 
 use super::{Device, DeviceCopy, Direction, Exposure, Move, PinnedMemory, SharedMemory};

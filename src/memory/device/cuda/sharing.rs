@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::Gpu;
 use super::driver::{Driver, Handle};
+use super::stalls::Turn;
 use crate::base::error::{Result, error};
 use crate::base::library::{HostLibrary, functions};
 use crate::base::sys;
@@ -77,7 +78,9 @@ pub fn map(gpu: Arc<Gpu>, bytes: usize, fd: Option<BorrowedFd<'_>>) -> Result<Bo
     let calls = CALLS.get().ok_or_else(too_old)?;
     let mut mapping =
         Mapping { gpu: gpu.clone(), calls, bytes, handle: None, address: None, is_mapped: false };
+    let turn = Turn::to_synchronise();
     gpu.in_context(|driver| mapping.map(driver, fd))?;
+    drop(turn);
     if fd.is_none() {
         // New memory holds what this process last kept there.
         // SAFETY: the range is mapped, and outlives the wait.
@@ -159,6 +162,7 @@ unsafe impl SharedMemory for Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         let Self { calls, bytes, .. } = *self;
+        let _turn = Turn::to_synchronise();
         // SAFETY: all three are ours, and no copy uses them any more. A peer's mapping keeps the memory alive.
         let _ = self.gpu.in_context(|_| unsafe {
             self.address.filter(|_| self.is_mapped).map(|address| (calls.cuMemUnmap)(address, bytes));
