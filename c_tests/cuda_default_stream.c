@@ -50,7 +50,7 @@ TEST_BOTH_WAYS(a_kernel_reads_the_destination_first) {
 // With the kernel, they would be packed if a NIC reached the target's memory.
 TEST(tiny_pieces_wait_too) {
   setenv("WEIR_GPU_KERNEL", "on", 1);
-  unsetenv("CUDA_DOUBLE_KERNEL");
+  setenv("CUDA_DOUBLE_KERNEL", "right", 1);
   node_t *peer = start_pair();
   move_t move = new_warm_move(peer, WEIR_READ, 1024, 32);
   for (int i = 0; i < 3; i++) {

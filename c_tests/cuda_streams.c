@@ -240,6 +240,9 @@ TEST(a_slow_transfer_that_needs_no_driver_outlasts_a_kernel_that_loads) {
   move_t own = new_move(self, other, WEIR_WRITE, 1, KIB), served = new_move(other, self, WEIR_READ, 1, KIB);
   CHECK_MOVES(own);
   CHECK_MOVES(served);
+  buffer_t plain = new_host_buffer(self, KIB);
+  register_buffer(plain, true);
+  move_t beside = move_between(WEIR_READ, new_region(other, KIB), plain);
   freeze(slow);
   batch_id_t batch = move_on(host, NULL, -1);
   pthread_t threads[2];
@@ -248,6 +251,7 @@ TEST(a_slow_transfer_that_needs_no_driver_outlasts_a_kernel_that_loads) {
   CHECK_EQ(pthread_create(&threads[1], NULL, move_aside, &own), 0);
   batch_id_t theirs = move_async(served);
   sleep_ms(900);
+  CHECK_PROMPT(CHECK_EQ(finish_move(beside, move_async(beside)), 0));
   thaw(slow);
   CHECK_PROMPT(CHECK_EQ(finish_move(host, batch), 0));
   for (size_t i = 0; i < COUNT(threads); i++) CHECK_EQ(pthread_join(threads[i], NULL), 0);
