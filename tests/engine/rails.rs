@@ -68,13 +68,17 @@ fn asking_for_nvlink_takes_a_peer_off_rdma_only_for_shared_memory() {
 
 #[test]
 fn a_peer_that_is_on_rdma_keeps_working_rails_when_nvlink_is_asked_for() {
-    let [node, target] = [(); 2].map(|()| add_nics(1, Node::new(&[], vec![0; 4096])).0);
+    let [(node, nics), (target, _)] = [(); 2].map(|()| add_nics(1, Node::new(&[], vec![0; 4096])));
     let write = || node.transfer(target.engine.name(), Op::Write, &node.blocks(&target, 4096));
     write().unwrap();
     node.engine.transports.install_nvlink();
-    target.engine.fence(node.engine.name()).unwrap();
+    // An idle peer would be forgotten, and choose its link afresh.
+    nics[0].panel.is_hung.store(true, SeqCst);
+    let running = node.start(target.engine.name(), Op::Read, &node.blocks(&target, 4096));
     node.engine.peers.reconnect(target.engine.name(), &Error::new(ErrorKind::PeerLost, "on purpose"));
     node.engine.peers.connect(target.engine.name(), TIMEOUT).unwrap();
+    nics[0].panel.is_hung.store(false, SeqCst);
+    node.finish(running).unwrap();
     write().unwrap();
     let chosen = node.engine.metrics().peers[target.engine.name()].chosen.clone().unwrap();
     assert_eq!((chosen.link.as_str(), node.counter("rdma.write_bytes")), ("rdma", 8192));
