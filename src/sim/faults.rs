@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::cluster::Cluster;
 use super::driver::drive;
+use super::fabric::Stage;
 use super::host::{Engine, name_of};
 use super::ledger::{Order, REGIONS, overlap};
 use super::network::opposite;
@@ -322,6 +323,10 @@ fn fail_a_qp(world: &Rc<Cluster>, engine: &Rc<Engine>, _: usize) {
     let mut fabric = world.fabric();
     let qps: Vec<usize> = fabric.devices[a_device(world, engine)].numbers.values().copied().collect();
     if !qps.is_empty() {
-        fabric.fail(world.dice.pick(&qps), true);
+        let qp = world.dice.pick(&qps);
+        // One that is not connected handles no packet, so nothing can go wrong in it.
+        if fabric.qps[qp].stage != Stage::Unconnected {
+            fabric.fail(qp, true);
+        }
     }
 }

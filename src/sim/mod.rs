@@ -52,6 +52,8 @@ const RARE_VERIFIED_SEED: u64 = 5503;
 /// Each fails without some guard of merging or packing.
 const RARE_SMALL_PAGE_SEEDS: [u64; 8] =
     [100_000, 100_003, 100_004, 100_013, 100_026, 100_027, 100_154, 100_712];
+/// On mlx5 NICs, each fails if a probe is not timed once its path has no other way.
+const RARE_PROBE_SEEDS: [u64; 3] = [41422, 55088, 60253];
 /// A run stops after this many, because a failed seed leaks its world.
 const FAILURES_MAX: usize = 5;
 
@@ -165,6 +167,11 @@ fn the_promises_hold_for_small_pages() {
 fn the_promises_hold_when_nics_refuse_regions() {
     let tally = run_all(QUICK_REFUSAL_SEEDS.filter(|&seed| has_refusals(seed)), Some(Provider::Mlx5), false);
     assert!(tally.contains_key("a NIC refuses a region") && tally.contains_key("a path needs metadata"));
+}
+
+#[test]
+fn a_lost_probe_gives_its_credit_back() {
+    run_all(RARE_PROBE_SEEDS, Some(Provider::Mlx5), false);
 }
 
 #[test]

@@ -64,12 +64,15 @@ impl Waits {
         let bounded = |wait: Duration| if may_go_down { wait.min(self.longest) } else { wait };
         // Data has been answered since, so the path works, and the probe's packet may only have been dropped.
         let lost_probe = endpoint.probe.as_ref().filter(|probe| probe.at < endpoint.answered_at);
+        // The path has lost its other way since. The probe's credit would be held until the NIC gives up.
+        let unwatched =
+            endpoint.probe.as_ref().filter(|_| !may_go_down).map(|probe| (probe.at, self.patience));
+        let probe = lost_probe.map(|probe| (probe.at, Duration::ZERO)).or(unwatched);
         // It doubles, so that a path that is only slow gets through in the end.
-        let stuck =
-            oldest().chain(lost_probe.map(|probe| (probe.at, Duration::ZERO))).map(|(since, time)| {
-                let wait = bounded((STUCK + time) * (1 << health.failures.min(6)));
-                (since + wait, Step::Fail(Failure::Stuck(wait)))
-            });
+        let stuck = oldest().chain(probe).map(|(since, time)| {
+            let wait = bounded((STUCK + time) * (1 << health.failures.min(6)));
+            (since + wait, Step::Fail(Failure::Stuck(wait)))
+        });
         let least = if health.is_down() { PATIENCE_WHILE_DOWN } else { Duration::ZERO };
         let patience = self.patience.max(ROUND_TRIPS * health.round_trip()).max(least);
         let unprobed = oldest().map(|oldest| self.quiet + patience + oldest.1).min();
