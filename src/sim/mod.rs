@@ -54,6 +54,8 @@ const RARE_SMALL_PAGE_SEEDS: [u64; 8] =
     [100_000, 100_003, 100_004, 100_013, 100_026, 100_027, 100_154, 100_712];
 /// On mlx5 NICs, each fails if a probe is not timed once its path has no other way.
 const RARE_PROBE_SEEDS: [u64; 3] = [41422, 55088, 60253];
+/// On Soft-RoCE, each fails if probes of paths that are down always go before data.
+const RARE_STARVING_SEEDS: [u64; 2] = [297, 1289];
 /// A run stops after this many, because a failed seed leaks its world.
 const FAILURES_MAX: usize = 5;
 
@@ -170,8 +172,9 @@ fn the_promises_hold_when_nics_refuse_regions() {
 }
 
 #[test]
-fn a_lost_probe_gives_its_credit_back() {
+fn lost_probes_give_their_credits_back_and_starve_no_work() {
     run_all(RARE_PROBE_SEEDS, Some(Provider::Mlx5), false);
+    run_all(RARE_STARVING_SEEDS, Some(Provider::Rxe), false);
 }
 
 #[test]

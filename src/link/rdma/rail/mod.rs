@@ -339,7 +339,7 @@ impl Rail {
         for _ in 0..TURN_CHAINS {
             let Some(turn) = rail.flow.next_turn() else { break };
             posting::post(paths.get(turn.path).expect("an open path is there"), rail, now, turn);
-            moved = true;
+            (moved, rail.books.is_datas_turn) = (true, false);
         }
         if rail.books.awaiting_room.is_empty() && !rail.flow.has_turns() {
             rail.pool.drop_claims();

@@ -117,10 +117,13 @@ pub fn post_probes(paths: &mut PathTable, rail: &mut Shared, now: Instant) {
             rail.books.probing.remove(&id);
             continue;
         };
+        let is_down = path.is_down();
         match path.endpoint.as_mut().filter(|endpoint| endpoint.is_ready()) {
+            Some(_) if is_down && rail.books.is_datas_turn && rail.flow.has_turns() => {}
             Some(endpoint) => {
                 let Some(place) = endpoint.place_for_probe() else { continue };
                 let Some(credit) = rail.flow.take_spare() else { return };
+                rail.books.is_datas_turn |= is_down;
                 rail.watch_by(now + rail.waits.quiet);
                 let posted = endpoint.post_probe(&mut rail.cq, place, credit);
                 posted.unwrap_or_else(|why| path.mark_broken(rail, Failure::Other(why)));

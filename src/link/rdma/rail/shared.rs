@@ -59,6 +59,8 @@ pub struct Books {
     pub flushing: BTreeMap<PathId, Instant>,
     /// That want a probe, or have one out.
     pub probing: BTreeSet<PathId>,
+    /// Probes of paths that are down take turns with data, or they could hold every credit for good.
+    pub is_datas_turn: bool,
     /// Whose queue pairs a fence or a registration waits to see destroyed.
     pub cut_off: BTreeSet<PathId>,
     /// Whose handshakes may no longer have to wait for the NIC.
