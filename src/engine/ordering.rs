@@ -90,7 +90,7 @@ impl Ordering {
         let stream = unsafe { self.context.locator.stream(stream) }?;
         // Pinning may wait for the stream, so none is left for later.
         if self.context.locator.has_met_gpu() && !self.has_pinned.swap(true, Relaxed) {
-            self.context.staging.pin_all(&stream.device());
+            self.context.locator.device_of(&stream).inspect(|gpu| self.context.staging.pin_all(gpu));
         }
         let (ordering, stuck) = (Arc::downgrade(self), Arc::downgrade(batch));
         let alarm = move |why: &Error| {

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use super::Device;
 use super::ascend::{ACL, Npus};
-use super::cuda::{DRIVER, Gpus, Stream, StreamName, is_pinned};
+use super::cuda::{Gpus, is_pinned};
+use super::cuda_api::driver::DRIVER;
+use super::cuda_api::{Stream, StreamName};
 use crate::base::error::Result;
 use crate::base::sys;
 
@@ -62,6 +64,11 @@ impl Locator {
     pub unsafe fn stream(&self, name: StreamName) -> Result<Stream> {
         // SAFETY: the same contract.
         unsafe { self.gpus.stream(name) }
+    }
+
+    /// The GPU of a stream that it has given, until it is cleared.
+    pub fn device_of(&self, stream: &Stream) -> Option<Arc<dyn Device>> {
+        self.gpus.device_of(stream)
     }
 
     /// On every GPU that it has met.

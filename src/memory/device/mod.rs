@@ -2,6 +2,7 @@
 
 mod ascend;
 mod cuda;
+mod cuda_api;
 mod locator;
 mod moves;
 pub mod ring_trial;
@@ -11,10 +12,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 pub use ascend::{ACL, AscendContext};
-pub use cuda::{
-    Choice, DRIVER as CUDA, Event, Outcome, Stream, StreamName, Turn, does_a_stream_wait, oldest_call,
-    try_gpu,
-};
+pub use cuda::{Choice, Outcome, try_gpu};
+pub use cuda_api::driver::DRIVER as CUDA;
+pub use cuda_api::stalls::{Turn, does_a_stream_wait, oldest_call};
+pub use cuda_api::{Event, Stream, StreamName};
 pub use locator::Locator;
 pub use moves::Move;
 use moves::{are_independent, columns};

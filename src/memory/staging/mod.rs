@@ -12,7 +12,7 @@ mod tests;
 mod work;
 
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 
 use copier::Copier;
 pub use direct::DirectCopy;
@@ -21,7 +21,7 @@ use pool::Pool;
 pub use stage::Stage;
 pub use work::Work;
 
-use super::{Device, Direction, Marks};
+use super::{Direction, Marks};
 use crate::base::counters::Counters;
 
 /// An engine's. It holds no memory and no thread until device memory first moves.
@@ -73,16 +73,6 @@ impl Staging {
 
     fn copier(&self, direction: Direction) -> &Copier {
         &self.halves[direction as usize].1
-    }
-
-    /// Makes now the blocks that would be made at first need, as far as the device can.
-    pub fn pin_all(self: &Arc<Self>, device: &Arc<dyn Device>) {
-        let handle = StagingHandle::new(self.clone(), Waker::noop().clone());
-        for direction in [Direction::FromDevice, Direction::ToDevice] {
-            let with_block =
-                |mut stage: Stage| matches!(stage.poll_block(device), Poll::Ready(Ok(_))).then_some(stage);
-            drop(Vec::from_iter(std::iter::from_fn(|| with_block(Stage::new(&handle, direction)))));
-        }
     }
 
     /// Whether anyone waits for a block.

@@ -1,13 +1,13 @@
 //! One trip of some bytes through staging: a credit, then a block, then a copy.
 
 use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
 use super::copier::Lists;
 use super::pool::{Block, HeldKey, Ticket};
 use super::work::Work;
-use super::{BLOCK_BYTES, StagingHandle};
+use super::{BLOCK_BYTES, Staging, StagingHandle};
 use crate::base::error::Result;
 use crate::memory::{Device, Direction};
 
@@ -27,6 +27,18 @@ enum Progress {
     NotOrdered,
     Ordered(u64),
     Finished(Result<()>),
+}
+
+impl Staging {
+    /// Makes now the blocks that would be made at first need, as far as the device can.
+    pub fn pin_all(self: &Arc<Self>, device: &Arc<dyn Device>) {
+        let handle = StagingHandle::new(self.clone(), Waker::noop().clone());
+        for direction in [Direction::FromDevice, Direction::ToDevice] {
+            let with_block =
+                |mut stage: Stage| matches!(stage.poll_block(device), Poll::Ready(Ok(_))).then_some(stage);
+            drop(Vec::from_iter(std::iter::from_fn(|| with_block(Stage::new(&handle, direction)))));
+        }
+    }
 }
 
 impl Stage {

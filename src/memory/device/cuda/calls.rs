@@ -2,9 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use super::driver::Handle;
 use crate::base::error::{Result, error};
 use crate::base::library::{HostLibrary, functions};
+use crate::memory::device::cuda_api::driver::Handle;
 
 functions! {
     Calls

@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 
 use super::calls::CALLS;
-use super::driver::{
+use crate::base::error::Result;
+use crate::memory::device::cuda_api::driver::{
     COPY_ATTRIBUTES, Driver, ERROR_NOT_READY, ERROR_NOT_SUPPORTED, Handle, STREAM_NON_BLOCKING,
 };
-use crate::base::error::Result;
 use crate::memory::device::{Move, columns};
 
 /// The driver takes this as its highest. The kernel then gets the next multiprocessors that fall free.

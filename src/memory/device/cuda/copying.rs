@@ -2,20 +2,20 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use super::Gpu;
 use super::choices::{Choice, Outcome};
 use super::copy_stream::CopyStream;
 use super::kernel::{Kernel, Route};
 use super::ranges::{self, Ends};
-use super::stalls::Turn;
 use super::trial::{self, Limits};
 use crate::base::counters::{Counter, Counters};
 use crate::base::error::Result;
 use crate::base::settings::KernelUse;
 use crate::base::sync::lock;
+use crate::memory::device::cuda_api::Context;
+use crate::memory::device::cuda_api::stalls::Turn;
 use crate::memory::device::{DeviceCopy, Direction, Move, are_independent, moves_of};
 
 const SUBJECT: &str = "copy kernel";
@@ -27,13 +27,13 @@ const HALVED_MIN: usize = 32;
 /// has ended, so the driver's copy engines then take over.
 const PATIENCE: Duration = Duration::from_millis(100);
 
-/// A GPU's means to copy. They are dropped in its context.
-#[derive(Default)]
+/// A GPU's means to copy.
 pub struct Copying {
+    pub context: Arc<Context>,
     /// Those not in use: at most one for each thread that copies.
     streams: Mutex<Vec<CopyStream>>,
     /// Set by the trial.
-    proven: OnceLock<Option<Proven>>,
+    tried: OnceLock<(Choice, Option<Proven>)>,
     has_failed: AtomicBool,
 }
 
@@ -43,15 +43,21 @@ struct Proven {
     counters: Counters,
 }
 
-impl Gpu {
+impl Copying {
+    pub fn new(context: Arc<Context>) -> Self {
+        Self { context, streams: Mutex::default(), tried: OnceLock::new(), has_failed: false.into() }
+    }
+
     /// Loads the kernel and tries it, once.
-    pub(super) fn try_kernel(&self, wish: KernelUse, counters: &Counters) {
-        self.copying.proven.get_or_init(|| {
+    pub fn try_kernel(&self, wish: KernelUse, counters: &Counters) -> &Choice {
+        let (choice, _) = self.tried.get_or_init(|| {
             let tried = match wish {
                 KernelUse::Off => Ok(trial::Verdict::Unused("WEIR_GPU_KERNEL is off".into())),
                 _ => {
                     let _turn = Turn::to_synchronise();
-                    self.on_stream(|stream| trial::run(self.driver, self.context, stream, wish))
+                    self.on_stream(|stream| {
+                        trial::run(self.context.driver, self.context.handle, stream, wish)
+                    })
                 }
             };
             let (outcome, why, proven) = match tried {
@@ -62,30 +68,34 @@ impl Gpu {
                 Ok(trial::Verdict::Wrong(why)) => (Outcome::Faulty, why, None),
                 Err(why) => (Outcome::Unused, why.to_string(), None),
             };
-            self.report(Choice { subject: SUBJECT, outcome, why });
-            proven
+            (self.report(outcome, why), proven)
         });
+        choice
+    }
+
+    fn report(&self, outcome: Outcome, why: String) -> Choice {
+        Choice { subject: SUBJECT, outcome, why }.logged(&self.context.name)
     }
 
     fn proven(&self) -> Option<&Proven> {
-        self.copying.proven.get()?.as_ref().filter(|_| !self.copying.has_failed.load(Relaxed))
+        self.tried.get()?.1.as_ref().filter(|_| !self.has_failed.load(Relaxed))
     }
 
     /// Whether the kernel takes tiny pieces across the bus, both ways.
-    pub(super) fn kernel_crosses_bus(&self) -> bool {
+    pub fn kernel_crosses_bus(&self) -> bool {
         self.proven().is_some_and(|proven| proven.limits.crosses_bus())
     }
 
     /// # Safety
     /// As for `Device::copy`.
-    pub(super) unsafe fn copy_and_wait(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()> {
+    pub unsafe fn copy_and_wait(&self, direction: Direction, copies: &[DeviceCopy]) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe { self.make(&moves_of(direction, copies), &Ends::AcrossBus(direction)) }
     }
 
     /// # Safety
     /// As for `Device::copy_within`.
-    pub(super) unsafe fn move_and_wait(&self, moves: &[Move], mapped: Range<u64>) -> Result<()> {
+    pub unsafe fn move_and_wait(&self, moves: &[Move], mapped: Range<u64>) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe { self.make(moves, &Ends::OnGpus(mapped)) }
     }
@@ -93,8 +103,9 @@ impl Gpu {
     /// # Safety
     /// The ends are lent to Weir, and what `ends` says of them is true.
     unsafe fn make(&self, moves: &[Move], ends: &Ends) -> Result<()> {
-        let route =
-            Route::of(ends, |ring| self.driver.ordinal_of(ring).is_ok_and(|at| at == Some(self.device)));
+        let route = Route::of(ends, |ring| {
+            self.context.driver.ordinal_of(ring).is_ok_and(|at| at == Some(self.context.device))
+        });
         let are_independent = are_independent(moves);
         let proven = self.proven().filter(|proven| proven.limits.take(route, moves));
         if proven.is_some() && !are_independent && moves.len() >= HALVED_MIN {
@@ -105,7 +116,8 @@ impl Gpu {
         }
         let proven = proven.filter(|_| are_independent);
         self.on_stream(|stream| {
-            let mapped = ranges::check(self.driver, self.context, moves, ends, proven.is_some())?;
+            let mapped =
+                ranges::check(self.context.driver, self.context.handle, moves, ends, proven.is_some())?;
             if let Some((proven, mapped)) = proven.zip(mapped) {
                 // SAFETY: the moves are checked, lent and independent.
                 match unsafe { proven.kernel.run(&mapped, route, PATIENCE) } {
@@ -114,12 +126,8 @@ impl Gpu {
                         return Ok(());
                     }
                     // Independent moves can be made again.
-                    Err(why) if !self.copying.has_failed.swap(true, Relaxed) => {
-                        self.report(Choice {
-                            subject: SUBJECT,
-                            outcome: Outcome::Faulty,
-                            why: why.to_string(),
-                        });
+                    Err(why) if !self.has_failed.swap(true, Relaxed) => {
+                        self.report(Outcome::Faulty, why.to_string());
                     }
                     Ok(None) | Err(_) => {}
                 }
@@ -129,13 +137,23 @@ impl Gpu {
         })
     }
 
-    pub(super) fn on_stream<T>(&self, work: impl FnOnce(&mut CopyStream) -> Result<T>) -> Result<T> {
-        self.in_context(|_| {
-            let idle = lock(&self.copying.streams).pop();
-            let mut stream = idle.map_or_else(|| CopyStream::new(self.driver), Ok)?;
+    pub fn on_stream<T>(&self, work: impl FnOnce(&mut CopyStream) -> Result<T>) -> Result<T> {
+        self.context.enter(|_| {
+            let idle = lock(&self.streams).pop();
+            let mut stream = idle.map_or_else(|| CopyStream::new(self.context.driver), Ok)?;
             let result = work(&mut stream);
-            lock(&self.copying.streams).push(stream);
+            lock(&self.streams).push(stream);
             result
         })
+    }
+}
+
+impl Drop for Copying {
+    fn drop(&mut self) {
+        let means = (std::mem::take(&mut self.streams), self.tried.take());
+        let _ = self.context.enter(|_| {
+            drop(means);
+            Ok(())
+        });
     }
 }

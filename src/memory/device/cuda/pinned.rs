@@ -4,10 +4,10 @@ use std::ffi::c_uint;
 use std::ptr;
 use std::sync::Arc;
 
-use super::Gpu;
-use super::driver::{Driver, HOST_REGISTER_PORTABLE};
 use crate::base::error::{Result, error};
 use crate::memory::device::PinnedMemory;
+use crate::memory::device::cuda_api::Context;
+use crate::memory::device::cuda_api::driver::{Driver, HOST_REGISTER_PORTABLE};
 
 /// Lets kernels reach it too. A GPU that cannot do so still pins it.
 const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
@@ -58,14 +58,14 @@ impl Drop for Pages {
     }
 }
 
-pub fn allocate(gpu: Arc<Gpu>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {
-    let pages = gpu.in_context(|_| Pages::pin(gpu.driver, bytes))?;
-    Ok(Box::new(Block { gpu, pages: Some(pages) }))
+pub fn allocate(context: Arc<Context>, bytes: usize) -> Result<Box<dyn PinnedMemory>> {
+    let pages = context.enter(|_| Pages::pin(context.driver, bytes))?;
+    Ok(Box::new(Block { context, pages: Some(pages) }))
 }
 
 /// Pages that any thread may drop.
 struct Block {
-    gpu: Arc<Gpu>,
+    context: Arc<Context>,
     pages: Option<Pages>,
 }
 
@@ -78,6 +78,6 @@ unsafe impl PinnedMemory for Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let _ = self.gpu.in_context(|_| Ok(self.pages.take().map(drop)));
+        let _ = self.context.enter(|_| Ok(self.pages.take().map(drop)));
     }
 }

@@ -7,8 +7,8 @@ use std::ffi::{c_int, c_uint};
 use std::ops::Range;
 
 use super::calls::{self, CALLS};
-use super::driver::{Driver, Handle, MEMORY_TYPE_DEVICE, POINTER_MEMORY_TYPE};
 use crate::base::error::{Result, error};
+use crate::memory::device::cuda_api::driver::{Driver, Handle, MEMORY_TYPE_DEVICE, POINTER_MEMORY_TYPE};
 use crate::memory::device::{Direction, Move};
 
 const POINTER_CONTEXT: c_int = 1;

@@ -6,13 +6,14 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
-use super::Gpu;
-use super::driver::{Driver, Handle};
-use super::stalls::Turn;
+use super::copying::Copying;
 use crate::base::error::{Result, error};
 use crate::base::library::{HostLibrary, functions};
 use crate::base::sys;
 use crate::memory::device::SharedMemory;
+use crate::memory::device::cuda_api::Context;
+use crate::memory::device::cuda_api::driver::{Driver, Handle};
+use crate::memory::device::cuda_api::stalls::Turn;
 
 const ATTRIBUTE_POSIX_FD_SUPPORTED: c_int = 103;
 const HANDLE_POSIX_FD: c_int = 1;
@@ -65,7 +66,7 @@ static CALLS: HostLibrary<Calls> = unsafe { HostLibrary::new("libcuda.so.1", Cal
 
 /// `drop` undoes as many steps as were taken.
 struct Mapping {
-    gpu: Arc<Gpu>,
+    context: Arc<Context>,
     calls: &'static Calls,
     bytes: usize,
     handle: Option<u64>,
@@ -73,20 +74,21 @@ struct Mapping {
     is_mapped: bool,
 }
 
-pub fn map(gpu: Arc<Gpu>, bytes: usize, fd: Option<BorrowedFd<'_>>) -> Result<Box<dyn SharedMemory>> {
+pub fn map(copying: &Copying, bytes: usize, fd: Option<BorrowedFd<'_>>) -> Result<Box<dyn SharedMemory>> {
     let too_old = || error!(Unsupported, "the CUDA driver cannot share memory; install a later one");
     let calls = CALLS.get().ok_or_else(too_old)?;
+    let context = &copying.context;
     let mut mapping =
-        Mapping { gpu: gpu.clone(), calls, bytes, handle: None, address: None, is_mapped: false };
+        Mapping { context: context.clone(), calls, bytes, handle: None, address: None, is_mapped: false };
     let turn = Turn::to_synchronise();
-    gpu.in_context(|driver| mapping.map(driver, fd))?;
+    context.enter(|driver| mapping.map(driver, fd))?;
     drop(turn);
     if fd.is_none() {
         // New memory holds what this process last kept there.
         // SAFETY: the range is mapped, and outlives the wait.
-        gpu.on_stream(|stream| unsafe {
+        copying.on_stream(|stream| unsafe {
             let code = (calls.cuMemsetD8Async)(mapping.range().start, 0, bytes, stream.handle());
-            gpu.driver.check("cuMemsetD8Async", code).and(stream.wait())
+            context.driver.check("cuMemsetD8Async", code).and(stream.wait())
         })?;
     }
     Ok(Box::new(mapping))
@@ -95,7 +97,7 @@ pub fn map(gpu: Arc<Gpu>, bytes: usize, fd: Option<BorrowedFd<'_>>) -> Result<Bo
 impl Mapping {
     fn map(&mut self, driver: &Driver, fd: Option<BorrowedFd<'_>>) -> Result<()> {
         // This process's own number for the GPU. The peer may have another, or not see that GPU at all.
-        let (calls, bytes, device) = (self.calls, self.bytes, self.gpu.device);
+        let (calls, bytes, device) = (self.calls, self.bytes, self.context.device);
         let location = [LOCATION_DEVICE, device];
         let properties = Properties {
             kind: ALLOCATION_PINNED,
@@ -151,7 +153,7 @@ unsafe impl SharedMemory for Mapping {
     fn export(&self) -> Result<OwnedFd> {
         let (handle, mut fd) = (self.handle.expect("it is mapped"), -1 as c_int);
         // SAFETY: the driver writes one int, and an fd that it gives is ours to close.
-        self.gpu.in_context(|driver| unsafe {
+        self.context.enter(|driver| unsafe {
             let export = self.calls.cuMemExportToShareableHandle;
             let code = sys::opening(|| export((&raw mut fd).cast(), handle, HANDLE_POSIX_FD, 0));
             driver.check("cuMemExportToShareableHandle", code).map(|()| OwnedFd::from_raw_fd(fd))
@@ -164,7 +166,7 @@ impl Drop for Mapping {
         let Self { calls, bytes, .. } = *self;
         let _turn = Turn::to_synchronise();
         // SAFETY: all three are ours, and no copy uses them any more. A peer's mapping keeps the memory alive.
-        let _ = self.gpu.in_context(|_| unsafe {
+        let _ = self.context.enter(|_| unsafe {
             self.address.filter(|_| self.is_mapped).map(|address| (calls.cuMemUnmap)(address, bytes));
             self.address.map(|address| (calls.cuMemAddressFree)(address, bytes));
             Ok(self.handle.map(|handle| (calls.cuMemRelease)(handle)))

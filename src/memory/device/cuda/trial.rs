@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use super::calls::{self, Calls};
 use super::copy_stream::CopyStream;
-use super::driver::{Driver, Handle};
 use super::kernel::{Kernel, Route, mean_cost};
 use super::pinned::Pages;
 use super::ranges::{self, Ends};
 use crate::base::error::{Result, error};
 use crate::base::settings::KernelUse;
+use crate::memory::device::cuda_api::driver::{Driver, Handle};
 use crate::memory::device::{Direction, Move};
 
 /// A trial has two areas of this size on the GPU, and one in the host.

@@ -12,9 +12,9 @@ use crate::base::error::Result;
 use crate::memory::device::Move;
 use crate::memory::device::cuda::calls::Calls;
 use crate::memory::device::cuda::copy_stream::CopyStream;
-use crate::memory::device::cuda::driver::{Driver, Handle};
 use crate::memory::device::cuda::pinned::Pages;
 use crate::memory::device::cuda::ranges::mapped_address;
+use crate::memory::device::cuda_api::driver::{Driver, Handle};
 
 /// As `kThreads` in moves.cu.
 pub const THREADS: usize = 1024;

@@ -8,10 +8,10 @@ use std::time::Duration;
 use launcher::{Launch, Launcher};
 
 use super::calls::{self, Calls};
-use super::driver::{Driver, Handle};
 use super::ranges::Ends;
 use crate::base::error::Result;
 use crate::base::sync::lock;
+use crate::memory::device::cuda_api::driver::{Driver, Handle};
 use crate::memory::device::{Direction, Move};
 
 const PTX: &str = concat!(include_str!("moves.ptx"), "\0");

@@ -8,12 +8,11 @@ use super::driver::{
     DRIVER, Driver, ERROR_INVALID_CONTEXT, ERROR_NOT_READY, ERROR_NOT_SUPPORTED, HOST_REGISTER_PORTABLE,
     Handle,
 };
-use super::{Gpu, Gpus, stalls};
+use super::{Context, stalls};
 use crate::base::error::{Error, Result, error};
 use crate::base::library::{HostLibrary, functions};
 use crate::base::sync::lock;
 use crate::base::sys::PerProcess;
-use crate::memory::device::Device;
 
 const STREAM_LEGACY: Handle = 1;
 const STREAM_PER_THREAD: Handle = 2;
@@ -64,13 +63,13 @@ pub struct StreamName {
 /// A stream of the host program, in its GPU's primary context.
 #[derive(Clone)]
 pub struct Stream {
-    gpu: Arc<Gpu>,
+    context: Arc<Context>,
     handle: Handle,
 }
 
 /// Stands for the work that a stream had when it was recorded.
 pub struct Event {
-    gpu: Arc<Gpu>,
+    context: Arc<Context>,
     handle: Handle,
 }
 
@@ -93,10 +92,15 @@ fn foreign() -> Error {
     )
 }
 
-impl Gpus {
+impl Stream {
+    /// `primary_of` gives a GPU's primary context by its ordinal.
+    ///
     /// # Safety
     /// The stream is live for as long as the result is used, which is on this thread alone.
-    pub unsafe fn stream(&self, StreamName { handle, gpu }: StreamName) -> Result<Stream> {
+    pub unsafe fn named(
+        StreamName { handle, gpu }: StreamName,
+        primary_of: impl FnOnce(&'static Driver, c_int) -> Result<Arc<Context>>,
+    ) -> Result<Self> {
         let absent = || error!(Device, "this process has no CUDA driver loaded, so it has no stream");
         let (driver, calls) = (DRIVER.get().ok_or_else(absent)?, calls()?);
         let (is_default, handle) = (handle <= STREAM_PER_THREAD, handle.max(STREAM_LEGACY));
@@ -123,39 +127,33 @@ impl Gpus {
                 driver.check("cuCtxGetDevice", code)?;
             }
         }
-        let gpu = self.of_ordinal(driver, ordinal)?;
-        if context != 0 && context != gpu.context {
+        let primary = primary_of(driver, ordinal)?;
+        if context != 0 && context != primary.handle {
             return Err(foreign());
         }
-        Ok(Stream { gpu, handle })
+        Ok(Self { context: primary, handle })
     }
-}
 
-impl Stream {
     /// The legacy default stream, which `cudaMemcpy` waits for.
-    pub(super) fn default_of(gpu: Arc<Gpu>) -> Self {
-        Self { gpu, handle: STREAM_LEGACY }
+    pub fn default_of(context: Arc<Context>) -> Self {
+        Self { context, handle: STREAM_LEGACY }
     }
 
     /// Tells the GPUs of a process apart.
     pub fn gpu(&self) -> i32 {
-        self.gpu.device
+        self.context.device
     }
 
     /// That of its GPU. It stays valid whatever becomes of this one.
     pub fn default_stream(&self) -> Self {
-        Self::default_of(self.gpu.clone())
-    }
-
-    pub fn device(&self) -> Arc<dyn Device> {
-        self.gpu.clone()
+        Self::default_of(self.context.clone())
     }
 
     /// Runs `work` unless the stream is part of a capture, which any use of it would join or spoil. The legacy
     /// stream is while any blocking stream captures, and this is the one question that it may then be asked.
     fn outside_capture<T>(&self, work: impl FnOnce(&Driver, &Calls) -> Result<T>) -> Result<Option<T>> {
         let (calls, mut status) = (calls()?, 0);
-        self.gpu.in_context(|driver| {
+        self.context.enter(|driver| {
             // SAFETY: the stream is live, and `status` outlives the call.
             match unsafe { (calls.cuStreamIsCapturing)(self.handle, &mut status) } {
                 ERROR_CAPTURE_IMPLICIT => return Ok(None),
@@ -181,7 +179,7 @@ impl Stream {
         self.outside_capture(|driver, calls| unsafe {
             let mut handle = 0;
             driver.check("cuEventCreate", (calls.cuEventCreate)(&mut handle, EVENT_DISABLE_TIMING))?;
-            let event = Event { gpu: self.gpu.clone(), handle };
+            let event = Event { context: self.context.clone(), handle };
             driver.check("cuEventRecord", (calls.cuEventRecord)(handle, self.handle)).map(|()| event)
         })
     }
@@ -236,7 +234,7 @@ impl Stream {
 impl Event {
     pub fn has_passed(&self) -> Result<bool> {
         let calls = calls()?;
-        self.gpu.in_context(|driver| {
+        self.context.enter(|driver| {
             // SAFETY: the event is ours, and was not recorded in a capture.
             has_ended(driver, "cuEventQuery", unsafe { (calls.cuEventQuery)(self.handle) })
         })
@@ -246,6 +244,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is ours. The driver does not wait for one that has yet to pass.
-        let _ = self.gpu.in_context(|_| Ok(unsafe { (calls()?.cuEventDestroy_v2)(self.handle) }));
+        let _ = self.context.enter(|_| Ok(unsafe { (calls()?.cuEventDestroy_v2)(self.handle) }));
     }
 }
