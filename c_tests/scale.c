@@ -291,7 +291,8 @@ static void leave_memory(int64_t bytes) {
 // So that what is freed counts as left, and no thread has addresses in reserve. It comes before any thread.
 static void keep_no_spare_memory(void) { CHECK(mallopt(M_ARENA_MAX, 1) && mallopt(M_MMAP_THRESHOLD, 64 * KIB)); }
 
-// Each round leaves more memory, so that each of the call's lists is in turn the one that does not fit.
+// Each round leaves more memory, so that each of the call's lists is in turn the one that does not fit. The steps
+// are small, so that in some round the lists fit and leave next to nothing.
 static void check_runs_out_at_each_step(void) {
   keep_no_spare_memory();
   move_t move = new_move(self, start_pair(), WEIR_READ, 1, 16);
@@ -300,7 +301,7 @@ static void check_runs_out_at_each_step(void) {
   size_t count = 600000, refusals = 0;
   weir_op_desc_t *descs = repeated(desc_of(move, 0), count);
   for (uint32_t result = WEIR_SYNC_RESOURCE_EXHAUSTED; result != WEIR_SYNC_SUCCESS; refusals++) {
-    leave_memory((refusals + 1) * 3 * MIB);
+    leave_memory((refusals + 1) * 512 * KIB);
     result = TransferSync(engine, move.target, move.op, descs, count, BULK_MS);
     leave_memory(-1);
     if (result != WEIR_SYNC_SUCCESS) CHECK_EQ(result, WEIR_SYNC_RESOURCE_EXHAUSTED), CHECK_SAYS("out of memory");
