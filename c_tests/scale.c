@@ -307,7 +307,7 @@ static void check_runs_out_at_each_step(void) {
     if (result != WEIR_SYNC_SUCCESS) CHECK_EQ(result, WEIR_SYNC_RESOURCE_EXHAUSTED), CHECK_SAYS("out of memory");
     CHECK_EQ(counter(self, "descriptors.waiting"), 0);
   }
-  CHECK(refusals > 5);
+  CHECK(refusals > 35);
   CHECK_ARRIVED(move);
   free(descs);
 }
