@@ -2,6 +2,9 @@
 
 use super::error::{Error, Result, error};
 
+/// What a long list or a full queue must leave for the small allocations that follow it.
+pub const HEADROOM_BYTES: usize = 16 << 20;
+
 #[cold]
 pub fn out_of_memory() -> Error {
     error!(Limit, "the process is out of memory; ask for less at once, or raise `ulimit -v`")

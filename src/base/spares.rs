@@ -13,8 +13,6 @@ use super::sys::PerProcess;
 const LIST_MIN_BYTES: usize = 128 << 10;
 /// Of one kind of list, in the whole process.
 const KEPT_MAX_ITEMS: usize = 1 << 18;
-/// What must be left beside a new long list. Its batch's bursts then take small allocations, which cannot fail.
-const HEADROOM_BYTES: usize = 16 << 20;
 
 pub struct Spares<T>(PerProcess<Mutex<Vec<Vec<T>>>>);
 
@@ -39,7 +37,8 @@ impl<T: Send> Spares<T> {
         }
         let list = allocation::with_capacity(count)?;
         if count >= LIST_MIN_BYTES / size_of::<T>() {
-            allocation::check_headroom(HEADROOM_BYTES)?;
+            // For its batch's bursts.
+            allocation::check_headroom(allocation::HEADROOM_BYTES)?;
         }
         Ok(list)
     }

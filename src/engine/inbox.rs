@@ -14,8 +14,6 @@ use crate::wire::Notice;
 /// no notice is dropped unseen.
 const LIMITS: [(usize, usize); 3] = [(1 << 18, 64 << 20), (1 << 19, 128 << 20), (1 << 20, 256 << 20)];
 
-/// With each further MiB of notices, this much memory must be left.
-const HEADROOM_BYTES: usize = 16 << 20;
 /// About what the allocator adds to a notice's two parts.
 const NOTICE_OVERHEAD_BYTES: usize = 64;
 
@@ -50,11 +48,12 @@ impl target::Inbox for Inbox {
         });
         let (_, (count, bytes)) = after[LIMITS.len() - 1];
         let heap = bytes + count * NOTICE_OVERHEAD_BYTES;
+        // The headroom is checked with each further MiB of notices.
         let is_same_mib = heap >> 20 == (heap - notice.bytes() - NOTICE_OVERHEAD_BYTES) >> 20;
         let taken =
             after.iter().zip(LIMITS).all(|((_, after), limit)| after.0 <= limit.0 && after.1 <= limit.1)
                 && allocation::reserve(notices, 1).is_ok()
-                && (is_same_mib || allocation::check_headroom(HEADROOM_BYTES).is_ok());
+                && (is_same_mib || allocation::check_headroom(allocation::HEADROOM_BYTES).is_ok());
         if taken {
             held.extend(after);
             notices.push(notice);
