@@ -79,7 +79,7 @@ pub fn distinct<'a>(devices: impl Iterator<Item = &'a Arc<dyn Device>>) -> Vec<&
 }
 
 pub fn default_streams<'a>(devices: impl Iterator<Item = &'a Arc<dyn Device>>) -> Vec<Stream> {
-    distinct(devices).into_iter().filter_map(|device| device.clone().default_stream()).collect()
+    distinct(devices).into_iter().filter_map(|device| device.default_stream()).collect()
 }
 
 impl Marks {

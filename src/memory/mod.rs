@@ -27,8 +27,8 @@ mod table;
 pub use bindings::{Binding, Bindings};
 pub use chunk::Chunk;
 pub use device::{
-    ACL, AscendContext, CUDA, Device, DeviceCopy, Direction, DmaBuf, Exposure, Locator, PinnedMemory, Stream,
-    StreamName,
+    ACL, AscendContext, CUDA, CudaContext, CudaDriver, Device, DeviceCopy, Direction, DmaBuf, Exposure,
+    Locator, PinnedMemory, Stream, StreamName,
 };
 pub use device::{Choice, Move, Outcome, SharedMemory, ring_trial, try_gpu};
 pub use gates::Gate;

@@ -1,17 +1,17 @@
 //! What a server does with CUDA and the library never does: start it, list the GPUs, and allocate.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use crate::base::library::{HostLibrary, functions};
-use crate::memory::CUDA;
+use crate::memory::{CUDA, CudaContext, CudaDriver};
 use crate::tool::failure::{Kind, Result, failure};
 use crate::tool::output::count;
 
 const ERROR_OUT_OF_MEMORY: c_int = 2;
 const ERROR_NO_DEVICE: c_int = 100;
-const CAPTURE_MODE_RELAXED: c_int = 2;
 
 functions! {
     Calls
@@ -19,11 +19,7 @@ functions! {
         fn cuInit(c_uint) -> c_int;
         fn cuDeviceGetCount(*mut c_int) -> c_int;
         fn cuDeviceGet(*mut c_int, c_int) -> c_int;
-        fn cuDevicePrimaryCtxRetain(*mut usize, c_int) -> c_int;
-        fn cuCtxPushCurrent_v2(usize) -> c_int;
-        fn cuCtxPopCurrent_v2(*mut usize) -> c_int;
         fn cuCtxSynchronize() -> c_int;
-        fn cuThreadExchangeStreamCaptureMode(*mut c_int) -> c_int;
         fn cuMemAlloc_v2(*mut usize, usize) -> c_int;
         fn cuMemFree_v2(usize) -> c_int;
         fn cuMemHostRegister_v2(*const c_void, usize, c_uint) -> c_int;
@@ -42,10 +38,12 @@ static LIBRARY: HostLibrary<Calls> = unsafe { HostLibrary::new("libcuda.so.1", C
 
 pub struct Driver(Calls);
 
+fn weirs_driver() -> Result<&'static CudaDriver> {
+    CUDA.get().ok_or_else(|| failure!(Failed, "Weir cannot use this CUDA driver; see `weir doctor`"))
+}
+
 fn check(call: &str, code: c_int) -> Result<()> {
-    let driver =
-        CUDA.get().ok_or_else(|| failure!(Failed, "Weir cannot use this CUDA driver; see `weir doctor`"))?;
-    driver.check(call, code).map_err(|why| failure!(Failed, "{why}"))
+    weirs_driver()?.check(call, code).map_err(|why| failure!(Failed, "{why}"))
 }
 
 impl Driver {
@@ -94,7 +92,7 @@ impl Driver {
 pub struct Gpu {
     driver: Arc<Driver>,
     ordinal: u16,
-    context: usize,
+    context: Arc<ManuallyDrop<CudaContext>>,
 }
 
 impl Gpu {
@@ -104,13 +102,13 @@ impl Gpu {
             _ => why,
         });
         let driver = started?.ok_or_else(|| failure!(Unavailable, "CUDA sees no GPU"))?;
-        let (gpus, mut context) = (driver.count()?, 0);
+        let gpus = driver.count()?;
         if ordinal >= gpus {
             return Err(failure!(Unavailable, "CUDA sees only {}", count(gpus.into(), "GPU")));
         }
-        // SAFETY: the result outlives the call.
-        let code = unsafe { (driver.0.cuDevicePrimaryCtxRetain)(&mut context, driver.device(ordinal)?) };
-        check("cuDevicePrimaryCtxRetain", code).map(|()| Self { driver: Arc::new(driver), ordinal, context })
+        let context =
+            CudaContext::retain(weirs_driver()?, ordinal.into()).map_err(|why| failure!(Failed, "{why}"))?;
+        Ok(Self { driver: Arc::new(driver), ordinal, context: Arc::new(ManuallyDrop::new(context)) })
     }
 
     pub fn model(&self) -> Option<String> {
@@ -119,16 +117,7 @@ impl Gpu {
     }
 
     fn in_context<T>(&self, work: impl FnOnce(&Calls) -> Result<T>) -> Result<T> {
-        let (calls, mut mode) = (&self.driver.0, CAPTURE_MODE_RELAXED);
-        // SAFETY: the context stays retained, and the thread gets its own context and mode back.
-        unsafe {
-            check("cuCtxPushCurrent", (calls.cuCtxPushCurrent_v2)(self.context))?;
-            (calls.cuThreadExchangeStreamCaptureMode)(&mut mode);
-            let result = work(calls);
-            (calls.cuThreadExchangeStreamCaptureMode)(&mut mode);
-            (calls.cuCtxPopCurrent_v2)(&mut 0);
-            result
-        }
+        self.context.enter(|_| Ok(work(&self.driver.0))).map_err(|why| failure!(Failed, "{why}"))?
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<usize> {

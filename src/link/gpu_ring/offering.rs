@@ -91,7 +91,7 @@ impl Conversation {
         };
         let granted = lock(&self.rings.budget).grant(device.name(), &self.holder, &self.rings.counters)?;
         let (bytes, trial, kept) = (granted.bytes, self.rings.trial(device)?, granted.clone());
-        let ring = self.ring_of(device, device.clone().map_shared(bytes, None)?, move |socket| {
+        let ring = self.ring_of(device, device.map_shared(bytes, None)?, move |socket| {
             sys::finish_sending(socket.as_raw_fd());
             drop(kept);
         });

@@ -43,7 +43,7 @@ impl Conversation {
             self.gpu_at(address).ok_or_else(|| error!(Limit, "its memory at {address:#x} is on no GPU"))?;
         self.say(&Message::Ready, None)?;
         let (Message::Ring { bytes }, Some(fd)) = self.hear().await? else { return Err(out_of_turn()) };
-        let ring = self.ring_of(&device, device.clone().map_shared(bytes, Some(fd.as_fd()))?, |_| ());
+        let ring = self.ring_of(&device, device.map_shared(bytes, Some(fd.as_fd()))?, |_| ());
         drop(fd);
         let (trial, mut answer) = (self.rings.trial(&device)?, Message::Ready);
         for round in 0..ROUNDS {

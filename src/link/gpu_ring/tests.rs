@@ -58,7 +58,7 @@ unsafe impl Device for Idle {
         true
     }
 
-    fn map_shared(self: Arc<Self>, bytes: usize, _: Option<BorrowedFd<'_>>) -> Result<Box<dyn SharedMemory>> {
+    fn map_shared(&self, bytes: usize, _: Option<BorrowedFd<'_>>) -> Result<Box<dyn SharedMemory>> {
         Ok(Box::new(Nowhere(bytes)))
     }
 }

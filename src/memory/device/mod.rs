@@ -13,9 +13,9 @@ use std::sync::Arc;
 
 pub use ascend::{ACL, AscendContext};
 pub use cuda::{Choice, Outcome, try_gpu};
-pub use cuda_api::driver::DRIVER as CUDA;
+pub use cuda_api::driver::{DRIVER as CUDA, Driver as CudaDriver};
 pub use cuda_api::stalls::{Turn, does_a_stream_wait, oldest_call};
-pub use cuda_api::{Event, Stream, StreamName};
+pub use cuda_api::{Context as CudaContext, Event, Stream, StreamName};
 pub use locator::Locator;
 pub use moves::Move;
 use moves::{are_independent, columns};
@@ -63,11 +63,7 @@ pub unsafe trait Device: Send + Sync {
     }
 
     /// Maps for this device the memory that another process has exported, or else new memory on it, which is all zeros.
-    fn map_shared(
-        self: Arc<Self>,
-        _bytes: usize,
-        _exported: Option<BorrowedFd<'_>>,
-    ) -> Result<Box<dyn SharedMemory>> {
+    fn map_shared(&self, _bytes: usize, _exported: Option<BorrowedFd<'_>>) -> Result<Box<dyn SharedMemory>> {
         Err(error!(Unsupported, "{} shares no memory", self.name()))
     }
 
@@ -77,7 +73,7 @@ pub unsafe trait Device: Send + Sync {
     }
 
     /// The stream whose work staged copies wait for, if the runtime has one.
-    fn default_stream(self: Arc<Self>) -> Option<Stream> {
+    fn default_stream(&self) -> Option<Stream> {
         None
     }
 

@@ -82,7 +82,7 @@ impl RingTrial {
         let words = (1..=PATTERN_BYTES as u64 / 8).map(u64::to_le_bytes);
         Ok(Self {
             device: device.clone(),
-            scratch: device.clone().map_shared(SCRATCH_BYTES, None)?,
+            scratch: device.map_shared(SCRATCH_BYTES, None)?,
             block,
             pattern: Vec::from_iter(words).into_flattened(),
         })
@@ -91,8 +91,8 @@ impl RingTrial {
     /// All rounds in one process, through a second mapping of a ring.
     pub fn run_alone(device: &Arc<dyn Device>) -> Result<Vec<Times>> {
         let mut trial = Self::new(device, TrialBlock::pin(device)?)?;
-        let ring = device.clone().map_shared(RING_MAX_BYTES, None)?;
-        let imported = device.clone().map_shared(RING_MAX_BYTES, Some(ring.export()?.as_fd()))?;
+        let ring = device.map_shared(RING_MAX_BYTES, None)?;
+        let imported = device.map_shared(RING_MAX_BYTES, Some(ring.export()?.as_fd()))?;
         let mut cross =
             |from, to, turn| -> Result<Times> { Ok(trial.put(from, turn)?.slower(trial.take(to, turn)?)) };
         let round = |round| {

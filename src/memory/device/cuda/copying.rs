@@ -1,7 +1,6 @@
 //! Copies to, from and within a GPU: by Weir's kernel where its trial has found that better, and else by the driver.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -34,7 +33,8 @@ pub struct Copying {
     streams: Mutex<Vec<CopyStream>>,
     /// Set by the trial.
     tried: OnceLock<(Choice, Option<Proven>)>,
-    has_failed: AtomicBool,
+    /// Set if the kernel fails after it.
+    failure: OnceLock<Choice>,
 }
 
 struct Proven {
@@ -45,12 +45,12 @@ struct Proven {
 
 impl Copying {
     pub fn new(context: Arc<Context>) -> Self {
-        Self { context, streams: Mutex::default(), tried: OnceLock::new(), has_failed: false.into() }
+        Self { context, streams: Mutex::default(), tried: OnceLock::new(), failure: OnceLock::new() }
     }
 
     /// Loads the kernel and tries it, once.
-    pub fn try_kernel(&self, wish: KernelUse, counters: &Counters) -> &Choice {
-        let (choice, _) = self.tried.get_or_init(|| {
+    pub fn try_kernel(&self, wish: KernelUse, counters: &Counters) {
+        self.tried.get_or_init(|| {
             let tried = match wish {
                 KernelUse::Off => Ok(trial::Verdict::Unused("WEIR_GPU_KERNEL is off".into())),
                 _ => {
@@ -70,7 +70,11 @@ impl Copying {
             };
             (self.report(outcome, why), proven)
         });
-        choice
+    }
+
+    /// `None` before the trial.
+    pub fn choice(&self) -> Option<&Choice> {
+        self.failure.get().or(self.tried.get().map(|(choice, _)| choice))
     }
 
     fn report(&self, outcome: Outcome, why: String) -> Choice {
@@ -78,7 +82,7 @@ impl Copying {
     }
 
     fn proven(&self) -> Option<&Proven> {
-        self.tried.get()?.1.as_ref().filter(|_| !self.has_failed.load(Relaxed))
+        self.tried.get()?.1.as_ref().filter(|_| self.failure.get().is_none())
     }
 
     /// Whether the kernel takes tiny pieces across the bus, both ways.
@@ -126,10 +130,10 @@ impl Copying {
                         return Ok(());
                     }
                     // Independent moves can be made again.
-                    Err(why) if !self.has_failed.swap(true, Relaxed) => {
-                        self.report(Outcome::Faulty, why.to_string());
+                    Err(why) => {
+                        _ = self.failure.get_or_init(|| self.report(Outcome::Faulty, why.to_string()))
                     }
-                    Ok(None) | Err(_) => {}
+                    Ok(None) => {}
                 }
             }
             // SAFETY: the moves are checked and lent.

@@ -76,14 +76,17 @@ impl Gpus {
 pub fn try_gpu(ordinal: u16, settings: &Settings) -> Result<Vec<Choice>> {
     let driver = DRIVER.get().ok_or_else(|| error!(Device, "this process has no CUDA driver loaded"))?;
     let gpu = Arc::new(Gpu::open(driver, ordinal.into())?);
-    let kernel = gpu.copying.try_kernel(settings.gpu_kernel, &Counters::default()).clone();
+    gpu.prepare(settings, &Counters::default());
     // An engine tries each ring with its peer. This has none, so it plays both sides.
     let ring = match settings.gpu_ring {
         KernelUse::Off => Err(error!(Unsupported, "WEIR_GPU_RING is off")),
         wish => RingTrial::run_alone(&(gpu.clone() as _))
             .and_then(|rounds| Times::judge(&rounds, wish == KernelUse::On)),
     };
-    Ok(vec![Choice::after("GPU ring", ring).logged(gpu.name()), kernel])
+    let mut choices = vec![Choice::after("GPU ring", ring).logged(gpu.name())];
+    // Only now, because the kernel may have failed in the ring's trial.
+    choices.extend(gpu.copying.choice().cloned());
+    Ok(choices)
 }
 
 struct Gpu {
@@ -141,11 +144,7 @@ unsafe impl Device for Gpu {
         true
     }
 
-    fn map_shared(
-        self: Arc<Self>,
-        bytes: usize,
-        exported: Option<BorrowedFd<'_>>,
-    ) -> Result<Box<dyn SharedMemory>> {
+    fn map_shared(&self, bytes: usize, exported: Option<BorrowedFd<'_>>) -> Result<Box<dyn SharedMemory>> {
         sharing::map(&self.copying, bytes, exported)
     }
 
@@ -154,7 +153,7 @@ unsafe impl Device for Gpu {
         pinned::allocate(self.context.clone(), bytes)
     }
 
-    fn default_stream(self: Arc<Self>) -> Option<Stream> {
+    fn default_stream(&self) -> Option<Stream> {
         Some(Stream::default_of(self.context.clone()))
     }
 

@@ -1,16 +1,12 @@
 //! Host memory that a GPU reaches directly.
 
-use std::ffi::c_uint;
 use std::ptr;
 use std::sync::Arc;
 
 use crate::base::error::{Result, error};
 use crate::memory::device::PinnedMemory;
 use crate::memory::device::cuda_api::Context;
-use crate::memory::device::cuda_api::driver::{Driver, HOST_REGISTER_PORTABLE};
-
-/// Lets kernels reach it too. A GPU that cannot do so still pins it.
-const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
+use crate::memory::device::cuda_api::driver::{Driver, HOST_REGISTER_DEVICE_MAP, HOST_REGISTER_PORTABLE};
 
 /// Our own pages, so that they stay mapped whatever becomes of the context. They are made and dropped in one.
 pub struct Pages {

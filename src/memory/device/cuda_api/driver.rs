@@ -19,6 +19,8 @@ pub const POINTER_DEVICE_ORDINAL: c_int = 9;
 pub const MEMORY_TYPE_DEVICE: c_uint = 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const HOST_REGISTER_PORTABLE: c_uint = 1;
+/// Lets kernels reach the memory too. A GPU that cannot do so still pins it.
+pub const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
 pub const CAPTURE_MODE_RELAXED: c_int = 2;
 pub const HANDLE_DMA_BUF_FD: c_int = 1;
 /// `CUmemcpyAttributes`: sources are read in stream order, with no hints and no flags.

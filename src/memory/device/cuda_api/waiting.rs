@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use super::driver::{
-    DRIVER, Driver, ERROR_INVALID_CONTEXT, ERROR_NOT_READY, ERROR_NOT_SUPPORTED, HOST_REGISTER_PORTABLE,
-    Handle,
+    DRIVER, Driver, ERROR_INVALID_CONTEXT, ERROR_NOT_READY, ERROR_NOT_SUPPORTED, HOST_REGISTER_DEVICE_MAP,
+    HOST_REGISTER_PORTABLE, Handle,
 };
 use super::{Context, stalls};
 use crate::base::error::{Error, Result, error};
@@ -16,7 +16,6 @@ use crate::base::sys::PerProcess;
 
 const STREAM_LEGACY: Handle = 1;
 const STREAM_PER_THREAD: Handle = 2;
-const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
 /// Until the word has reached the value, counting cyclically.
 const WAIT_VALUE_GEQ: c_uint = 0;
 /// After a fence, so that whoever sees the word sees what the stream's kernels have written.
